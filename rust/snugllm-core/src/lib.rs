@@ -1,0 +1,19 @@
+#![doc = include_str!("../README.md")]
+#![forbid(unsafe_code)]
+#![warn(missing_docs)]
+
+mod digest;
+mod error;
+mod kv;
+mod media_cache;
+mod scheduler;
+
+pub use digest::Digest;
+pub use error::Error;
+pub use kv::{Attention, KvGroup, PoolStats};
+pub use media_cache::{MediaCache, MediaCacheStats, Payload, Reservation};
+pub use scheduler::{
+    Admission, Batch, BlockTable, CrossRun, EncoderRun, FinishReason, Finished, MediaItem,
+    MediaSlice, OutputId, Released, Request, Scheduler, SchedulerConfig, SchedulerStats, ScoreRun,
+    SequenceId,
+};

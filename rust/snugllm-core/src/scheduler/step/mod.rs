@@ -1,0 +1,150 @@
+//! The policy: who runs in a step, and for how many tokens.
+//!
+//! Nothing is admitted while a running sequence is short of its next sample. So at most one
+//! prefill spans steps, nobody overtakes it, and its siblings find its blocks already cached.
+
+mod rows;
+
+use super::Scheduler;
+use super::sequence::Sequence;
+use crate::{Admission, Batch, SchedulerConfig};
+use rows::BatchBuilder;
+
+/// The tokens that a step has left.
+struct Budget {
+    decode: usize,
+    prefill: usize,
+}
+
+impl Scheduler {
+    pub(super) fn step(&mut self) -> Option<Batch> {
+        self.num_steps += 1;
+        for sequence in &mut self.running {
+            self.store.advance(sequence);
+        }
+        let mut builder = BatchBuilder::new(self.config(), self.running.len());
+        let num_continuing = self.running.len();
+        let mut budget = self.split_budget();
+        if self.continue_running(&mut builder, &mut budget) {
+            while self.admit_next(&mut builder, &mut budget.prefill) {}
+        }
+        let built = builder.finish(&self.running);
+        if self.running.len() > num_continuing {
+            self.running.sort_by_key(|sequence| sequence.rank);
+        }
+        if built.is_none() && self.running.len() < num_continuing {
+            // A prefill claimed the whole budget and was then preempted. The rest can use it.
+            return self.step();
+        }
+
+        let (mut batch, in_flight) = built?;
+        batch.preempted = std::mem::take(&mut self.preempted);
+        batch.evicted_outputs = std::mem::take(&mut self.store.encoder_cache.evicted);
+        self.in_flight.push_back(in_flight);
+        Some(batch)
+    }
+
+    /// True if every running sequence reached its next sample.
+    fn continue_running(&mut self, builder: &mut BatchBuilder, budget: &mut Budget) -> bool {
+        let mut all_served = true;
+        let mut index = 0;
+        while let Some(sequence) = self.running.get_mut(index) {
+            let budget = match sequence.remaining() {
+                0 => {
+                    index += 1;
+                    continue;
+                }
+                1 => &mut budget.decode,
+                _ => &mut budget.prefill,
+            };
+            let end = chunk_end(sequence, *budget, &self.store.config);
+            if self.store.kv.can_grow(&sequence.holding, end) {
+                *budget -= end - sequence.num_scheduled;
+                all_served &= builder.push(&mut self.store, sequence, index, end);
+                index += 1;
+            } else {
+                // The last is this sequence or a later one, so it is not in the batch.
+                self.preempt_last();
+                all_served = false;
+            }
+        }
+        all_served
+    }
+
+    /// Decodes come first, unless that would leave a prefill too little to move at all.
+    fn split_budget(&self) -> Budget {
+        let config = self.config();
+        let (mut num_decodes, mut least_prefill) = (0, 0);
+        for sequence in &self.running {
+            let start = sequence.num_scheduled;
+            match sequence.remaining() {
+                0 => {}
+                1 => num_decodes += 1,
+                whole if !config.chunked_prefill => least_prefill = whole,
+                _ => least_prefill = sequence.span_at(start).map_or(1, |span| span.end - start),
+            }
+        }
+        let mixed =
+            config.mixed_prefill_tokens.filter(|_| num_decodes > 0 && config.chunked_prefill);
+        let spare = config.max_num_batched_tokens - num_decodes;
+        let prefill = spare.min(mixed.unwrap_or(spare)).max(least_prefill);
+        Budget { decode: config.max_num_batched_tokens - prefill, prefill }
+    }
+
+    fn preempt_last(&mut self) {
+        if let Some(mut victim) = self.running.pop() {
+            self.store.vacate(&mut victim);
+            self.preempted.push(victim.id);
+            self.totals.num_preemptions += 1;
+            self.waiting.push(victim);
+        }
+    }
+
+    /// True if a sequence was admitted and reached its first sample.
+    fn admit_next(&mut self, builder: &mut BatchBuilder, budget: &mut usize) -> bool {
+        if *budget == 0 || self.running.len() == self.config().max_num_seqs {
+            return false;
+        }
+        let started = self.waiting.first_mut().is_some_and(|first| {
+            first.remaining() > 0 && self.store.start(first, &mut builder.batch.cross_runs)
+        });
+        let Some(mut sequence) = started.then(|| self.waiting.pop()).flatten() else {
+            return false;
+        };
+        if sequence.admitted_in.replace(self.num_steps).is_none() {
+            self.count_admission(&sequence);
+            builder.batch.admitted.push(Admission {
+                sequence: sequence.id,
+                num_cached_tokens: sequence.num_scheduled,
+            });
+        }
+        // The chunk may be empty. The sequence then has first claim on the next step's budget.
+        let end = chunk_end(&sequence, *budget, self.config());
+        *budget -= end - sequence.num_scheduled;
+        let sampled = builder.push(&mut self.store, &mut sequence, self.running.len(), end);
+        self.ranks.insert(sequence.id, sequence.rank);
+        self.running.push(sequence);
+        sampled
+    }
+
+    fn count_admission(&mut self, sequence: &Sequence) {
+        self.totals.prompt_tokens += sequence.prompt_len as u64;
+        if self.config().prefix_caching && sequence.unscored.is_empty() {
+            self.totals.prefix_cache_queries += sequence.prompt_len as u64;
+            self.totals.prefix_cache_hits += sequence.num_scheduled as u64;
+        }
+    }
+}
+
+/// The furthest that a sequence may get with `budget` tokens.
+fn chunk_end(sequence: &Sequence, budget: usize, config: &SchedulerConfig) -> usize {
+    let start = sequence.num_scheduled;
+    if sequence.remaining() <= budget {
+        sequence.len()
+    } else if config.chunked_prefill {
+        let end = start + budget;
+        (sequence.span_at(end)).map_or(end, |span| span.start.max(start))
+    } else {
+        start
+    }
+}

@@ -1,0 +1,77 @@
+//! Measures what the hardware allows, for benchmarks to quote beside their results.
+
+use std::hint::black_box;
+use std::time::Instant;
+
+use crate::pages::Pages;
+use crate::simd::{LANES, Simd, dispatch, prefetch, vectorized};
+use crate::{Isa, Pool, Result};
+
+const REPEATS: usize = 5;
+
+/// The best rate, in units a second, at which the pool's threads each do `units` of `work`.
+fn best_rate(pool: &mut Pool, units: usize, work: impl Fn(usize) + Sync) -> f64 {
+    let threads = pool.num_threads();
+    let rates = (0..REPEATS).map(|_| {
+        let started = Instant::now();
+        pool.split(threads, 1..1, |_, shares| shares.for_each(&work));
+        (threads * units) as f64 / started.elapsed().as_secs_f64()
+    });
+    rates.fold(0.0, f64::max)
+}
+
+/// Bytes a second read from RAM: the best of one, two and four prefetched streams a thread.
+pub fn read_bandwidth(isa: Isa, pool: &mut Pool) -> Result<f64> {
+    fn read<S: Simd, const STREAMS: usize>(s: S, floats: &[f32]) -> f32 {
+        vectorized!(s, {
+            let (len, mut sums) = (floats.len() / STREAMS, [s.splat(0.0); STREAMS]);
+            for at in (0..len).step_by(LANES) {
+                for (stream, sum) in sums.iter_mut().enumerate() {
+                    let line = &floats[stream * len + at..];
+                    prefetch(line.as_ptr().wrapping_add(256).cast());
+                    *sum = s.add(*sum, s.read(line));
+                }
+            }
+            sums.into_iter().map(|sum| s.sum_lanes(sum)).sum()
+        })
+    }
+    let bytes = (1 << 30) / pool.num_threads() / 4096 * 4096;
+    let pages = Pages::reserve(bytes * pool.num_threads())?;
+    // SAFETY: the pages are ours alone, and outlive the slice.
+    let floats: &mut [f32] =
+        unsafe { std::slice::from_raw_parts_mut(pages.as_ptr().cast(), pages.len() / 4) };
+    floats.fill(1.0);
+    let share = |index: usize| &floats[index * bytes / 4..][..bytes / 4];
+    let rates = [
+        best_rate(pool, bytes, |index| {
+            _ = black_box(dispatch!(isa, s => read::<_, 1>(s, share(index))))
+        }),
+        best_rate(pool, bytes, |index| {
+            _ = black_box(dispatch!(isa, s => read::<_, 2>(s, share(index))))
+        }),
+        best_rate(pool, bytes, |index| {
+            _ = black_box(dispatch!(isa, s => read::<_, 4>(s, share(index))))
+        }),
+    ];
+    Ok(rates.into_iter().fold(0.0, f64::max))
+}
+
+/// Float32 operations a second, from fused multiply-adds that stay in registers.
+pub fn fma_rate(isa: Isa, pool: &mut Pool) -> f64 {
+    const ROUNDS: usize = 1 << 23;
+    fn spin<S: Simd, const SUMS: usize>(s: S) {
+        vectorized!(s, {
+            let (half, mut sums) = (s.splat(black_box(0.5)), black_box([s.splat(1.0); SUMS]));
+            for _ in 0..ROUNDS * 12 / SUMS {
+                for sum in &mut sums {
+                    *sum = s.fma(*sum, half, half);
+                }
+            }
+            black_box(sums);
+        })
+    }
+    fn spin_all<S: Simd>(s: S) {
+        if S::WIDE { spin::<S, 12>(s) } else { spin::<S, 6>(s) }
+    }
+    best_rate(pool, ROUNDS * 12 * LANES * 2, |_| dispatch!(isa, s => spin_all(s)))
+}

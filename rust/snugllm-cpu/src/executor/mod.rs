@@ -1,0 +1,177 @@
+//! Owns one model's weights, KV cache, arena and threads, and runs its programs.
+
+mod batch;
+mod frame;
+mod run;
+
+use std::time::{Duration, Instant};
+
+pub use batch::Batch;
+use frame::Frame;
+use run::Run;
+
+use crate::attention::cache::KvCache;
+use crate::error::ensure;
+use crate::pages::Pages;
+use crate::program::Program;
+use crate::weights::Weights;
+use crate::{Error, Format, Isa, KvGroup, Pool, Result, Slab};
+
+/// What one run of a program reads. Each list follows the program's own.
+#[derive(Clone, Copy, Default)]
+pub struct Inputs<'a> {
+    pub row_counts: &'a [usize],
+    pub floats: &'a [&'a [f32]],
+    pub indices: &'a [&'a [i32]],
+    /// Needed by paged attention alone.
+    pub batch: Batch<'a>,
+}
+
+/// How a run calls back. Failing with [`Error::Stopped`] ends the run.
+pub trait Hooks {
+    /// Performs the collective at `op` on packed rows.
+    fn exchange(&mut self, op: usize, _x: Vec<f32>) -> Result<Vec<f32>> {
+        Err(Error::Op { op, reason: "a collective needs other ranks".into() })
+    }
+
+    /// Whether to go op by op, and call `observe` after each.
+    fn observing(&self) -> bool {
+        false
+    }
+
+    fn observe(&mut self, _op: usize, _took: Duration, _result: Vec<f32>) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl Hooks for () {}
+
+/// Bytes that have been written and not given back.
+#[derive(Clone, Copy, Debug)]
+pub struct Usage {
+    pub weights_bytes: usize,
+    pub kv_cache_bytes: usize,
+    /// The most that a run has laid out since the last `trim`.
+    pub arena_bytes: usize,
+}
+
+pub struct Executor {
+    isa: Isa,
+    pool: Pool,
+    weights: Weights,
+    caches: Vec<KvCache>,
+    programs: Vec<Program>,
+    arena: Option<Pages>,
+    arena_bytes: usize,
+}
+
+impl Executor {
+    /// Reserves room for `matrix_bytes` of packed matrices and for the KV groups. Commits none.
+    pub fn new(isa: Isa, pool: Pool, matrix_bytes: usize, groups: &[KvGroup]) -> Result<Self> {
+        let caches = groups.iter().map(|&group| KvCache::new(group)).collect::<Result<_>>()?;
+        Ok(Self {
+            isa,
+            pool,
+            weights: Weights::reserve(matrix_bytes)?,
+            caches,
+            programs: Vec::new(),
+            arena: None,
+            arena_bytes: 0,
+        })
+    }
+
+    pub fn isa(&self) -> Isa {
+        self.isa
+    }
+
+    pub fn pool(&mut self) -> &mut Pool {
+        &mut self.pool
+    }
+
+    /// Adds `[outputs, inputs]` zeros, to be filled by `write_rows`.
+    ///
+    /// With an `order`, stored column `j` multiplies input `order[j]`.
+    pub fn add_matrix(
+        &mut self,
+        format: Format,
+        shape: [usize; 2],
+        order: Option<Vec<u32>>,
+    ) -> Result<usize> {
+        self.weights.add_matrix(format, shape, order)
+    }
+
+    pub fn write_rows(&mut self, matrix: usize, slab: Slab) -> Result<()> {
+        ensure!(matrix < self.weights.matrices.len(), "there is no matrix {matrix}");
+        self.weights.matrices[matrix].write_rows(&mut self.pool, slab)
+    }
+
+    pub fn add_vector(&mut self, values: Vec<f32>) -> usize {
+        self.weights.vectors.push(values);
+        self.weights.vectors.len() - 1
+    }
+
+    /// Checks the program against the weights added so far.
+    pub fn add_program(&mut self, program: Program) -> Result<usize> {
+        program.check(&self.weights, &self.caches)?;
+        self.programs.push(program);
+        Ok(self.programs.len() - 1)
+    }
+
+    /// Runs a program. `out` must be exactly as large as its output.
+    pub fn run(
+        &mut self,
+        program: usize,
+        inputs: Inputs,
+        out: &mut [f32],
+        hooks: &mut dyn Hooks,
+    ) -> Result<()> {
+        ensure!(program < self.programs.len(), "there is no program {program}");
+        let program = &self.programs[program];
+        let frame = Frame::lay_out(program, &inputs, out, self.pool.num_threads())?;
+        let bytes = frame.bytes();
+        let arena = match &mut self.arena {
+            Some(arena) if arena.len() >= bytes => arena,
+            outgrown => {
+                *outgrown = None;
+                // Spare address space costs nothing, and saves faulting pages in again.
+                outgrown.insert(Pages::reserve(bytes.saturating_mul(2))?)
+            }
+        };
+        self.arena_bytes = self.arena_bytes.max(bytes);
+        let _pinned = self.pool.pin_caller();
+        let (views, private, shared) = frame.bind(arena);
+        let context =
+            crate::kernels::Context { isa: self.isa, pool: &mut self.pool, private, shared };
+        let mut run = Run::new(context, &self.weights, &mut self.caches, views, inputs);
+        let observing = hooks.observing();
+        for (index, op) in program.ops.iter().enumerate() {
+            let started = observing.then(Instant::now);
+            run.op(&program.ops, index, hooks).map_err(|error| error.in_op(index))?;
+            if let Some(took) = started.map(|started| started.elapsed()) {
+                let result = op.operands().0.first().map(|&value| run.packed(value));
+                hooks.observe(index, took, result.unwrap_or_default())?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives the pages of KV blocks back to the OS. Their contents are lost.
+    pub fn release_blocks(&mut self, group: usize, blocks: &[i32]) -> Result<()> {
+        ensure!(group < self.caches.len(), "there is no KV group {group}");
+        self.caches[group].release(blocks);
+        Ok(())
+    }
+
+    /// Gives the arena back until the next run.
+    pub fn trim(&mut self) {
+        (self.arena, self.arena_bytes) = (None, 0);
+    }
+
+    pub fn usage(&self) -> Usage {
+        Usage {
+            weights_bytes: self.weights.bytes(),
+            kv_cache_bytes: self.caches.iter().map(KvCache::committed_bytes).sum(),
+            arena_bytes: self.arena_bytes,
+        }
+    }
+}

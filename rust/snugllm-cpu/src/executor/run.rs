@@ -1,0 +1,214 @@
+//! Checks each op's indices, and hands it to its kernel.
+
+use std::ops::Range;
+
+use super::batch::segment_visibility;
+use super::{Hooks, Inputs};
+use crate::Result;
+use crate::attention::cache::{KvCache, Tiles};
+use crate::attention::{Attention, Visibility};
+use crate::error::ensure;
+use crate::kernels::Context;
+use crate::kernels::linear::{self, Part};
+use crate::kernels::rows::{self, for_each_row};
+use crate::program::{Norm, Op, Projection, Value};
+use crate::simd::dispatch;
+use crate::view::View;
+use crate::weights::Weights;
+
+/// One run of a checked program.
+pub(super) struct Run<'a> {
+    context: Context<'a>,
+    weights: &'a Weights,
+    caches: &'a mut [KvCache],
+    buffers: Vec<View>,
+    inputs: Inputs<'a>,
+    /// For each KV group, from the first layer that needs it.
+    visibilities: Vec<Option<Visibility<'a>>>,
+}
+
+impl Weights {
+    fn vector(&self, index: Option<usize>) -> Option<&[f32]> {
+        index.map(|index| &self.vectors[index][..])
+    }
+
+    fn projection(&self, projection: Projection) -> linear::Projection<'_> {
+        linear::Projection {
+            matrix: &self.matrices[projection.matrix],
+            bias: self.vector(projection.bias),
+        }
+    }
+
+    fn norm(&self, Norm { centred, weight, bias, eps }: Norm) -> rows::Norm<'_> {
+        rows::Norm { centred, weight: &self.vectors[weight], bias: self.vector(bias), eps }
+    }
+}
+
+impl<'a> Run<'a> {
+    pub fn new(
+        context: Context<'a>,
+        weights: &'a Weights,
+        caches: &'a mut [KvCache],
+        buffers: Vec<View>,
+        inputs: Inputs<'a>,
+    ) -> Self {
+        let visibilities = caches.iter().map(|_| None).collect();
+        Self { context, weights, caches, buffers, inputs, visibilities }
+    }
+
+    fn views<const N: usize>(&self, values: [Value; N]) -> [View; N] {
+        values.map(|value| self.buffers[value.buffer].slice_columns(value.start, value.width))
+    }
+
+    /// A copy of a value, without gaps between its rows.
+    pub fn packed(&self, value: Value) -> Vec<f32> {
+        let [view] = self.views([value]);
+        let mut packed = Vec::with_capacity(view.rows * view.width);
+        (0..view.rows).for_each(|row| packed.extend_from_slice(view.row(row)));
+        packed
+    }
+
+    fn indices(&self, input: usize, allowed: Range<i32>) -> Result<&'a [i32]> {
+        let indices = self.inputs.indices[input];
+        let stray = indices.iter().find(|index| !allowed.contains(index));
+        ensure!(stray.is_none(), "index {} is outside {allowed:?}", stray.unwrap_or(&0));
+        Ok(indices)
+    }
+
+    pub fn op(&mut self, ops: &[Op], index: usize, hooks: &mut dyn Hooks) -> Result<()> {
+        let (isa, weights) = (self.context.isa, self.weights);
+        let op = &ops[index];
+        let upcoming = || {
+            ops[index + 1..].iter().find_map(|op| match op {
+                Op::Linear { parts, .. } => Some(&weights.matrices[parts.first()?.matrix]),
+                Op::GatedLinear { gate, .. } => Some(&weights.matrices[gate.matrix]),
+                _ => None,
+            })
+        };
+        match *op {
+            Op::Embed { out, ids, matrix, scale, first_id } => {
+                let ([out], ids, matrix) =
+                    (self.views([out]), self.indices(ids, 0..i32::MAX)?, &weights.matrices[matrix]);
+                for_each_row(&mut self.context, out, &|row, out| match (ids[row] as usize)
+                    .checked_sub(first_id)
+                {
+                    Some(id) if id < matrix.outputs => matrix.read_row(id, scale, out),
+                    _ => out.fill(0.0),
+                });
+            }
+            Op::Linear { out, x, ref parts, activation, scale } => {
+                let [out, x] = self.views([out, x]);
+                let parts: Vec<_> = parts
+                    .iter()
+                    .map(|&part| Part {
+                        main: weights.projection(part),
+                        factor: None,
+                        activation,
+                        scale,
+                    })
+                    .collect();
+                linear::linear(&mut self.context, &parts, x, out, upcoming());
+            }
+            Op::GatedLinear { out, x, gate, up, activation } => {
+                let [out, x] = self.views([out, x]);
+                let part = Part {
+                    main: weights.projection(gate),
+                    factor: Some(weights.projection(up)),
+                    activation: Some(activation),
+                    scale: 1.0,
+                };
+                linear::linear(&mut self.context, &[part], x, out, upcoming());
+            }
+            Op::Norm { out, x, norm } => {
+                let ([out, x], norm) = (self.views([out, x]), weights.norm(norm));
+                for_each_row(
+                    &mut self.context,
+                    out,
+                    &|row, out| dispatch!(isa, s => rows::norm(s, norm, x.row(row), out)),
+                );
+            }
+            Op::Add { out, residual, x, scale, weight } => {
+                let ([out, residual, x], weight) =
+                    (self.views([out, residual, x]), weights.vector(weight));
+                for_each_row(&mut self.context, out, &|row, out| {
+                    dispatch!(isa, s => rows::add(s, residual.row(row), x.row(row), scale, weight, out));
+                });
+            }
+            Op::AddNorm { out, total, residual, x, scale, norm } => {
+                let ([out, total, residual, x], norm) =
+                    (self.views([out, total, residual, x]), weights.norm(norm));
+                for_each_row(&mut self.context, out, &|row, out| {
+                    // SAFETY: this thread has the row, in `total` as in `out`.
+                    let total = unsafe { total.row_mut(row) };
+                    dispatch!(isa, s => rows::add(s, residual.row(row), x.row(row), scale, None, total));
+                    dispatch!(isa, s => rows::norm(s, norm, total, out));
+                });
+            }
+            Op::Rope { x, table, head_size } => {
+                let [x, table] = self.views([x, table]);
+                for_each_row(
+                    &mut self.context,
+                    x,
+                    &|row, x| dispatch!(isa, s => rows::rope(s, table.row(row), head_size, x)),
+                );
+            }
+            Op::WriteKv { keys, values, slots, group, layer } => {
+                let ([keys, values], slots) =
+                    (self.views([keys, values]), self.inputs.indices[slots]);
+                self.caches[group].claim(slots)?;
+                self.caches[group]
+                    .layer(layer)
+                    .write(&mut self.context, keys, values, &|row| slots[row] as usize);
+            }
+            Op::PagedAttention { out, queries, group, layer, scale } => {
+                let ([out, queries], cache) = (self.views([out, queries]), &self.caches[group]);
+                let visibility = match &mut self.visibilities[group] {
+                    Some(known) if known.keys.len() == queries.rows => known,
+                    unknown => unknown.insert(self.inputs.batch.visibility(
+                        group,
+                        cache.group,
+                        queries.rows,
+                    )?),
+                };
+                Attention { tiles: cache.layer(layer), visibility, queries, scale, out }
+                    .run(&mut self.context);
+            }
+            Op::Attention { out, queries, keys, values, segments, head_size, scale } => {
+                let [out, queries, keys, values] = self.views([out, queries, keys, values]);
+                let visibility = &segment_visibility(self.inputs.indices[segments], queries.rows)?;
+                let mut context = Context { pool: self.context.pool, ..self.context };
+                let tiles = Tiles::in_scratch(&mut context.shared, keys, head_size);
+                tiles.write(&mut context, keys, values, &|row| row);
+                Attention { tiles, visibility, queries, scale, out }.run(&mut context);
+            }
+            Op::TakeRows { out, x, indices } | Op::MeanRows { out, x, indices } => {
+                let ([out, x], taking) = (self.views([out, x]), matches!(op, Op::TakeRows { .. }));
+                let indices = self.indices(indices, -i32::from(taking)..x.rows as i32)?;
+                let (combine, count) =
+                    (if taking { rows::take } else { rows::mean }, indices.len() / out.rows.max(1));
+                for_each_row(&mut self.context, out, &|row, out| {
+                    combine(x, &indices[row * count..][..count], out)
+                });
+            }
+            Op::PutRows { x, rows, indices } => {
+                let [x, rows] = self.views([x, rows]);
+                for (row, &target) in self.indices(indices, 0..x.rows as i32)?.iter().enumerate() {
+                    // SAFETY: only this thread is running.
+                    unsafe { x.row_mut(target as usize) }.copy_from_slice(rows.row(row));
+                }
+            }
+            Op::Exchange { out, x } => {
+                let ([out], result) = (self.views([out]), hooks.exchange(index, self.packed(x))?);
+                ensure!(
+                    result.len() == out.rows * out.width,
+                    "the collective gave {} floats",
+                    result.len()
+                );
+                for_each_row(&mut self.context, out, &|row, out| {
+                    out.copy_from_slice(&result[row * out.len()..][..out.len()])
+                });
+            }
+        }
+        Ok(())
+    }
+}

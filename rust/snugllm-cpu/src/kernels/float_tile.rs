@@ -1,0 +1,158 @@
+//! The register tile of every float product: weights, keys and values alike.
+
+use super::tile::{Fetch, NARROW_FLOAT_ROWS, Pair, Tile, for_shape};
+use crate::matrix::{Kind, Matrix};
+use crate::simd::element::{Bf16Masks, Bf16Pairs, E4m3, Element, F16, F32};
+use crate::simd::{LANES, Simd, prefetch, vectorized};
+use crate::view::View;
+
+/// Where a tile's operands lie: `R` rows of floats, and `P` streams of 16-lane runs.
+#[derive(Clone, Copy)]
+pub(crate) struct Operands<const R: usize, const P: usize> {
+    pub rows: [*const f32; R],
+    pub runs: [*const u8; P],
+    /// Bytes between one input's run and the next's.
+    pub run_stride: usize,
+    /// Where each stream's prefetching starts, and how far it moves with each input.
+    pub fetches: [*const u8; P],
+    pub fetch_stride: usize,
+}
+
+#[inline(always)]
+pub(crate) fn row_starts<const R: usize>(first: *const f32, stride: usize) -> [*const f32; R] {
+    std::array::from_fn(|r| first.wrapping_add(r * stride))
+}
+
+/// `sums[r][p] += x[r][k] * runs[p][k]`, for each `k` below `depth` in turn.
+///
+/// # Safety
+/// The rows must hold `depth` floats, and the streams `depth` runs.
+#[inline(always)]
+pub(crate) unsafe fn accumulate<S: Simd, E: Element, const R: usize, const P: usize>(
+    s: S,
+    sums: &mut [[S::F; P]; R],
+    from: Operands<R, P>,
+    depth: usize,
+) {
+    let Operands { rows, runs, run_stride, fetches, fetch_stride } = from;
+    macro_rules! step {
+        ($k:expr, $p:ident => $load:expr) => {
+            // Beside the sums, a wide tile holds every run and one input. A narrow one has room
+            // for a single run.
+            let held = if S::WIDE { P } else { 1 };
+            for first in 0..P / held {
+                let mut weights = [s.splat(0.0); P];
+                for $p in first * held..(first + 1) * held {
+                    weights[$p] = $load;
+                }
+                for r in 0..R {
+                    let input = s.splat(*rows[r].add($k));
+                    for p in first * held..(first + 1) * held {
+                        let sum = s.fma(input, weights[p], sums[r][p]);
+                        sums[r][p] = if R > 2 { s.fence(sum) } else { sum };
+                    }
+                }
+            }
+        };
+    }
+    // SAFETY: every `k` is below `depth`.
+    unsafe {
+        let mut k = 0;
+        while k + 8 <= depth {
+            macro_rules! four {
+                ($k:expr) => {
+                    for p in 0..P {
+                        for line in 0..E::BYTES {
+                            prefetch(fetches[p].wrapping_add($k * fetch_stride + 64 * line));
+                        }
+                    }
+                    step!($k, p => E::load(s, runs[p].add($k * run_stride)));
+                    step!($k + 1, p => E::load_next(s, runs[p].add($k * run_stride), run_stride));
+                    step!($k + 2, p => E::load(s, runs[p].add(($k + 2) * run_stride)));
+                    step!($k + 3, p => E::load_next(s, runs[p].add(($k + 2) * run_stride), run_stride));
+                };
+            }
+            four!(k);
+            four!(k + 4);
+            k += 8;
+        }
+        for k in k..depth {
+            step!(k, p => {
+                let even = runs[p].add((k & !1) * run_stride);
+                if k & 1 == 0 { E::load(s, even) } else { E::load_next(s, even, run_stride) }
+            });
+        }
+    }
+}
+
+/// Multiplies a tile's rows by a pair of float panels.
+pub(super) fn multiply<S: Simd>(
+    s: S,
+    matrix: &Matrix,
+    pair: Pair,
+    fetch: Fetch,
+    x: View,
+    out: &mut Tile,
+) {
+    assert_eq!(x.width, matrix.inputs);
+    macro_rules! with {
+        ($element:ty) => {
+            for_shape!(S, x.rows, NARROW_FLOAT_ROWS, R, P, half => panels::<S, $element, R, P>(s, matrix, pair, fetch, half, x, out))
+        };
+    }
+    match matrix.format.kind {
+        Kind::F32 => with!(F32),
+        Kind::F16 => with!(F16),
+        // Masks speed a tile that is bound by arithmetic, and slow one that waits on RAM.
+        Kind::Bf16 if const { S::MAY_WINOGRAD } && !s.winograd() && x.rows > 2 => with!(Bf16Masks),
+        Kind::Bf16 => with!(Bf16Pairs),
+        Kind::Fp8 => with!(E4m3),
+        Kind::Int8 | Kind::Int4 => unreachable!("integer weights have their own tile"),
+    }
+}
+
+/// `R` rows by `P` of the pair's panels, from number `half`.
+fn panels<S: Simd, E: Element, const R: usize, const P: usize>(
+    s: S,
+    matrix: &Matrix,
+    pair: Pair,
+    fetch: Fetch,
+    half: usize,
+    x: View,
+    out: &mut Tile,
+) {
+    let panels: [*const u8; P] = std::array::from_fn(|p| matrix.panel(pair[half + p]));
+    let format = matrix.format;
+    // SAFETY: `x` has `R` rows of `inputs`, and the walk follows the panel's layout.
+    vectorized!(s, unsafe {
+        let (mut first, mut at) = (0, 0);
+        while first < matrix.inputs {
+            let depth = matrix.group_len.min(matrix.inputs - first);
+            let (mut runs, mut fetches) = (panels, panels);
+            for p in 0..P {
+                runs[p] = panels[p].add(at + format.header_bytes());
+                fetches[p] = panels[p].wrapping_add(fetch.offset(at));
+            }
+            // Rows that the compiler cannot relate share one index, and need no address arithmetic.
+            let rows = std::hint::black_box(row_starts(x.as_ptr().add(first), x.stride));
+            let run_stride = LANES * E::BYTES;
+            let fetch_stride = fetch.step(run_stride);
+            let from = Operands { rows, runs, run_stride, fetches, fetch_stride };
+            let mut sums = [[s.splat(0.0); P]; R];
+            accumulate::<S, E, R, P>(s, &mut sums, from, depth);
+            for p in 0..P {
+                for r in 0..R {
+                    let total = &mut out.0[r][half + p];
+                    if E::BYTES == 1 {
+                        let scales = s.mul(format.scales(s, panels[p].add(at)), s.splat(E::UNIT));
+                        let before = if first == 0 { s.splat(0.0) } else { s.read(total) };
+                        s.write(total, s.fma(sums[r][p], scales, before));
+                    } else {
+                        s.write(total, sums[r][p]);
+                    }
+                }
+            }
+            (first, at) = (first + depth, at + format.header_bytes() + depth * run_stride);
+        }
+    })
+}

@@ -1,0 +1,251 @@
+//! The register tiles for int8 and int4 weights.
+//!
+//! A block's products are summed exactly, in integers. Only then are they scaled and added to
+//! the float total, so the several ways of taking that sum give the same bits.
+
+use super::prepare::{BlockHeader, HEADER_BYTES, Recipe, Rows};
+use super::tile::{Fetch, NARROW_INTEGER_ROWS, Pair, Tile, for_shape};
+use crate::matrix::{Kind, Matrix};
+use crate::simd::{LANES, Simd, prefetch, vectorized};
+use crate::view::Scratch;
+
+// The ways of multiplying.
+const NIBBLES: u8 = 0;
+const BYTES: u8 = 1;
+/// Bytes, by `w0 x0 + w1 x1 = (w0 + x1)(w1 + x0) - w0 w1 - x0 x1`. That halves the multiplications,
+/// because the last two terms are shared by all rows and by all outputs.
+const WINOGRAD: u8 = 2;
+
+/// Multiplies rows that were prepared for `matrix` by a pair of its panels.
+///
+/// `terms` is what `winograd_terms` wrote for this pair, if it was called.
+pub(super) fn multiply<S: Simd>(
+    s: S,
+    matrix: &Matrix,
+    pair: Pair,
+    fetch: Fetch,
+    x: Rows,
+    terms: Option<Scratch>,
+    out: &mut Tile,
+) {
+    let no_terms = std::ptr::null();
+    match (matrix.format.kind, terms) {
+        (Kind::Int4, _) => for_shape!(S, x.count, NARROW_INTEGER_ROWS, R, P, half => {
+            panels::<S, NIBBLES, R, P>(s, matrix, pair, fetch, half, x, no_terms, out)
+        }),
+        (_, Some(terms)) if const { S::MAY_WINOGRAD } && x.count > 2 => {
+            for half in 0..2 {
+                let terms = terms.piece(half, terms.len / 2).as_ptr();
+                match x.count {
+                    3 => panels::<S, WINOGRAD, 3, 1>(s, matrix, pair, fetch, half, x, terms, out),
+                    4 => panels::<S, WINOGRAD, 4, 1>(s, matrix, pair, fetch, half, x, terms, out),
+                    _ => unreachable!("the tile has too many rows"),
+                }
+            }
+        }
+        _ => for_shape!(S, x.count, NARROW_INTEGER_ROWS, R, P, half => {
+            panels::<S, BYTES, R, P>(s, matrix, pair, fetch, half, x, no_terms, out)
+        }),
+    }
+}
+
+/// Four bytes of a prepared row, in every lane.
+#[inline(always)]
+unsafe fn broadcast<S: Simd>(s: S, at: *const u8) -> S::I {
+    // SAFETY: the caller points into a row.
+    s.splat_int(unsafe { at.cast::<i32>().read() })
+}
+
+/// Adds the products of each panel's 64-byte line of codes and the inputs at `x`.
+#[inline(always)]
+unsafe fn add_line<S: Simd, const WAY: u8, const R: usize, const P: usize>(
+    s: S,
+    sums: &mut [[S::I; R]; P],
+    codes: [*const u8; P],
+    x: *const u8,
+    stride: usize,
+) {
+    // SAFETY: the caller points at lines, and at their 8 bytes of each of `R` rows.
+    unsafe {
+        if WAY == WINOGRAD {
+            for p in 0..P {
+                let weights =
+                    [s.load_i8_pairs(codes[p].cast()), s.load_i8_pairs(codes[p].add(32).cast())];
+                for r in 0..R {
+                    let left = s.add_shorts(weights[0], broadcast(s, x.add(r * stride + 4)));
+                    let right = s.add_shorts(weights[1], broadcast(s, x.add(r * stride)));
+                    sums[p][r] = s.dot_pairs(sums[p][r], left, right);
+                }
+            }
+            return;
+        }
+        for half in 0..2 {
+            let mut weights = [s.splat_int(0); P];
+            for p in 0..P {
+                weights[p] = match WAY {
+                    NIBBLES => s.and(
+                        s.shift_right(s.load_int(codes[p]), 4 * half as i32),
+                        s.splat_int(0x0F0F_0F0F),
+                    ),
+                    _ => s.load_i8_pairs(codes[p].add(32 * half).cast()),
+                };
+            }
+            for r in 0..R {
+                let inputs = broadcast(s, x.add(r * stride + 4 * half));
+                for p in 0..P {
+                    sums[p][r] = match WAY {
+                        NIBBLES => s.dot_quads(sums[p][r], weights[p], inputs),
+                        _ => s.dot_pairs(sums[p][r], weights[p], inputs),
+                    };
+                }
+            }
+        }
+    }
+}
+
+/// `R` rows by `P` of the pair's panels, from number `half`.
+#[allow(clippy::too_many_arguments)] // Copying them as a struct stalls each tile on its stores.
+fn panels<S: Simd, const WAY: u8, const R: usize, const P: usize>(
+    s: S,
+    matrix: &Matrix,
+    pair: Pair,
+    fetch: Fetch,
+    half: usize,
+    x: Rows,
+    terms: *const u8,
+    out: &mut Tile,
+) {
+    let panels: [*const u8; P] = std::array::from_fn(|p| matrix.panel(pair[half + p]));
+    let Matrix { format, padded_inputs, group_len, .. } = *matrix;
+    let (block_len, x) = (x.recipe.block_len, x.start.cast_const());
+    assert!(half + P <= 2);
+    // SAFETY: the walk follows the layouts of the panels, of `R` prepared rows and of the terms.
+    vectorized!(s, unsafe {
+        // These must be worked out in here, since the closure would capture them as variables.
+        let (lines, zero_step) = if WAY == NIBBLES { (2, 1.0 / 16.0) } else { (4, 1.0) };
+        let (stride, header_bytes) = (8 * lines, format.header_bytes());
+        let (mut x, mut terms, mut at, mut header, mut group_end, mut first) =
+            (x, terms, 0, 0, 0, 0);
+        // The totals stay in memory, which leaves the registers to the sums.
+        let totals = out.0.as_mut_ptr().cast::<f32>().add(half * LANES);
+        let total = |r: usize, p: usize| totals.add((2 * r + p) * LANES);
+        for r in 0..R {
+            for p in 0..P {
+                s.store(total(r, p), s.splat(0.0));
+            }
+        }
+        while first < padded_inputs {
+            if first == group_end {
+                (header, at, group_end) = (at, at + header_bytes, first + group_len);
+            }
+            let len = block_len.min(padded_inputs - first);
+            let blocks = &*x.cast::<[BlockHeader; R]>();
+            let mut starts = [s.splat_int(0); R];
+            for r in 0..R {
+                starts[r] = match WAY {
+                    NIBBLES => s.splat_int(blocks[r].start),
+                    WINOGRAD => s.add_int(s.load_int(terms), s.splat_int(blocks[r].start)),
+                    _ => s.splat_int(0),
+                };
+            }
+            let mut sums = [starts; P];
+            (x, terms) = (x.add(R * HEADER_BYTES), terms.wrapping_add(64));
+            let (mut ahead, mut steps) = (fetch.offset(at), len / LANES);
+            loop {
+                macro_rules! line {
+                    ($line:literal) => {
+                        let mut codes = panels;
+                        for p in 0..P {
+                            codes[p] = panels[p].add(at + 64 * $line);
+                            prefetch(panels[p].wrapping_add(ahead + 64 * $line));
+                        }
+                        add_line::<S, WAY, R, P>(s, &mut sums, codes, x.add(8 * $line), stride);
+                    };
+                }
+                line!(0);
+                line!(1);
+                if WAY != NIBBLES {
+                    line!(2);
+                    line!(3);
+                }
+                (x, at, ahead) =
+                    (x.add(R * stride), at + 64 * lines, ahead + fetch.step(64 * lines));
+                steps -= 1;
+                if steps == 0 {
+                    break;
+                }
+            }
+            for p in 0..P {
+                prefetch(panels[p].wrapping_add(ahead));
+                let scales = format.scales(s, panels[p].add(header));
+                macro_rules! add_to_totals {
+                    (|$r:ident, $sum:ident| $centred:expr) => {
+                        for $r in 0..R {
+                            let $sum = if WAY == NIBBLES {
+                                s.finish_quads(sums[p][$r])
+                            } else {
+                                sums[p][$r]
+                            };
+                            let $sum = s.mul(s.to_float($sum), s.splat(blocks[$r].scale));
+                            let sum = s.fma($centred, scales, s.load(total($r, p)));
+                            s.store(total($r, p), s.fence(sum));
+                        }
+                    };
+                }
+                if format.has_zeros {
+                    let zeros = format.zero_offsets(s, panels[p].add(header));
+                    let zeros = s.mul(zeros, s.splat(zero_step));
+                    add_to_totals!(|r, sum| s.fma(zeros, s.splat(blocks[r].negated_sum), sum));
+                } else {
+                    add_to_totals!(|r, sum| sum);
+                }
+            }
+            first += len;
+        }
+    })
+}
+
+/// The room that `winograd_terms` needs.
+pub(super) fn terms_bytes(recipe: &Recipe) -> usize {
+    2 * 64 * recipe.num_blocks()
+}
+
+/// Writes `-Σ w0 w1` for each block of each of the pair's int8 panels.
+///
+/// # Safety
+/// No other thread may use `out`.
+pub(super) unsafe fn winograd_terms<S: Simd>(
+    s: S,
+    matrix: &Matrix,
+    recipe: &Recipe,
+    pair: Pair,
+    out: Scratch,
+) {
+    assert_eq!(out.len, terms_bytes(recipe));
+    let mut out = out.as_ptr().cast::<S::I>();
+    // SAFETY: the walk follows the panels' layout, and writes one vector a block.
+    vectorized!(s, unsafe {
+        for panel in pair {
+            let (mut at, mut group_end) = (matrix.panel(panel), 0);
+            for first in (0..matrix.padded_inputs).step_by(recipe.block_len) {
+                if first == group_end {
+                    (at, group_end) =
+                        (at.add(matrix.format.header_bytes()), first + matrix.group_len);
+                }
+                let mut sum = s.splat_int(0);
+                for _ in 0..recipe.block_len.min(matrix.padded_inputs - first) / 4 {
+                    prefetch(at.wrapping_add(Fetch::STREAM.offset(0)));
+                    sum = s.dot_pairs(
+                        sum,
+                        s.load_i8_pairs(at.cast()),
+                        s.load_i8_pairs(at.add(32).cast()),
+                    );
+                    at = at.add(64);
+                }
+                // The sum is under 2^24, so negating it as a float is exact.
+                out.write_unaligned(s.round(s.sub(s.splat(0.0), s.to_float(sum))));
+                out = out.add(1);
+            }
+        }
+    })
+}

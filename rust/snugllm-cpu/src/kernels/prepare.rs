@@ -1,0 +1,180 @@
+//! Quantizes activations for integer weights, a block of inputs at a time.
+//!
+//! Small models have a few inputs a thousand times the rest. Each block has its own scale, which
+//! confines the damage, and int8 weights meet 16-bit activations, which removes it.
+
+use std::ops::Range;
+
+use crate::matrix::{INPUT_STEP, Kind, Matrix};
+use crate::simd::{LANES, Simd, vectorized};
+use crate::view::{Scratch, View};
+
+const LONGEST_BLOCK: usize = 128;
+/// Leaves room to add a weight within an i16.
+const LARGEST_I16: f32 = 32000.0;
+
+/// What is known of one row's block, beside its codes.
+#[derive(Clone, Copy)]
+#[repr(C, align(16))]
+pub(super) struct BlockHeader {
+    pub scale: f32,
+    /// Minus the sum of the block's quantized values, which the weights' zeros multiply.
+    pub negated_sum: f32,
+    /// What a lane's integer sum starts from, so as to cancel a term that the tile adds.
+    ///
+    /// For int4 that is 8 times each code, since nibbles stand for 8 less than they say. For int8
+    /// it is the products of the codes two apart in each four, in Winograd's inner product.
+    ///
+    /// With `Simd::SHORT_QUADS`, int4 has one for each i16. Those sums may wrap on the way, but end
+    /// in range: each has 32 products of at most 8 × 127.
+    pub start: i32,
+}
+
+pub(super) const HEADER_BYTES: usize = size_of::<BlockHeader>();
+
+/// How one matrix wants its input.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Recipe<'a> {
+    /// 1 for int4 weights, 2 for int8.
+    code_bytes: usize,
+    /// Divides the weights' group.
+    pub block_len: usize,
+    padded_inputs: usize,
+    order: Option<&'a [u32]>,
+}
+
+impl<'a> Recipe<'a> {
+    /// `None` for float weights, which read activations as they are.
+    pub fn of(matrix: &'a Matrix) -> Option<Self> {
+        let (code_bytes, longest) = match matrix.format.kind {
+            Kind::Int4 => (1, 64),
+            Kind::Int8 => (2, LONGEST_BLOCK),
+            _ => return None,
+        };
+        let divisor = 1 << matrix.group_len.trailing_zeros();
+        let block_len = if matrix.num_groups() == 1 { longest } else { longest.min(divisor) };
+        Some(Self {
+            code_bytes,
+            block_len,
+            padded_inputs: matrix.padded_inputs,
+            order: matrix.order.as_deref(),
+        })
+    }
+
+    pub fn num_blocks(&self) -> usize {
+        self.padded_inputs.div_ceil(self.block_len)
+    }
+
+    pub fn row_bytes(&self) -> usize {
+        self.padded_inputs * self.code_bytes + self.num_blocks() * HEADER_BYTES
+    }
+
+    /// The inputs of the stored columns from `first`, with zeros for padding.
+    fn gather(&self, x: &[f32], first: usize, block: &mut [f32]) {
+        for (column, value) in (first..).zip(block) {
+            *value = match self.order {
+                _ if column >= x.len() => 0.0,
+                Some(order) => x[order[column] as usize],
+                None => x[column],
+            };
+        }
+    }
+}
+
+/// One tile's prepared rows, interleaved so that the tile reads a single stream.
+///
+/// Each block holds every row's header, and then for each 16 inputs every row's codes.
+#[derive(Clone, Copy)]
+pub(super) struct Rows<'a> {
+    pub recipe: Recipe<'a>,
+    pub start: *mut u8,
+    pub count: usize,
+}
+
+impl<'a> Rows<'a> {
+    pub fn new(recipe: Recipe<'a>, data: Scratch, rows: Range<usize>) -> Self {
+        assert!(rows.end * recipe.row_bytes() <= data.len);
+        let start = data.as_ptr().wrapping_add(rows.start * recipe.row_bytes());
+        Self { recipe, start, count: rows.len() }
+    }
+
+    /// # Safety
+    /// No other thread may use these rows.
+    pub unsafe fn fill<S: Simd>(&self, s: S, x: View) {
+        let Self { recipe, start, count } = *self;
+        assert!(x.rows == count && x.width.next_multiple_of(INPUT_STEP) == recipe.padded_inputs);
+        let step_bytes = LANES * recipe.code_bytes;
+        // SAFETY: the headers and codes add up to `count` times `row_bytes`.
+        vectorized!(s, unsafe {
+            let (mut staged, mut at, mut first) = ([0.0; LONGEST_BLOCK], start, 0);
+            while first < recipe.padded_inputs {
+                let len = recipe.block_len.min(recipe.padded_inputs - first);
+                let (headers, codes) = (at.cast::<BlockHeader>(), at.add(count * HEADER_BYTES));
+                for row in 0..count {
+                    let block = if recipe.order.is_none() && first + len <= x.width {
+                        &x.row(row)[first..first + len]
+                    } else {
+                        recipe.gather(x.row(row), first, &mut staged[..len]);
+                        &staged[..len]
+                    };
+                    let (codes, stride) = (codes.add(row * step_bytes), count * step_bytes);
+                    headers.add(row).write(match recipe.code_bytes {
+                        1 => quantize::<S, 1>(s, block, codes, stride),
+                        _ => quantize::<S, 2>(s, block, codes, stride),
+                    });
+                }
+                (at, first) = (codes.add(count * len * recipe.code_bytes), first + len);
+            }
+        })
+    }
+}
+
+/// Writes a block's codes, 16 at a time and `stride` bytes apart.
+#[inline(always)]
+unsafe fn quantize<S: Simd, const CODE_BYTES: usize>(
+    s: S,
+    block: &[f32],
+    codes: *mut u8,
+    stride: usize,
+) -> BlockHeader {
+    let (parts, largest) = (block.as_chunks::<LANES>().0, [127.0, LARGEST_I16][CODE_BYTES - 1]);
+    let mut sizes = s.splat(0.0);
+    for part in parts {
+        sizes = s.max(sizes, s.abs(s.read(part)));
+    }
+    let size = s.max_lanes(sizes);
+    let (scale, inverse) = (size / largest, if size > 1e-30 { largest / size } else { 0.0 });
+    let (mut sums, mut poison, mut start) = (s.splat_int(0), s.splat(0.0), 0i32);
+    for (index, part) in parts.iter().enumerate() {
+        let rounded = s.round(s.mul(s.read(part), s.splat(inverse)));
+        sums = s.add_int(sums, rounded);
+        // Rounding would hide a NaN, so it is carried to the sum and the scale.
+        poison = s.fma(s.read(part), s.splat(0.0), poison);
+        // SAFETY: the caller has room for each part's codes.
+        unsafe {
+            let at = codes.add(index * stride);
+            if CODE_BYTES == 1 {
+                s.store_i8(at.cast(), rounded)
+            } else {
+                s.store_i16(at.cast(), rounded)
+            }
+            if CODE_BYTES == 2 && s.winograd() {
+                for four in at.cast::<[[i16; 4]; 4]>().read() {
+                    let [a, b, c, d] = [0, 1, 2, 3].map(|index| i32::from(four[index]));
+                    start = start.wrapping_sub(a * c + b * d);
+                }
+            }
+        }
+    }
+    let sums = s.add(s.to_float(sums), poison);
+    let sum = s.sum_lanes(sums);
+    if CODE_BYTES == 1 {
+        start = -8 * sum as i32;
+    }
+    if CODE_BYTES == 1 && S::SHORT_QUADS {
+        let low_lanes = s.read([[1.0, 1.0, 0.0, 0.0]; 4].as_flattened());
+        let low = -8 * s.sum_lanes(s.mul(sums, low_lanes)) as i32;
+        start = (start - low) << 16 | low & 0xFFFF;
+    }
+    BlockHeader { scale: scale + 0.0 * sum, negated_sum: -scale * sum, start }
+}

@@ -1,0 +1,128 @@
+//! What the float and integer register tiles share: their shapes, sums and prefetching.
+
+use std::ops::Range;
+
+use crate::matrix::Kind;
+use crate::simd::{LANES, Simd, prefetch};
+
+const MOST_ROWS: usize = 8;
+/// The same without `Simd::WIDE`.
+pub(super) const NARROW_FLOAT_ROWS: usize = 6;
+pub(super) const NARROW_INTEGER_ROWS: usize = 4;
+/// A tile that waits on RAM needs about this much in flight.
+const STREAM_AHEAD_BYTES: usize = 1536;
+/// The next panels are fetched during this many tiles, so that no one of them waits on RAM.
+const FETCHING_TILES: usize = 4;
+
+/// `[row][panel of the pair][lane]`.
+#[derive(Default)]
+#[repr(align(64))]
+pub(super) struct Tile(pub [[[f32; LANES]; 2]; MOST_ROWS]);
+
+/// The most rows whose sums fit in registers beside what the weights need.
+pub(super) fn most_rows<S: Simd>(_: S, kind: Kind) -> usize {
+    match kind {
+        _ if S::WIDE => MOST_ROWS,
+        Kind::Int8 | Kind::Int4 => NARROW_INTEGER_ROWS,
+        _ => NARROW_FLOAT_ROWS,
+    }
+}
+
+/// Runs `$call` with constants for the row count and for how many panels fit beside it.
+macro_rules! for_shape {
+    ($simd:ty, $rows:expr, $most:expr, $r:ident, $p:ident, $half:ident => $call:expr) => {
+        for_shape!($simd, $rows, $most, [1 2 3 4 5 6 7 8], $r, $p, $half => $call)
+    };
+    ($simd:ty, $rows:expr, $most:expr, [$($count:literal)*], $r:ident, $p:ident, $half:ident => $call:expr) => {
+        match $rows {
+            $($count => {
+                const $r: usize = $count;
+                if const { <$simd>::WIDE || $count <= 2 } {
+                    const $p: usize = 2;
+                    let $half = 0;
+                    $call
+                } else if const { $count <= $most } {
+                    const $p: usize = 1;
+                    for $half in 0..2 {
+                        $call
+                    }
+                } else {
+                    unreachable!("the tile has too many rows")
+                }
+            })*
+            _ => unreachable!("the tile has too many rows"),
+        }
+    };
+}
+pub(super) use for_shape;
+
+/// Two panels, which give a single row enough independent sums. They may be the same one.
+pub(super) type Pair = [usize; 2];
+
+/// What a tile prefetches as it walks its panels.
+#[derive(Clone, Copy)]
+pub(super) struct Fetch {
+    /// From the panel's start.
+    first_byte: usize,
+    /// Bytes fetched for each 64 that are read.
+    pace: usize,
+}
+
+impl Fetch {
+    /// Runs a little ahead of the reads.
+    pub const STREAM: Self = Self { first_byte: STREAM_AHEAD_BYTES, pace: 64 };
+
+    /// Asks at once for the start of a panel, which no tile before has fetched.
+    pub fn begin(panel: *const u8) {
+        (0..STREAM_AHEAD_BYTES).step_by(64).for_each(|at| prefetch(panel.wrapping_add(at)));
+    }
+
+    /// For tile number `index` of `count`, which all read the same panels.
+    ///
+    /// Those are in cache after the first tile, so the last few share the fetching of the next.
+    pub fn of_tile(index: usize, count: usize, panel_bytes: usize, cold: bool) -> Self {
+        let sharing = FETCHING_TILES.min(count - usize::from(cold));
+        match (index + sharing).checked_sub(count) {
+            Some(share) if count > 1 => Self {
+                first_byte: panel_bytes + share * panel_bytes / sharing,
+                pace: 64usize.div_ceil(sharing),
+            },
+            _ => Self::STREAM,
+        }
+    }
+
+    /// Where to prefetch once `read_bytes` of the panel have been read.
+    #[inline(always)]
+    pub fn offset(self, read_bytes: usize) -> usize {
+        self.first_byte + self.step(read_bytes)
+    }
+
+    #[inline(always)]
+    pub fn step(self, read_bytes: usize) -> usize {
+        (read_bytes * self.pace).div_ceil(64)
+    }
+}
+
+/// `0..total`, cut into the fewest runs of a bounded length, as equal as can be.
+#[derive(Clone, Copy)]
+pub(super) struct EvenRuns {
+    pub count: usize,
+    len: usize,
+    num_longer: usize,
+}
+
+impl EvenRuns {
+    pub fn new(total: usize, longest: usize) -> Self {
+        let count = total.div_ceil(longest);
+        Self { count, len: total / count.max(1), num_longer: total % count.max(1) }
+    }
+
+    pub fn get(self, index: usize) -> Range<usize> {
+        let start = |index: usize| index * self.len + index.min(self.num_longer);
+        start(index)..start(index + 1)
+    }
+
+    pub fn iter(self) -> impl Iterator<Item = Range<usize>> {
+        (0..self.count).map(move |index| self.get(index))
+    }
+}

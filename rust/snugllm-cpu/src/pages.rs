@@ -1,0 +1,62 @@
+//! Address space that is reserved at once and committed on use.
+
+use std::ops::Range;
+
+use memmap2::{MmapOptions, MmapRaw};
+
+use crate::{Error, Result};
+
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+/// Kernels may read this far before the first element or past the last, into lanes that they discard.
+const SLACK_BYTES: usize = 4096;
+
+/// Zeroed memory, aligned to a huge page. Dropping it returns every page to the OS.
+pub(crate) struct Pages {
+    map: MmapRaw,
+    start: usize,
+    len: usize,
+}
+
+impl Pages {
+    pub fn reserve(len: usize) -> Result<Self> {
+        let refused =
+            |source| Error::System { what: format!("{len} bytes of address space"), source };
+        let total = len.saturating_add(HUGE_PAGE_BYTES + 2 * SLACK_BYTES);
+        let map = MmapOptions::new().len(total).no_reserve_swap().map_anon().map_err(refused)?;
+        let map = MmapRaw::from(map);
+        let start =
+            SLACK_BYTES + map.as_ptr().wrapping_add(SLACK_BYTES).align_offset(HUGE_PAGE_BYTES);
+        // Huge pages spare the TLB. The ragged end keeps small ones, so that nothing past `len` is
+        // committed. A kernel without them refuses, which costs only speed.
+        #[cfg(target_os = "linux")]
+        let _ = map.advise_range(memmap2::Advice::HugePage, start, len - len % HUGE_PAGE_BYTES);
+        Ok(Self { map, start, len })
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.map.as_mut_ptr().wrapping_add(self.start)
+    }
+
+    /// Gives the pages that lie wholly within `bytes` back. Their contents become unspecified.
+    #[cfg(unix)]
+    pub fn release(&mut self, bytes: Range<usize>) {
+        // SAFETY: `sysconf` has no preconditions.
+        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+        let first = bytes.start.next_multiple_of(page);
+        let end = bytes.end.min(self.len) / page * page;
+        if first < end {
+            let advice = memmap2::UncheckedAdvice::DontNeed;
+            // SAFETY: `&mut self` shows that nothing borrows the bytes that are discarded.
+            let _ =
+                unsafe { self.map.unchecked_advise_range(advice, self.start + first, end - first) };
+        }
+    }
+
+    /// Windows keeps the pages until the whole reservation is dropped.
+    #[cfg(not(unix))]
+    pub fn release(&mut self, _bytes: Range<usize>) {}
+}

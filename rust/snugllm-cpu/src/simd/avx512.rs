@@ -1,0 +1,129 @@
+//! AVX-512 (F and BW), with or without VNNI: a vector is one register.
+
+use std::arch::x86_64::*;
+
+use super::{Simd, intrinsics};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Avx512<const VNNI: bool>(());
+
+impl<const VNNI: bool> Avx512<VNNI> {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw");
+        (present && (!VNNI || is_x86_feature_detected!("avx512vnni"))).then_some(Self(()))
+    }
+
+    pub fn plain(self) -> Avx512<false> {
+        Avx512(())
+    }
+}
+
+type F = __m512;
+type I = __m512i;
+
+/// Stops the compiler from regrouping a chain of integer sums, which makes it spill them.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn settled(mut sum: I) -> I {
+    // SAFETY: the template is a comment.
+    unsafe {
+        std::arch::asm!("/* {} */", inout(zmm_reg) sum, options(nomem, nostack, preserves_flags))
+    };
+    sum
+}
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn fenced(mut a: F) -> F {
+    // SAFETY: the template is a comment.
+    unsafe { std::arch::asm!("/* {} */", inout(zmm_reg) a, options(nostack, preserves_flags)) };
+    a
+}
+
+/// `_mm512_dpwssd_epi32`, which the compiler would split into a multiplication and an addition.
+#[inline]
+#[target_feature(enable = "avx512f,avx512vnni")]
+fn fused_dot_pairs(mut sum: I, a: I, b: I) -> I {
+    // SAFETY: the instruction touches only these registers.
+    unsafe {
+        std::arch::asm!("vpdpwssd {}, {}, {}", inout(zmm_reg) sum, in(zmm_reg) a, in(zmm_reg) b, options(nomem, nostack, preserves_flags))
+    };
+    sum
+}
+
+impl<const VNNI: bool> Simd for Avx512<VNNI> {
+    type F = F;
+    type I = I;
+    const WIDE: bool = true;
+    const SHORT_QUADS: bool = !VNNI;
+
+    #[inline(always)]
+    fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
+        #[inline(never)]
+        #[target_feature(enable = "avx512f,avx512bw")]
+        fn call<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        #[inline(never)]
+        #[target_feature(enable = "avx512f,avx512bw,avx512vnni")]
+        fn call_with_vnni<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: the token proves the features.
+        unsafe { if VNNI { call_with_vnni(body) } else { call(body) } }
+    }
+
+    intrinsics! {
+        fn fence(a: F) -> F = fenced(a);
+        fn splat(x: f32) -> F = _mm512_set1_ps(x);
+        fn add(a: F, b: F) -> F = _mm512_add_ps(a, b);
+        fn sub(a: F, b: F) -> F = _mm512_sub_ps(a, b);
+        fn mul(a: F, b: F) -> F = _mm512_mul_ps(a, b);
+        fn div(a: F, b: F) -> F = _mm512_div_ps(a, b);
+        fn fma(a: F, b: F, c: F) -> F = _mm512_fmadd_ps(a, b, c);
+        fn max(a: F, b: F) -> F = _mm512_max_ps(a, b);
+        fn min(a: F, b: F) -> F = _mm512_min_ps(a, b);
+        fn sum_lanes(a: F) -> f32 = _mm512_reduce_add_ps(a);
+        fn max_lanes(a: F) -> f32 = _mm512_reduce_max_ps(a);
+
+        fn splat_int(x: i32) -> I = _mm512_set1_epi32(x);
+        fn add_int(a: I, b: I) -> I = _mm512_add_epi32(a, b);
+        fn add_shorts(a: I, b: I) -> I = _mm512_add_epi16(a, b);
+        fn and(a: I, b: I) -> I = _mm512_and_si512(a, b);
+        fn shift_left(a: I, bits: i32) -> I = _mm512_sll_epi32(a, _mm_cvtsi32_si128(bits));
+        fn shift_right(a: I, bits: i32) -> I = _mm512_srl_epi32(a, _mm_cvtsi32_si128(bits));
+        fn to_float(a: I) -> F = _mm512_cvtepi32_ps(a);
+        fn round(a: F) -> I = _mm512_cvtps_epi32(a);
+
+        fn dot_pairs(sum: I, a: I, b: I) -> I = if VNNI {
+            fused_dot_pairs(sum, a, b)
+        } else {
+            settled(_mm512_add_epi32(sum, _mm512_madd_epi16(a, b)))
+        };
+        fn dot_quads(sum: I, nibbles: I, bytes: I) -> I = settled(if VNNI {
+            _mm512_dpbusd_epi32(sum, nibbles, bytes)
+        } else {
+            _mm512_add_epi16(sum, _mm512_maddubs_epi16(nibbles, bytes))
+        });
+        fn finish_quads(sum: I) -> I =
+            if VNNI { sum } else { _mm512_madd_epi16(sum, _mm512_set1_epi16(1)) };
+
+        @unsafe fn load_f16(at: *const u16) -> F = _mm512_cvtph_ps(_mm256_loadu_si256(at.cast()));
+        @unsafe fn load_short_floats(at: *const u8, bits: i32, mask: u16) -> F = {
+            let wide = _mm256_cvtepi8_epi16(_mm_loadu_si128(at.cast()));
+            let shifted = _mm256_sll_epi16(wide, _mm_cvtsi32_si128(bits));
+            _mm512_cvtph_ps(_mm256_and_si256(shifted, _mm256_set1_epi16(mask as i16)))
+        };
+        @unsafe fn load_u16(at: *const u16) -> I =
+            _mm512_cvtepu16_epi32(_mm256_loadu_si256(at.cast()));
+        @unsafe fn load_i8(at: *const i8) -> I = _mm512_cvtepi8_epi32(_mm_loadu_si128(at.cast()));
+        @unsafe fn load_i8_pairs(at: *const i8) -> I =
+            _mm512_cvtepi8_epi16(_mm256_loadu_si256(at.cast()));
+        @unsafe fn store_f16(at: *mut u16, a: F) =
+            _mm256_storeu_si256(at.cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a));
+        @unsafe fn store_i16(at: *mut i16, a: I) =
+            _mm256_storeu_si256(at.cast(), _mm512_cvtepi32_epi16(a));
+        @unsafe fn store_i8(at: *mut i8, a: I) =
+            _mm_storeu_si128(at.cast(), _mm512_cvtepi32_epi8(a));
+    }
+}

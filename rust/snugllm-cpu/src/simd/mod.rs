@@ -1,0 +1,302 @@
+//! One 16-lane vector interface over every instruction set.
+//!
+//! A vector is one register with AVX-512, two with AVX2 and four with NEON. Kernels and packed
+//! layouts are therefore the same everywhere, and so is each sum's order.
+
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod avx2;
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod avx512;
+pub(crate) mod element;
+pub(crate) mod math;
+#[cfg(target_arch = "aarch64")]
+pub(crate) mod neon;
+pub(crate) mod portable;
+
+pub(crate) const LANES: usize = 16;
+
+/// A token that exists only if the CPU has the instruction set.
+///
+/// Methods compile to single instructions only inside [`Simd::vectorize`], through functions and
+/// closures that are `#[inline(always)]`. Pointers need no alignment; every `unsafe` method asks
+/// only that its pointer be valid for the elements that it names.
+pub(crate) trait Simd: Copy + Send + Sync {
+    /// 16 × f32.
+    type F: Copy;
+    /// 16 × i32, which some methods read as 32 × i16 or 64 bytes.
+    type I: Copy;
+    /// Whether 24 vectors fit in registers, rather than 8.
+    const WIDE: bool = false;
+    /// Whether `dot_quads` keeps its sums in 16 bits.
+    const SHORT_QUADS: bool = false;
+    /// Whether `winograd` can be true, and so its kernels are worth compiling.
+    const MAY_WINOGRAD: bool = false;
+
+    /// Whether it pays to trade an integer multiplication for an addition.
+    fn winograd(self) -> bool {
+        false
+    }
+
+    /// Calls `body` in a function of its own, compiled for this instruction set.
+    fn vectorize<R>(self, body: impl FnOnce() -> R) -> R;
+
+    /// The same vector, with no load moved or shared across this point. A tile that fills the
+    /// registers needs that, or the compiler hoists loads and spills the sums.
+    #[inline(always)]
+    fn fence(self, a: Self::F) -> Self::F {
+        a
+    }
+
+    fn splat(self, x: f32) -> Self::F;
+    fn add(self, a: Self::F, b: Self::F) -> Self::F;
+    fn sub(self, a: Self::F, b: Self::F) -> Self::F;
+    fn mul(self, a: Self::F, b: Self::F) -> Self::F;
+    fn div(self, a: Self::F, b: Self::F) -> Self::F;
+    /// `a * b + c`.
+    fn fma(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
+    /// A NaN in `b` comes through.
+    fn max(self, a: Self::F, b: Self::F) -> Self::F;
+    /// A NaN in `b` comes through.
+    fn min(self, a: Self::F, b: Self::F) -> Self::F;
+    fn sum_lanes(self, a: Self::F) -> f32;
+    fn max_lanes(self, a: Self::F) -> f32;
+
+    fn splat_int(self, x: i32) -> Self::I;
+    /// Wrapping.
+    fn add_int(self, a: Self::I, b: Self::I) -> Self::I;
+    /// Wrapping, as 32 × i16.
+    fn add_shorts(self, a: Self::I, b: Self::I) -> Self::I;
+    fn and(self, a: Self::I, b: Self::I) -> Self::I;
+    fn shift_left(self, a: Self::I, bits: i32) -> Self::I;
+    /// Fills with zeros.
+    fn shift_right(self, a: Self::I, bits: i32) -> Self::I;
+    fn to_float(self, a: Self::I) -> Self::F;
+    /// To the nearest, ties to even.
+    fn round(self, a: Self::F) -> Self::I;
+
+    /// Adds to each lane the two products of its pair of i16.
+    fn dot_pairs(self, sum: Self::I, a: Self::I, b: Self::I) -> Self::I;
+    /// Adds to each lane the four products of its nibbles (0..=15, a byte each) and its i8.
+    ///
+    /// With `SHORT_QUADS`, the first two products go to the lane's low i16 and the others to its
+    /// high one, wrapping. `finish_quads` then adds the two.
+    fn dot_quads(self, sum: Self::I, nibbles: Self::I, bytes: Self::I) -> Self::I;
+    #[inline(always)]
+    fn finish_quads(self, sum: Self::I) -> Self::I {
+        sum
+    }
+
+    /// 16 × f16.
+    unsafe fn load_f16(self, at: *const u16) -> Self::F;
+    /// 16 bytes, each sign-extended, shifted left by `bits`, masked, and read as an f16.
+    unsafe fn load_short_floats(self, at: *const u8, bits: i32, mask: u16) -> Self::F;
+    /// 16 × u16, zero-extended.
+    unsafe fn load_u16(self, at: *const u16) -> Self::I;
+    /// 16 × i8, sign-extended.
+    unsafe fn load_i8(self, at: *const i8) -> Self::I;
+    /// 32 × i8, as 32 × i16.
+    unsafe fn load_i8_pairs(self, at: *const i8) -> Self::I;
+    /// 16 × f16, rounded to the nearest.
+    unsafe fn store_f16(self, at: *mut u16, a: Self::F);
+    /// 16 × i16. The lanes must fit.
+    unsafe fn store_i16(self, at: *mut i16, a: Self::I);
+    /// 16 × i8. The lanes must fit.
+    unsafe fn store_i8(self, at: *mut i8, a: Self::I);
+
+    /// 16 × f32.
+    #[inline(always)]
+    unsafe fn load(self, at: *const f32) -> Self::F {
+        // SAFETY: the caller vouches for 16 floats, which is what an `F` is.
+        unsafe { at.cast::<Self::F>().read_unaligned() }
+    }
+    /// 64 bytes.
+    #[inline(always)]
+    unsafe fn load_int(self, at: *const u8) -> Self::I {
+        // SAFETY: the caller vouches for 64 bytes, which is what an `I` is.
+        unsafe { at.cast::<Self::I>().read_unaligned() }
+    }
+    /// 16 × f32.
+    #[inline(always)]
+    unsafe fn store(self, at: *mut f32, a: Self::F) {
+        // SAFETY: as for `load`.
+        unsafe { at.cast::<Self::F>().write_unaligned(a) }
+    }
+    #[inline(always)]
+    fn bits(self, a: Self::F) -> Self::I {
+        // SAFETY: both are 64 plain bytes.
+        unsafe { std::mem::transmute_copy(&a) }
+    }
+    #[inline(always)]
+    fn float_from_bits(self, a: Self::I) -> Self::F {
+        // SAFETY: both are 64 plain bytes.
+        unsafe { std::mem::transmute_copy(&a) }
+    }
+    #[inline(always)]
+    fn abs(self, a: Self::F) -> Self::F {
+        self.float_from_bits(self.and(self.bits(a), self.splat_int(i32::MAX)))
+    }
+
+    /// Up to 16 floats from the front of a slice, padded with zeros.
+    #[inline(always)]
+    fn read(self, from: &[f32]) -> Self::F {
+        if from.len() >= LANES {
+            // SAFETY: the slice is long enough.
+            return unsafe { self.load(from.as_ptr()) };
+        }
+        let mut padded = [0.0; LANES];
+        padded[..from.len()].copy_from_slice(from);
+        // SAFETY: the array is long enough.
+        unsafe { self.load(padded.as_ptr()) }
+    }
+    /// As many lanes as fit at the front of a slice.
+    #[inline(always)]
+    fn write(self, to: &mut [f32], a: Self::F) {
+        if to.len() >= LANES {
+            // SAFETY: the slice is long enough.
+            return unsafe { self.store(to.as_mut_ptr(), a) };
+        }
+        let mut all = [0.0; LANES];
+        // SAFETY: the array is long enough.
+        unsafe { self.store(all.as_mut_ptr(), a) };
+        to.copy_from_slice(&all[..to.len()]);
+    }
+}
+
+/// Asks for a cache line ahead of its use. Any address is allowed.
+#[inline(always)]
+pub(crate) fn prefetch(at: *const u8) {
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    // SAFETY: a prefetch cannot fault.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(at.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch cannot fault.
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) at, options(nostack, readonly, preserves_flags));
+    }
+    let _ = at;
+}
+
+/// An instruction set that this CPU has.
+#[derive(Clone, Copy, Debug)]
+pub struct Isa(pub(crate) Token);
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Token {
+    Portable(portable::Portable),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(avx2::Avx2),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512<false>),
+    #[cfg(target_arch = "x86_64")]
+    Avx512Vnni(avx512::Avx512<true>),
+    #[cfg(target_arch = "aarch64")]
+    Neon(neon::Neon<false>),
+    #[cfg(target_arch = "aarch64")]
+    NeonDot(neon::Neon<true>),
+}
+
+impl Isa {
+    /// Every instruction set that this CPU can run, the best first.
+    pub fn available() -> Vec<Self> {
+        let found = [
+            #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::detect().map(Token::Avx512Vnni),
+            #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::detect().map(Token::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            avx2::Avx2::detect(true).map(Token::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            avx2::Avx2::detect(false).map(Token::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            neon::Neon::detect().map(Token::NeonDot),
+            #[cfg(target_arch = "aarch64")]
+            neon::Neon::detect().map(Token::Neon),
+            Some(Token::Portable(portable::Portable)),
+        ];
+        found.into_iter().flatten().map(Self).collect()
+    }
+
+    pub fn best() -> Self {
+        Self::available()[0]
+    }
+
+    pub fn name(self) -> &'static str {
+        match self.0 {
+            Token::Portable(_) => "portable",
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx2(s) if s.winograd() => "avx2-winograd",
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx2(_) => "avx2",
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512Vnni(_) => "avx512-vnni",
+            #[cfg(target_arch = "aarch64")]
+            Token::Neon(_) => "neon",
+            #[cfg(target_arch = "aarch64")]
+            Token::NeonDot(_) => "neon-dotprod",
+        }
+    }
+}
+
+/// `dispatch!(isa, s => expression)` evaluates the expression with `s` bound to a [`Simd`] token.
+///
+/// The dot-product variants differ only in integer products, so float kernels are compiled once
+/// for both. `dispatch!(integer isa, ...)` tells them apart.
+macro_rules! dispatch {
+    (integer $isa:expr, $s:ident => $body:expr) => {
+        $crate::simd::dispatch!(@ $isa, $s => $body, $s)
+    };
+    ($isa:expr, $s:ident => $body:expr) => {
+        $crate::simd::dispatch!(@ $isa, $s => $body, $s.plain())
+    };
+    (@ $isa:expr, $s:ident => $body:expr, $dot:expr) => {{
+        use $crate::simd::Token;
+        match $isa.0 {
+            Token::Portable($s) => $body,
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx2($s) => $body,
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512($s) => $body,
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512Vnni($s) => {
+                let $s = $dot;
+                $body
+            }
+            #[cfg(target_arch = "aarch64")]
+            Token::Neon($s) => $body,
+            #[cfg(target_arch = "aarch64")]
+            Token::NeonDot($s) => {
+                let $s = $dot;
+                $body
+            }
+        }
+    }};
+}
+pub(crate) use dispatch;
+
+/// `vectorized!(s, expression)` is [`Simd::vectorize`] with the closure marked for inlining.
+macro_rules! vectorized {
+    ($s:expr, $body:expr) => {
+        $s.vectorize(
+            #[inline(always)]
+            move || $body,
+        )
+    };
+}
+pub(crate) use vectorized;
+
+/// Implements [`Simd`] methods whose bodies are intrinsics.
+macro_rules! intrinsics {
+    ($($(@$marker:tt)? fn $name:ident($($arg:ident: $kind:ty),*) $(-> $out:ty)? = $body:expr;)*) => {$(
+        #[inline(always)]
+        #[allow(unused_unsafe)]
+        $($marker)? fn $name(self, $($arg: $kind),*) $(-> $out)? {
+            // SAFETY: the token proves the instruction set, and callers vouch for pointers.
+            unsafe { $body }
+        }
+    )*};
+}
+pub(crate) use intrinsics;

@@ -1,0 +1,7 @@
+//! Every kernel, on every instruction set present, against a naive one at awkward sizes.
+
+mod attention;
+mod guards;
+mod linear;
+mod rig;
+mod rows;

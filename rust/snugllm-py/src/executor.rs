@@ -1,0 +1,288 @@
+//! The CPU executor. Every call that computes releases the GIL.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
+
+use numpy::{Element, IntoPyArray, PyReadonlyArray1, PyReadonlyArrayDyn, PyReadwriteArrayDyn};
+use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyValueError};
+use pyo3::prelude::*;
+use snugllm_cpu::{
+    Batch, Error, Format, Hooks, Inputs, Isa, Kind, KvGroup, KvType, Pool, Slab, ceilings,
+};
+
+use crate::program::{Lowered, unknown};
+
+type Floats<'py> = PyReadonlyArrayDyn<'py, f32>;
+type Ints<'py> = PyReadonlyArrayDyn<'py, i32>;
+
+/// Runs `work` without the GIL, and turns its errors and panics into exceptions.
+pub fn detached<T: Send>(
+    py: Python,
+    work: impl FnOnce() -> snugllm_cpu::Result<T> + Send,
+) -> PyResult<T> {
+    match py.detach(|| catch_unwind(AssertUnwindSafe(work))) {
+        Ok(result) => result.map_err(exception),
+        Err(_) => Err(PyRuntimeError::new_err("snugllm's CPU backend hit a bug; please report it")),
+    }
+}
+
+/// The fault of an op carries the op's number as its second argument.
+fn exception(error: Error) -> PyErr {
+    match error {
+        Error::Op { op, reason } => PyValueError::new_err((reason, op)),
+        Error::System { .. } => PyMemoryError::new_err(error.to_string()),
+        _ => PyValueError::new_err(error.to_string()),
+    }
+}
+
+fn flat<'a, T: Element>(array: &'a PyReadonlyArrayDyn<T>) -> PyResult<&'a [T]> {
+    array.as_array().to_slice().ok_or_else(|| PyValueError::new_err("arrays must be C-contiguous"))
+}
+
+fn all_flat<'a, T: Element>(arrays: &'a [PyReadonlyArrayDyn<T>]) -> PyResult<Vec<&'a [T]>> {
+    arrays.iter().map(flat).collect()
+}
+
+fn find_isa(name: &str) -> PyResult<Isa> {
+    Isa::available()
+        .into_iter()
+        .find(|isa| isa.name() == name)
+        .ok_or_else(|| unknown("instruction set", name))
+}
+
+#[pyfunction]
+fn instruction_sets() -> Vec<&'static str> {
+    Isa::available().into_iter().map(Isa::name).collect()
+}
+
+#[pyfunction]
+fn measure_ceilings(py: Python, num_threads: usize) -> PyResult<(f64, f64)> {
+    detached(py, || {
+        let (isa, mut pool) = (Isa::best(), Pool::new(num_threads, &[], true)?);
+        Ok((ceilings::read_bandwidth(isa, &mut pool)?, ceilings::fma_rate(isa, &mut pool)))
+    })
+}
+
+#[derive(FromPyObject)]
+struct GroupFields {
+    num_layers: usize,
+    num_kv_heads: usize,
+    head_size: usize,
+    window: Option<usize>,
+    cross_tokens: Option<usize>,
+}
+
+#[derive(FromPyObject)]
+struct FormatFields {
+    kind: String,
+    group_size: usize,
+    scale_type: String,
+    has_zeros: bool,
+}
+
+#[derive(FromPyObject)]
+struct BatchFields<'py> {
+    positions: Ints<'py>,
+    last_visible: Ints<'py>,
+    query_starts: Ints<'py>,
+    block_tables: Vec<Ints<'py>>,
+}
+
+struct Callbacks {
+    exchange: Option<Py<PyAny>>,
+    observe: Option<Py<PyAny>>,
+    failure: Option<PyErr>,
+}
+
+impl Callbacks {
+    fn keep<T>(&mut self, result: PyResult<T>) -> snugllm_cpu::Result<T> {
+        result.map_err(|error| {
+            self.failure = Some(error);
+            Error::Stopped
+        })
+    }
+}
+
+impl Hooks for Callbacks {
+    fn exchange(&mut self, op: usize, x: Vec<f32>) -> snugllm_cpu::Result<Vec<f32>> {
+        let Some(exchange) = &self.exchange else { return ().exchange(op, x) };
+        let result = Python::attach(|py| {
+            let result: Floats = exchange.bind(py).call1((op, x.into_pyarray(py)))?.extract()?;
+            flat(&result).map(<[f32]>::to_vec)
+        });
+        self.keep(result)
+    }
+
+    fn observing(&self) -> bool {
+        self.observe.is_some()
+    }
+
+    fn observe(&mut self, op: usize, took: Duration, result: Vec<f32>) -> snugllm_cpu::Result<()> {
+        let Some(observe) = &self.observe else { return Ok(()) };
+        let result = Python::attach(|py| {
+            observe.call1(py, (op, took.as_secs_f64(), result.into_pyarray(py))).map(drop)
+        });
+        self.keep(result)
+    }
+}
+
+#[pyclass(module = "snugllm._native")]
+pub struct Executor(pub snugllm_cpu::Executor);
+
+#[pymethods]
+impl Executor {
+    #[new]
+    #[pyo3(signature = (kv_groups, num_blocks, *, kv_type, block_size, matrix_bytes, instruction_set, num_threads, cores, spin))]
+    #[allow(clippy::too_many_arguments)] // They are Python's keywords.
+    fn new(
+        kv_groups: Vec<GroupFields>,
+        num_blocks: Vec<usize>,
+        kv_type: &str,
+        block_size: usize,
+        matrix_bytes: usize,
+        instruction_set: &str,
+        num_threads: usize,
+        cores: Vec<usize>,
+        spin: bool,
+    ) -> PyResult<Self> {
+        let kind = match kv_type {
+            "float32" => KvType::F32,
+            "float16" => KvType::F16,
+            "bfloat16" => KvType::Bf16,
+            "fp8_e4m3" => KvType::Fp8E4m3,
+            "fp8_e5m2" => KvType::Fp8E5m2,
+            "int8" => KvType::Int8,
+            other => return Err(unknown("KV type", other)),
+        };
+        let groups = kv_groups.into_iter().zip(num_blocks).map(|(group, num_blocks)| {
+            let GroupFields {
+                num_layers,
+                num_kv_heads: num_heads,
+                head_size,
+                window,
+                cross_tokens,
+            } = group;
+            KvGroup {
+                kind,
+                num_layers,
+                num_heads,
+                head_size,
+                block_size,
+                num_blocks,
+                window,
+                cross_tokens,
+            }
+        });
+        let (isa, groups) = (find_isa(instruction_set)?, groups.collect::<Vec<_>>());
+        let pool = Pool::new(num_threads, &cores, spin).map_err(exception)?;
+        snugllm_cpu::Executor::new(isa, pool, matrix_bytes, &groups).map(Self).map_err(exception)
+    }
+
+    #[getter]
+    fn pinning_refused(&mut self) -> bool {
+        self.0.pool().pinning_refused()
+    }
+
+    fn add_matrix(
+        &mut self,
+        form: FormatFields,
+        shape: [usize; 2],
+        order: Option<Ints>,
+    ) -> PyResult<usize> {
+        let kind = match form.kind.as_str() {
+            "float32" => Kind::F32,
+            "float16" => Kind::F16,
+            "bfloat16" => Kind::Bf16,
+            "fp8" => Kind::Fp8,
+            "int8" => Kind::Int8,
+            "int4" => Kind::Int4,
+            other => return Err(unknown("weight format", other)),
+        };
+        let format = Format {
+            kind,
+            group_size: form.group_size,
+            half_scales: form.scale_type == "float16",
+            has_zeros: form.has_zeros,
+        };
+        let order = order.map(|order| order.as_array().iter().map(|&input| input as u32).collect());
+        self.0.add_matrix(format, shape, order).map_err(exception)
+    }
+
+    fn write_rows(
+        &mut self,
+        py: Python,
+        matrix: usize,
+        first_row: usize,
+        values: PyReadonlyArray1<u8>,
+        scales: Option<Floats>,
+        zeros: Option<Floats>,
+    ) -> PyResult<()> {
+        let (scales, zeros) =
+            (scales.as_ref().map_or(Ok(&[][..]), flat)?, zeros.as_ref().map_or(Ok(&[][..]), flat)?);
+        let slab = Slab { first_row, values: values.as_slice()?, scales, zeros };
+        detached(py, || self.0.write_rows(matrix, slab))
+    }
+
+    fn add_vector(&mut self, values: Floats) -> usize {
+        self.0.add_vector(values.as_array().iter().copied().collect())
+    }
+
+    fn add_program(&mut self, program: Lowered) -> PyResult<usize> {
+        self.0.add_program(program.into_program()?).map_err(exception)
+    }
+
+    #[allow(clippy::too_many_arguments)] // Separate arguments are the cheapest to pass each step.
+    fn run(
+        &mut self,
+        py: Python,
+        program: usize,
+        row_counts: Vec<usize>,
+        floats: Vec<Floats>,
+        indices: Vec<Ints>,
+        batch: Option<BatchFields>,
+        mut out: PyReadwriteArrayDyn<f32>,
+        exchange: Option<Py<PyAny>>,
+        observe: Option<Py<PyAny>>,
+    ) -> PyResult<()> {
+        let block_tables = all_flat(batch.as_ref().map_or(&[], |batch| &batch.block_tables))?;
+        let batch = match &batch {
+            Some(batch) => Batch {
+                positions: flat(&batch.positions)?,
+                last_visible: flat(&batch.last_visible)?,
+                query_starts: flat(&batch.query_starts)?,
+                block_tables: &block_tables,
+            },
+            None => Batch::default(),
+        };
+        let inputs = Inputs {
+            row_counts: &row_counts,
+            floats: &all_flat(&floats)?,
+            indices: &all_flat(&indices)?,
+            batch,
+        };
+        let (out, mut callbacks) =
+            (out.as_slice_mut()?, Callbacks { exchange, observe, failure: None });
+        let result = detached(py, || self.0.run(program, inputs, out, &mut callbacks));
+        callbacks.failure.map_or(result, Err)
+    }
+
+    fn release_blocks(&mut self, py: Python, group: usize, blocks: Ints) -> PyResult<()> {
+        let blocks = flat(&blocks)?;
+        detached(py, || self.0.release_blocks(group, blocks))
+    }
+
+    fn trim(&mut self) {
+        self.0.trim();
+    }
+
+    fn usage(&self) -> (usize, usize, usize) {
+        let usage = self.0.usage();
+        (usage.weights_bytes, usage.kv_cache_bytes, usage.arena_bytes)
+    }
+}
+
+pub fn register(module: &Bound<PyModule>) -> PyResult<()> {
+    module.add_class::<Executor>()?;
+    module.add_function(wrap_pyfunction!(instruction_sets, module)?)?;
+    module.add_function(wrap_pyfunction!(measure_ceilings, module)?)
+}

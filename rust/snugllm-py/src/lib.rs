@@ -1,0 +1,24 @@
+//! The `snugllm._native` extension module.
+
+mod checksum;
+mod convert;
+mod executor;
+mod media_cache;
+mod program;
+mod quantize;
+mod sampler;
+mod scheduler;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    checksum::register(module)?;
+    executor::register(module)?;
+    media_cache::register(module)?;
+    quantize::register(module)?;
+    sampler::register(module)?;
+    scheduler::register(module)?;
+    Ok(())
+}

@@ -1,0 +1,5 @@
+import sys
+
+from snugllm.cli import main
+
+sys.exit(main())

@@ -1,0 +1,17 @@
+"""Backends run a traced model. Each is imported only when it is chosen."""
+
+from snugllm.backends.interface import Backend, BackendSettings, Collectives
+from snugllm.graph.model import Model
+
+
+def create_backend(
+    model: Model, settings: BackendSettings, collectives: Collectives | None = None
+) -> Backend:
+    """One rank's backend. The torch one joins its ranks through torch's default process group."""
+    if settings.backend == "torch":
+        from snugllm.backends.torch import TorchBackend
+
+        return TorchBackend(model, settings)
+    from snugllm.backends.cpu import CpuBackend
+
+    return CpuBackend(model, settings, collectives)

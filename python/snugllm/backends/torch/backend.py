@@ -1,0 +1,224 @@
+"""The torch backend: loads a model, and queues each step on the device."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from snugllm.arrays import Array, Floats, Ints
+from snugllm.backends.interface import BackendSettings, SamplerSettings, Step, StepResult
+from snugllm.backends.torch import collectives, footprint
+from snugllm.backends.torch.devices import Device, open_device
+from snugllm.backends.torch.executor import Executor
+from snugllm.backends.torch.graphs import DecodeGraphs
+from snugllm.backends.torch.history import History
+from snugllm.backends.torch.kv_cache import KVCache
+from snugllm.backends.torch.layout import declared_inputs
+from snugllm.backends.torch.packing import Packing, upload
+from snugllm.backends.torch.paging import TABLES
+from snugllm.backends.torch.readout import Readout
+from snugllm.backends.torch.step_arrays import blank_step, decoder_arrays
+from snugllm.backends.torch.weights import Weights
+from snugllm.config.compilation import CompilationConfig
+from snugllm.errors import ConfigError, EngineError
+from snugllm.graph.model import Model
+from snugllm.graph.program import Program
+from snugllm.graph.weights import WeightReader
+
+logger = logging.getLogger(__name__)
+
+_OUT_OF_MEMORY = (
+    "{device} ran out of memory while {doing}. Another process may have taken some, or the plan's "
+    "estimates are too low for this model. Lower gpu_memory_utilization, memory_budget or "
+    "max_num_batched_tokens, or set enforce_eager=True."
+)
+
+
+@dataclass
+class _Loaded:
+    weights: Weights
+    caches: list[KVCache]
+    executor: Executor
+    tokens: Tensor
+    """The last step's samples, on the device."""
+    graphs: DecodeGraphs | None = None
+    readout: Readout | None = None
+
+
+class TorchBackend:
+    """A `Backend`. The ranks of a sharded model must all be given the same calls, in order.
+
+    Only the first rank samples: the others' results have its tokens, and no logprobs.
+    """
+
+    def __init__(
+        self, model: Model, settings: BackendSettings, device: Device | None = None
+    ) -> None:
+        self._model = model
+        self._settings = settings
+        self._device = device or open_device(settings)
+        self._sharded = collectives.is_sharded(model)
+        self._histories: dict[int, History] = {}
+        self._loaded: _Loaded | None = None
+        self._others_bytes = 0
+        self._working_bytes = footprint.working_bytes(model, settings)
+
+    @property
+    def overlaps(self) -> bool:
+        return self._device.asynchronous
+
+    def load(self, weights: WeightReader) -> None:
+        self.unload()
+        try:
+            with self._working("loading", ConfigError):
+                self._others_bytes = self._device.reserved_bytes()
+                self._loaded = self._load(weights)
+        except BaseException:
+            self._device.release()
+            raise
+
+    def unload(self) -> None:
+        if self._loaded:
+            with self._device.active():
+                try:
+                    if self._loaded.readout:
+                        self._loaded.readout.result()
+                finally:
+                    self._loaded = None
+                self._device.release()
+
+    def add_sequence(self, sequence: int, settings: SamplerSettings) -> None:
+        self._histories[sequence] = History(settings, self._model.vocab_size)
+
+    def remove_sequence(self, sequence: int) -> None:
+        self._histories.pop(sequence, None)
+
+    def encode(self, encoder: str, inputs: Mapping[str, Array]) -> Floats | None:
+        loaded, program = self._require_loaded(), self._model.encoders[encoder]
+        declared = declared_inputs(program)
+        arrays = {name: inputs[name] for name in declared}
+        num_rows = {each.rows.name: len(inputs[name]) for name, each in declared.items()}
+        needed_bytes = footprint.activation_bytes(program, num_rows, self._settings.dtype)
+        for group, cache in enumerate(loaded.caches):
+            if f"slots.{group}" in arrays:
+                cache.note_written(arrays[f"slots.{group}"])
+        with self._working("encoding media"):
+            self._device.reserve(max(self._working_bytes, needed_bytes))
+            out = loaded.executor.run(program, upload(arrays, self._device), arrays)
+            return None if out is None else out.cpu().float().contiguous().numpy()
+
+    def submit(self, step: Step) -> Callable[[], StepResult]:
+        loaded, model, settings = self._require_loaded(), self._model, self._settings
+        if loaded.readout:
+            # A history can lack only its newest token, from the last step.
+            loaded.readout.read_before()
+        histories = None
+        if not self._sharded or collectives.is_first_rank():
+            histories = [self._histories[each] for each in step.batch.sample_sequences]
+        readout = Readout(step, histories, model.vocab_size, settings.logits_rows, self._device)
+        size = loaded.graphs.size_for(step) if loaded.graphs else None
+        arrays = decoder_arrays(model, settings, step, size) | readout.arrays
+        for cache, slots in zip(loaded.caches, step.batch.slots, strict=True):
+            cache.note_written(slots)
+
+        with self._working("running a step"):
+            self._device.reserve(self._working_bytes)
+            packing = Packing(arrays)
+            words = packing.upload(arrays, self._device)
+            uploaded = packing.views(words)
+            if step.batch.token_ids.min() < 0:
+                ids = uploaded["token_ids"]
+                sampled = loaded.tokens.index_select(0, (-1 - ids).clamp_min(0))
+                ids.copy_(torch.where(ids < 0, sampled, ids))
+            if loaded.graphs and size:
+                hidden = loaded.graphs.replay(size, words.narrow(0, 0, packing.end_of(TABLES)))
+            else:
+                hidden = _output(loaded.executor, model.decoder, uploaded)
+            head = partial(self._head, loaded.executor)
+            loaded.tokens = readout.launch(hidden, head, uploaded, loaded.tokens, self._sharded)
+        readout.before, loaded.readout = loaded.readout, readout
+        return readout.result
+
+    def release_blocks(self, group: int, blocks: Ints) -> None:
+        if self._loaded:
+            self._loaded.caches[group].release(blocks)
+
+    def trim(self) -> None:
+        with self._device.active():
+            self._device.trim()
+
+    def memory_usage(self) -> Mapping[str, int]:
+        """On CUDA, `activation_bytes` is all else that torch's allocator took since loading."""
+        weights_bytes = kv_bytes = rest = 0
+        if loaded := self._loaded:
+            weights_bytes = loaded.weights.num_bytes
+            kv_bytes = sum(cache.num_bytes for cache in loaded.caches)
+            rest = self._device.reserved_bytes() - self._others_bytes - weights_bytes - kv_bytes
+        return {
+            "weights_bytes": weights_bytes,
+            "kv_cache_bytes": kv_bytes,
+            "activation_bytes": max(rest, 0),
+        }
+
+    def close(self) -> None:
+        self._histories.clear()
+        self.unload()
+
+    def _load(self, reader: WeightReader) -> _Loaded:
+        model, settings, device = self._model, self._settings, self._device
+        compilation = settings.compilation or CompilationConfig()
+        weights = Weights(model, reader, device, settings.dtype, settings.offload_bytes)
+        caches = [
+            KVCache(group, num_blocks, settings, device)
+            for group, num_blocks in zip(model.kv_groups, settings.num_blocks, strict=True)
+        ]
+        dtype, compiled = getattr(torch, settings.dtype), bool(compilation.mode)
+        executor = Executor(model.programs, weights, caches, device, dtype, compiled)
+        loaded = _Loaded(weights, caches, executor, device.empty((0,), torch.int32))
+        if device.where.type == "cuda":
+            logger.info("Compiling kernels for %s. Later starts find them cached.", device.where)
+            self._rehearse(executor)
+        if sizes := compilation.cudagraph_capture_sizes:
+            logger.info("Capturing whole decode steps as CUDA graphs, at %d sizes.", len(sizes))
+            decode = partial(_output, executor, model.decoder)
+            loaded.graphs = DecodeGraphs(model, settings, sizes, device, decode)
+        # Shows now that the working space is there. The thread that runs steps takes it again.
+        device.reserve(self._working_bytes)
+        device.trim()
+        return loaded
+
+    def _rehearse(self, executor: Executor) -> None:
+        """Runs the largest step, so that compiling and any shortage of memory come at start-up."""
+        model, settings = self._model, self._settings
+        num_tokens = settings.max_num_batched_tokens
+        num_decodes = min(settings.max_num_seqs, num_tokens) - 1
+        step = blank_step(model, settings, [1] * num_decodes + [num_tokens - num_decodes])
+        uploaded = upload(decoder_arrays(model, settings, step), self._device)
+        hidden = _output(executor, model.decoder, uploaded)
+        self._head(executor, hidden.narrow(0, 0, min(len(hidden), settings.logits_rows)))
+
+    def _head(self, executor: Executor, hidden: Tensor) -> Tensor:
+        return _output(executor, self._model.head, {"hidden": hidden})
+
+    def _require_loaded(self) -> _Loaded:
+        if self._loaded is None:
+            raise EngineError("The model is not loaded. If the engine is asleep, call wake_up().")
+        return self._loaded
+
+    @contextmanager
+    def _working(self, doing: str, failure: type[Exception] = EngineError) -> Iterator[None]:
+        try:
+            with self._device.active():
+                yield
+        except torch.OutOfMemoryError as error:
+            raise failure(_OUT_OF_MEMORY.format(device=self._device.where, doing=doing)) from error
+
+
+def _output(executor: Executor, program: Program, inputs: Mapping[str, Tensor]) -> Tensor:
+    out = executor.run(program, inputs)
+    assert out is not None
+    return out

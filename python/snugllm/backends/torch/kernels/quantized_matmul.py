@@ -1,0 +1,114 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
+"""`x @ weight.T` for int4, int8 and fp8 weights, which are expanded only in registers."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from snugllm.backends.torch.kernels import fp8
+from snugllm.backends.torch.matrix import Matrix
+
+# With few rows the product is bound by reading the weights, and the outputs alone make too few
+# programs to keep the memory busy. The inputs are then split too, and the shares summed.
+_TARGET_PROGRAMS = 512
+_MOST_SPLITS = 8
+
+
+def quantized_matmul(x: Tensor, matrix: Matrix) -> Tensor:
+    num_rows, num_inputs = x.shape
+    num_outputs = len(matrix.values)
+    if x.dtype == torch.float32:
+        rows, outputs, inputs = 16, 32, 32
+    elif num_rows <= 16:
+        rows, outputs, inputs = 16, 64, 128
+    elif num_rows <= 128:
+        rows, outputs, inputs = 64, 64, 128
+    else:
+        rows, outputs, inputs = 128, 128, 64
+    grid = (triton.cdiv(num_rows, rows), triton.cdiv(num_outputs, outputs))
+    wanted = _TARGET_PROGRAMS // math.prod(grid) if rows < 128 else 1
+    num_splits = max(1, min(wanted, _MOST_SPLITS, triton.cdiv(num_inputs, 2 * inputs)))
+    out_type = x.dtype if num_splits == 1 else torch.float32
+    out = x.new_empty((num_splits, num_rows, num_outputs), dtype=out_type)
+    _quantized_matmul[(*grid, num_splits)](
+        out,
+        x,
+        matrix.values,
+        matrix.scales,
+        matrix.zeros,
+        num_rows,
+        num_outputs,
+        x.stride(0),
+        KIND=matrix.form.kind,
+        HAS_ZEROS=matrix.form.has_zeros,
+        NUM_INPUTS=num_inputs,
+        GROUP=matrix.form.group_size or num_inputs,
+        RUN=math.gcd(matrix.form.group_size, inputs),
+        ROWS=rows,
+        OUTPUTS=outputs,
+        INPUTS=inputs,
+        num_warps=8 if rows == 128 else 4,
+        num_stages=3,
+        enable_fp_fusion=True,
+    )
+    return out[0] if num_splits == 1 else out.sum(0).to(x.dtype)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _quantized_matmul(
+    out,
+    x,
+    codes,
+    scales,
+    zeros,
+    num_rows,
+    num_outputs,
+    x_stride,
+    KIND: tl.constexpr,
+    HAS_ZEROS: tl.constexpr,
+    NUM_INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    RUN: tl.constexpr,
+    ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+):
+    """A tile's inputs fall into runs of `RUN`, and no run crosses the edge of a group."""
+    rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
+    outputs = (tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)).to(tl.int64)
+    split = tl.program_id(2)
+    real_rows, real_outputs = rows[:, None] < num_rows, outputs[:, None] < num_outputs
+    total = tl.zeros((ROWS, OUTPUTS), tl.float32)
+    for tile in range(split, (NUM_INPUTS + INPUTS - 1) // INPUTS, tl.num_programs(2)):
+        inputs = tile * INPUTS + tl.arange(0, INPUTS)[None, :]
+        real_inputs = inputs < NUM_INPUTS
+        a = tl.load(x + rows[:, None] * x_stride + inputs, mask=real_rows & real_inputs, other=0.0)
+        if KIND == "int4":
+            pairs = tile * (INPUTS // 2) + tl.arange(0, INPUTS // 2)[None, :]
+            sources = codes + outputs[:, None] * ((NUM_INPUTS + 1) // 2) + pairs
+            real = real_outputs & (pairs < (NUM_INPUTS + 1) // 2)
+            packed = tl.load(sources, mask=real, other=0)
+            code = tl.interleave(packed & 15, packed >> 4)
+        else:
+            sources = codes + outputs[:, None] * NUM_INPUTS + inputs
+            code = tl.load(sources, mask=real_outputs & real_inputs, other=0)
+        w = fp8.decode_e4m3(code) if KIND == "fp8" else code.to(tl.float32)
+        w = tl.reshape(w, (OUTPUTS, INPUTS // RUN, RUN))
+
+        run_starts = tile * INPUTS + RUN * tl.arange(0, INPUTS // RUN)[None, :]
+        groups = outputs[:, None] * ((NUM_INPUTS + GROUP - 1) // GROUP) + run_starts // GROUP
+        real_groups = real_outputs & (run_starts < NUM_INPUTS)
+        if HAS_ZEROS:
+            zero = tl.load(zeros + groups, mask=real_groups, other=0).to(tl.float32)
+            w -= zero[:, :, None] * (0.0625 if KIND == "int4" else 1.0)
+        elif KIND != "fp8":
+            w -= 8.0 if KIND == "int4" else 128.0
+        w *= tl.load(scales + groups, mask=real_groups, other=0.0).to(tl.float32)[:, :, None]
+        b = tl.reshape(w, (OUTPUTS, INPUTS)).to(a.dtype)
+        total = tl.dot(a, tl.trans(b), total, input_precision="ieee")
+    targets = out + (split * num_rows + rows[:, None]) * num_outputs + outputs[None, :]
+    real_targets = real_rows & (outputs[None, :] < num_outputs)
+    tl.store(targets, total.to(out.dtype.element_ty), mask=real_targets)

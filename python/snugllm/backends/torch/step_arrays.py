@@ -1,0 +1,72 @@
+"""The decoder's inputs for one step, padded for a graph if there is one."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from snugllm.arrays import Array, Ints
+from snugllm.backends.inputs import decoder_inputs
+from snugllm.backends.interface import BackendSettings, Step
+from snugllm.backends.torch.footprint import table_widths
+from snugllm.backends.torch.layout import declared_inputs
+from snugllm.backends.torch.paging import padded, paging_arrays
+from snugllm.graph.model import TOKENS, Model
+
+
+@dataclass(frozen=True)
+class _BlankBatch:
+    token_ids: Ints
+    positions: Ints
+    rotary_positions: Ints
+    last_visible: Ints
+    query_starts: Ints
+    slots: list[Ints]
+    block_tables: list[Ints]
+    sample_rows: Ints
+    sample_sequences: list[int]
+
+
+def decoder_arrays(
+    model: Model, settings: BackendSettings, step: Step, size: int | None = None
+) -> dict[str, Array]:
+    """With a `size`, every shape depends on it alone, but for the last array's.
+
+    Padding rows write to the scratch block, which follows each group's own blocks.
+    """
+    declared = declared_inputs(model.decoder)
+    arrays = {name: each for name, each in decoder_inputs(model, step).items() if name in declared}
+    num_padding = 0 if size is None else size - len(step.batch.token_ids)
+    if size is not None:
+        scratch_slots = {
+            f"slots.{group}": block * settings.block_size
+            for group, block in enumerate(settings.num_blocks)
+        }
+        for name, array in arrays.items():
+            if declared[name].rows == TOKENS or name == "output_rows":
+                arrays[name] = padded(array, size - len(array), scratch_slots.get(name, 0))
+    widths = table_widths(model, settings.block_size, settings.max_model_len)
+    return arrays | paging_arrays(step.batch, num_padding, settings.num_blocks, widths)
+
+
+def blank_step(model: Model, settings: BackendSettings, lengths: list[int]) -> Step:
+    """Sequences of these lengths that touch only scratch blocks, and have the widest tables."""
+    starts = np.cumsum([0, *lengths], dtype=np.int32)
+    zeros = np.zeros(starts[-1], np.int32)
+    axes = model.num_position_axes
+    widths = table_widths(model, settings.block_size, settings.max_model_len)
+    scratch = settings.num_blocks
+    batch = _BlankBatch(
+        token_ids=zeros,
+        positions=zeros,
+        rotary_positions=zeros if axes == 1 else np.zeros((len(zeros), axes), np.int32),
+        last_visible=zeros,
+        query_starts=starts,
+        slots=[zeros + block * settings.block_size for block in scratch],
+        block_tables=[
+            np.full((len(lengths), width), block, np.int32)
+            for width, block in zip(widths, scratch, strict=True)
+        ],
+        sample_rows=starts[:-1],
+        sample_sequences=list(range(len(lengths))),
+    )
+    return Step(batch)

@@ -1,0 +1,130 @@
+"""Streams a model's weights onto a device, and arranges them for the ops that use them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snugllm.arrays import Array
+from snugllm.backends.torch import layout
+from snugllm.backends.torch.devices import Device
+from snugllm.backends.torch.matrix import Matrix
+from snugllm.graph import ops
+from snugllm.graph.model import Model
+from snugllm.graph.weights import FloatType, Slab, WeightFormat, WeightReader, WeightSpec
+
+
+@dataclass(frozen=True)
+class Product:
+    """One matrix product of a linear op. There are several only where formats differ."""
+
+    matrix: Matrix
+    bias: Tensor | None
+    offloaded: bool
+
+
+class Weights:
+    def __init__(
+        self,
+        model: Model,
+        reader: WeightReader,
+        device: Device,
+        dtype: FloatType,
+        offload_bytes: int,
+    ) -> None:
+        self._device = device
+        self._dtype: torch.dtype = getattr(torch, dtype)
+        self._places: dict[str, tuple[Product, int]] = {}
+        self.vectors: dict[str, Tensor] = {}
+        self.products: dict[int, list[Product]] = {}
+        """By the `id` of a linear op."""
+        self.num_bytes = 0
+        """On the device."""
+        for stack in layout.stacks(model, reader.formats, dtype, offload_bytes):
+            self._load(stack, reader)
+        for op in (op for program in model.programs for op in program.ops):
+            if isinstance(op, ops.Linear | ops.GatedLinear):
+                biases = op.biases if isinstance(op, ops.Linear) else (op.gate_bias, op.up_bias)
+                self.products[id(op)] = self._products(layout.multiplied(op), biases, reader)
+                continue
+            for spec in op.weight_specs():
+                if spec.role == "vector" and spec.name not in self.vectors:
+                    self.vectors[spec.name] = self._keep(reader.vector(spec), torch.float32)
+
+    def table(self, spec: WeightSpec) -> Matrix:
+        whole, start = self._places[spec.name]
+        return whole.matrix.rows(start, start + spec.shape[0])
+
+    def _keep(self, array: Array, dtype: torch.dtype) -> Tensor:
+        self.num_bytes += array.size * dtype.itemsize
+        return _tensor(array).to(self._device.where, dtype, copy=True)
+
+    def _load(self, stack: layout.Stack, reader: WeightReader) -> None:
+        num_outputs, num_inputs = stack.shape
+        allocate = self._device.offloaded if stack.offloaded else self._device.empty
+        parts = {
+            name: allocate((num_outputs, width), getattr(torch, kind))
+            for name, (width, kind) in stack.parts().items()
+        }
+        self.num_bytes += 0 if stack.offloaded else stack.num_bytes
+        columns = reader.column_order(stack.specs[0]) if stack.form.reordered else None
+        order = None if columns is None else self._keep(columns, torch.int32)
+        whole = Product(Matrix(stack.form, num_inputs, order=order, **parts), None, stack.offloaded)
+        start = 0
+        for spec in stack.specs:
+            self._places[spec.name] = (whole, start)
+            for slab in reader.slabs(spec):
+                for name, rows in _packed(slab, stack.form).items():
+                    # A blocking copy, because the reader may reuse the slab's arrays.
+                    parts[name].narrow(0, start + slab.first_row, len(rows)).copy_(rows)
+            start += spec.shape[0]
+
+    def _products(
+        self, specs: Sequence[WeightSpec], biases: Sequence[WeightSpec | None], reader: WeightReader
+    ) -> list[Product]:
+        """Joins the weights that lie next to each other in one stack."""
+        runs: list[list[int]] = []
+        end: tuple[int, int] | None = None
+        for index, spec in enumerate(specs):
+            whole, start = self._places[spec.name]
+            if end != (id(whole), start):
+                runs.append([])
+            runs[-1].append(index)
+            end = (id(whole), start + spec.shape[0])
+        products = []
+        for run in runs:
+            whole, start = self._places[specs[run[0]].name]
+            matrix = whole.matrix.rows(start, start + sum(specs[i].shape[0] for i in run))
+            bias = None
+            if any(biases[i] for i in run):
+                pieces = [
+                    np.array(reader.vector(b)) if (b := biases[i]) else np.zeros(specs[i].shape[0])
+                    for i in run
+                ]
+                bias = self._keep(np.concatenate(pieces), self._dtype)
+            products.append(Product(matrix, bias, whole.offloaded))
+        return products
+
+
+def _tensor(array: Array) -> Tensor:
+    """Shares the array's memory where torch can. uint16 stands for bfloat16."""
+    array = np.require(array, requirements=["C", "W", "A"])
+    if array.dtype == np.uint16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def _packed(slab: Slab, form: WeightFormat) -> dict[str, Tensor]:
+    values = slab.values
+    if form.kind == "int4":
+        values = slab.values[:, ::2].copy()
+        values[:, : slab.values.shape[1] // 2] |= slab.values[:, 1::2] << 4
+    parts = {"values": _tensor(values)}
+    if slab.scales is not None:
+        parts["scales"] = _tensor(slab.scales)
+    if form.has_zeros and slab.zeros is not None:
+        zeros = np.rint(slab.zeros * (16 if form.kind == "int4" else 1))
+        parts["zeros"] = _tensor(zeros.astype(np.uint8))
+    return parts

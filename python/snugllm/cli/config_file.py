@@ -1,0 +1,78 @@
+"""Reads `--config FILE.yaml` as the flags that it stands for."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from snugllm.config.spelling import did_you_mean
+from snugllm.config.text_files import read_text
+from snugllm.config.unsupported import UNSUPPORTED, refusal
+from snugllm.errors import ConfigError
+
+
+def config_file_flags(
+    path: str, actions: Mapping[str, argparse.Action]
+) -> list[tuple[str, list[str]]]:
+    """For each setting in the file: its destination, and the words that set it."""
+    groups = []
+    for key, value in _load(path).items():
+        name = str(key).lstrip("-").replace("_", "-")
+        flag = f"--{name}" if f"--{name}" in actions else f"-{name}"
+        if flag not in actions and (argument := name.replace("-", "_")) in UNSUPPORTED:
+            if message := refusal(argument, value):
+                raise ConfigError(f"{path}: {message}")
+        elif flag not in actions or name in ("config", "help", "h"):
+            known = [each[2:] for each in actions if each.startswith("--") and each != flag]
+            hint = did_you_mean(name, known)
+            raise ConfigError(f"{path} sets {key!r}, which is not an option here.{hint}")
+        elif value is not None:
+            groups.append((actions[flag].dest, _words(path, flag, value, actions)))
+    return groups
+
+
+def _words(path: str, flag: str, value: Any, actions: Mapping[str, argparse.Action]) -> list[str]:
+    action = actions[flag]
+    if action.nargs == 0:
+        if str(value).lower() not in ("true", "false"):
+            raise ConfigError(f"In {path}, {flag[2:]} must be true or false, not {value!r}.")
+        opposite = f"--{flag[5:]}" if flag.startswith("--no-") else f"--no-{flag[2:]}"
+        if str(value).lower() == "true":
+            return [flag]
+        return [opposite] if opposite in actions else []
+    if isinstance(value, list) and action.nargs in ("+", "*"):
+        return [flag, *map(_text, value)]
+    if isinstance(value, list) and isinstance(action, argparse._AppendAction):
+        return [f"{flag}={_text(each)}" for each in value]
+    return [f"{flag}={_text(value)}"]
+
+
+def _text(value: Any) -> str:
+    return json.dumps(value, default=str) if isinstance(value, dict | list | bool) else str(value)
+
+
+def _with_plain_spaces(text: str) -> str:
+    """YAML refuses to indent with tabs, or with the no-break spaces that web pages paste."""
+    layout = re.compile(r"^[ \t\xa0]+|(?<=:)\xa0", re.MULTILINE)
+    return layout.sub(lambda found: found[0].replace("\xa0", " ").expandtabs(), text)
+
+
+def _load(path: str) -> dict[Any, Any]:
+    try:
+        settings = yaml.safe_load(_with_plain_spaces(read_text(Path(path).expanduser())))
+    except OSError as error:
+        raise ConfigError(f"Cannot read the config file {path}: {error.strerror}.") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        line = f" on line {mark.line + 1}" if mark else ""
+        problem = getattr(error, "problem", None) or " ".join(str(error).split())
+        raise ConfigError(f"{path} is not valid YAML{line}: {problem}.") from None
+    if not isinstance(settings, dict | None):
+        raise ConfigError(f"{path} must map options to values, as in `max-model-len: 4096`.")
+    return settings or {}

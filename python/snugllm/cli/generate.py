@@ -1,0 +1,44 @@
+"""`snugllm generate`: one prompt in, its continuation streamed to stdout."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+from snugllm.cli.engine_flags import add_engine_flags
+from snugllm.cli.media import add_media_flags, media_parts
+from snugllm.cli.session import Session, add_sampling_flags
+from snugllm.config.text_files import decode_text
+from snugllm.errors import RequestError
+
+_DEFAULT_MAX_TOKENS = 256
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--prompt", "-p", metavar="TEXT", help="The text to continue. `-` reads it from stdin."
+    )
+    parser.add_argument(
+        "--chat",
+        action="store_true",
+        help="Send the prompt as a user's message, through the chat template. Media imply this.",
+    )
+    add_media_flags(parser)
+    add_sampling_flags(parser, f"Unset is {_DEFAULT_MAX_TOKENS}.")
+    add_engine_flags(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    parts = media_parts(options)
+    text = decode_text(sys.stdin.buffer.read()) if options.prompt == "-" else options.prompt
+    if not text and not parts:
+        problem = "No prompt is given" if text is None else "The prompt is empty"
+        raise RequestError(f"{problem}. Give one with --prompt TEXT, or --prompt - to read stdin.")
+    # A transcript ends by itself, and must not be cut short unasked.
+    with Session(options, None if options.audio else _DEFAULT_MAX_TOKENS) as session:
+        if parts or options.chat:
+            content = [*parts, {"type": "text", "text": text}] if text else parts
+            session.reply([{"role": "user", "content": content}])
+        else:
+            session.complete(text)
+    return 0

@@ -1,0 +1,85 @@
+"""`snugllm serve`: an OpenAI-compatible server."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+import signal
+import sys
+
+from snugllm.cli.api_flags import add_api_flags, settings_from
+from snugllm.cli.engine_flags import add_engine_flags, engine_arguments, json_value
+from snugllm.config import EngineArgs
+from snugllm.errors import ConfigError
+from snugllm.server.settings import ApiSettings, HttpSettings
+
+_KEY_VARIABLES = ("SNUGLLM_API_KEY", "VLLM_API_KEY")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("server").add_argument
+    add("--host", help="The address to listen on. Unset is 127.0.0.1: this machine only.")
+    add("--port", type=int, help="Unset is 8000. 0 takes any free port, and logs it.")
+    add("--uds", metavar="PATH", help="Listen on this Unix socket instead.")
+    add("--root-path", metavar="PREFIX", help="The prefix that a proxy strips from each path.")
+    add(
+        "--api-key",
+        nargs="+",
+        action="extend",
+        metavar="KEY",
+        help=f"Keys that every route but /health asks for. Unset is {' or '.join(_KEY_VARIABLES)}.",
+    )
+    add("--public-metrics", action="store_true", help="Serve /metrics without the API key.")
+    add(
+        "--allowed-origins",
+        nargs="+",
+        metavar="ORIGIN",
+        help="The web pages that may call the server, as words or a JSON list. Unset is all.",
+    )
+    add("--ssl-certfile", metavar="FILE", help="Serve HTTPS with this PEM certificate.")
+    add("--ssl-keyfile", metavar="FILE", help="The certificate's key, if it is in another file.")
+    add(
+        "--shutdown-timeout",
+        type=float,
+        metavar="SECONDS",
+        help="How long open requests may go on after SIGTERM. Unset is 30.",
+    )
+    add("--disable-uvicorn-access-log", action="store_true", help="Log no line for each request.")
+    add(
+        "--uvicorn-log-level",
+        choices=("critical", "error", "warning", "info", "debug"),
+        help="The level of the HTTP layer's log. Unset is info.",
+    )
+    add_api_flags(parser)
+    add_engine_flags(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    args = EngineArgs.create(**engine_arguments(options))
+    http = _http_settings(options)
+    # Until the server takes this signal over, it stops the load. As a container's first process,
+    # we would otherwise not get it at all.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    from snugllm.server.launch import serve
+
+    return serve(args, settings_from(ApiSettings, options), http)
+
+
+def _http_settings(options: argparse.Namespace) -> HttpSettings:
+    keys = options.api_key or [os.environ[n] for n in _KEY_VARIABLES if os.environ.get(n)][:1]
+    options.api_key = [key.strip() for key in keys]
+    if not all(key and key.isprintable() for key in options.api_key):
+        raise ConfigError("An API key is empty or not printable. Check the variable that holds it.")
+    origins = options.allowed_origins
+    if origins and origins[0].startswith("["):
+        try:
+            options.allowed_origins = [str(each) for each in json_value(" ".join(origins))]
+        except argparse.ArgumentTypeError as error:
+            raise ConfigError(f"In --allowed-origins, {error}.") from None
+    settings = settings_from(HttpSettings, options)
+    if not 0 <= settings.port < 2**16:
+        raise ConfigError(f"--port must be from 0 to 65535, not {settings.port}.")
+    if not 0 <= settings.shutdown_timeout < math.inf:
+        raise ConfigError("--shutdown-timeout must be a number of seconds, 0 or more.")
+    return settings

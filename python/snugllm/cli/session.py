@@ -1,0 +1,107 @@
+"""What `generate` and `chat` share: sampling flags, and streaming an answer to stdout."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import io
+import logging
+import queue
+import sys
+from typing import TYPE_CHECKING, Any
+
+from snugllm.cli.engine_flags import engine_arguments
+from snugllm.config import EngineArgs
+from snugllm.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from snugllm.engine.request import Delta
+    from snugllm.inputs.chat_template import Message
+    from snugllm.inputs.prompts import Prompt
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.5
+_SAMPLING_FLAGS = {
+    "temperature": "0 always picks the likeliest token.",
+    "top_p": "Sample from the likeliest tokens that together hold this probability.",
+    "top_k": "Sample from this many of the likeliest tokens.",
+    "min_p": "Leave out tokens below this share of the likeliest one's probability.",
+    "repetition_penalty": "Above 1, discourages tokens that have already appeared.",
+}
+
+
+def add_sampling_flags(parser: argparse.ArgumentParser, max_tokens: str) -> None:
+    group = parser.add_argument_group("sampling", "Unset ones follow generation_config.json.")
+    group.add_argument("--max-tokens", metavar="N", help=f"The longest answer. {max_tokens}")
+    for name, help in _SAMPLING_FLAGS.items():
+        group.add_argument(f"--{name.replace('_', '-')}", metavar="X", help=help)
+    group.add_argument("--stop", action="append", metavar="TEXT", help="Stop here. May repeat.")
+    group.add_argument("--ignore-eos", action="store_true", help="Go on past the end of the text.")
+
+
+class Session:
+    """An engine that prints its answers. Checks every flag before it loads anything."""
+
+    def __init__(self, options: argparse.Namespace, max_tokens: int | None) -> None:
+        names = (*_SAMPLING_FLAGS, "max_tokens", "stop", "ignore_eos")
+        given = {name: getattr(options, name) for name in names}
+        given = {name: value for name, value in given.items() if value is not None}
+        SamplingParams(**given)
+        args = EngineArgs.create(**engine_arguments(options))
+
+        from snugllm.engine.core import Engine
+        from snugllm.engine.thread import EngineThread
+
+        self._engine = engine = Engine(args)
+        self._thread = EngineThread(engine)
+        settings: dict[str, Any] = {"max_tokens": max_tokens, **engine.defaults.values, **given}
+        self._params = SamplingParams(**settings)
+        self._warn_when_cut = "max_tokens" not in given
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            # A model may write any character, whatever the terminal's encoding.
+            sys.stdout.reconfigure(errors="replace")
+
+    def __enter__(self) -> Session:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._thread.close()
+
+    def require_chat(self) -> None:
+        """Fails now, rather than after the user has typed a message."""
+        if not self._engine.media.required:
+            self._engine.preparer.chat([{"role": "user", "content": "Hello"}])
+
+    def reply(self, messages: list[Message]) -> str:
+        return self.complete(*self._engine.preparer.chat(messages))
+
+    def complete(self, prompt: Prompt, add_special_tokens: bool = True) -> str:
+        options = {"add_special_tokens": add_special_tokens}
+        request = self._engine.preparer.prepare(prompt, self._params, tokenization_kwargs=options)
+        deltas: queue.SimpleQueue[Delta] = queue.SimpleQueue()
+        pieces = []
+        try:
+            self._thread.submit({"0": request}, deltas.put)
+            while True:
+                delta = _next_delta(deltas)
+                if delta.error is not None:
+                    raise delta.error
+                pieces.append(delta.text)
+                print(delta.text, end="\n" if delta.finished else "", flush=True)
+                if delta.finished:
+                    break
+        finally:
+            self._thread.abort(["0"])
+        if delta.finish_reason == "length" and self._warn_when_cut:
+            capped = request.max_tokens == self._params.max_tokens
+            flag = "--max-tokens" if capped else "--max-model-len"
+            logger.info("The answer was cut at %d tokens. Raise %s.", request.max_tokens, flag)
+        return "".join(pieces)
+
+
+def _next_delta(deltas: queue.SimpleQueue[Delta]) -> Delta:
+    """Waits in short spells, because on Windows Ctrl-C cannot interrupt a wait."""
+    while True:
+        with contextlib.suppress(queue.Empty):
+            return deltas.get(timeout=_POLL_SECONDS)

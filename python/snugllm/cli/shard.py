@@ -1,0 +1,40 @@
+"""`snugllm shard`: writes a checkpoint that is already split over ranks, or quantized."""
+
+import argparse
+import signal
+import threading
+
+from snugllm.cli.engine_flags import add_engine_flags, engine_arguments
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--output", required=True, metavar="DIR", help="The folder to create.")
+    parser.add_argument(
+        "--max-file-size", metavar="SIZE", help="The largest file to write. The default is 5GiB."
+    )
+    parser.add_argument(
+        "--overwrite", action="store_true", help="Replace sharded state that is already in DIR."
+    )
+    add_engine_flags(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    from snugllm.config import EngineArgs, load_model_config
+    from snugllm.memory.machine import probe_machine
+    from snugllm.memory.threads import assign_threads
+    from snugllm.weights.sharded_writer import save_sharded_state
+
+    args = EngineArgs.create(**engine_arguments(options))
+    (threads,) = assign_threads(probe_machine(), args.replace(tensor_parallel_size=1), on_cuda=True)
+    if threading.current_thread() is threading.main_thread():
+        # Like Ctrl-C, this then removes what was half written.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+    save_sharded_state(
+        args,
+        load_model_config(args),
+        options.output,
+        max_file_size=options.max_file_size,
+        overwrite=options.overwrite,
+        num_threads=threads.count,
+    )
+    return 0

@@ -1,0 +1,129 @@
+"""A model's files, in a folder or in a hub repository that is fetched as they are needed."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any
+
+from snugllm.config import hub
+from snugllm.config.text_files import read_text
+from snugllm.errors import ModelError
+
+_REPOSITORY_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+
+
+class ModelFiles:
+    """Finds files by their name in the repository. Can be pickled, and shared among threads.
+
+    A cached snapshot that has weights counts as complete: an optional file that it lacks is taken
+    not to exist. Such a model starts without the network and without importing huggingface_hub.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        revision: str | None = None,
+        token: str | bool | None = None,
+        download_dir: str | None = None,
+    ) -> None:
+        self.name = name
+        self._folder = Path(os.path.expanduser(name))
+        self._repository: hub.Repository | None = None
+        self._complete = True
+        if os.path.isdir(self._folder):
+            self._folder = self._folder.absolute()
+            return
+        _require_repository_id(name, self._folder)
+        self._repository = hub.Repository(name, revision or "main", token, download_dir)
+        snapshot = self._repository.snapshot()
+        self._complete = snapshot is not None and any(snapshot.glob("*.safetensors"))
+
+    @property
+    def is_local(self) -> bool:
+        return self._repository is None
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the model is expected to start without a download."""
+        return self._complete
+
+    def path(self, name: str) -> Path | None:
+        """An optional file, downloaded if need be. None if the model has no such file."""
+        return self._find(name) or (None if self._complete else self._download(name))
+
+    def first(self, *names: str) -> Path | None:
+        """Any one of several files, of which the model should have one. Earlier ones win."""
+        found = next(filter(None, map(self._find, names)), None)
+        return found or next(filter(None, map(self._download, names)), None)
+
+    def fetch(self, names: Iterable[str]) -> list[Path]:
+        """Files that must exist, downloaded with progress if need be."""
+        paths = []
+        for name in names:
+            path = self.first(name)
+            if path is None:
+                raise ModelError(f"{self.name} has no {name}. {self.missing_file_advice()}")
+            paths.append(path)
+        return paths
+
+    def json(self, name: str) -> dict[str, Any] | None:
+        """An optional file that holds a JSON object."""
+        path = self.path(name)
+        return None if path is None else read_json(path)
+
+    def names(self) -> list[str]:
+        """The files at the top of the folder or repository. May ask the hub; downloads nothing."""
+        if self._repository is not None:
+            return self._repository.names()
+        return sorted(each.name for each in self._folder.iterdir() if each.is_file())
+
+    def missing_file_advice(self) -> str:
+        if self._repository is not None and hub.is_offline():
+            return "It is not in the cache, and HF_HUB_OFFLINE is set. Unset it to download."
+        return "Check that this is a complete checkpoint in the Hugging Face layout."
+
+    def _find(self, name: str) -> Path | None:
+        # Names come from files such as the weights index, which must not reach outside the model.
+        if any(p.anchor or ".." in p.parts for p in (PurePosixPath(name), PureWindowsPath(name))):
+            raise ModelError(f"{self.name} refers to {name!r}, which lies outside its folder.")
+        folder = self._folder if self._repository is None else self._repository.snapshot()
+        return folder / name if folder is not None and os.path.isfile(folder / name) else None
+
+    def _download(self, name: str) -> Path | None:
+        path = None if self._repository is None else self._repository.download(name)
+        if path is not None:
+            self._complete = False
+        return path
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{path} is not valid JSON ({error}). Mend or replace it.") from None
+    if not isinstance(content, dict):
+        raise ModelError(f"{path} must hold a JSON object. Mend or replace it.")
+    return content
+
+
+def _require_repository_id(name: str, path: Path) -> None:
+    if name.lower().endswith(".gguf") or re.search(r"-gguf:\w+$", name, re.IGNORECASE):
+        raise ModelError(
+            f"{name} is a GGUF file, which snugllm does not read. Give the original safetensors "
+            "model, with quantization='int4' or 'int8' to shrink it while it loads."
+        )
+    if os.path.isfile(path):
+        raise ModelError(f"{name} is a file. Give the folder that holds it: {path.parent}")
+    if match := re.match(r"https?://(?:huggingface\.co|hf\.co)/([^/]+/[^/?#]+)", name):
+        raise ModelError(f"{name} is a URL. Give the repository id: {match[1]}")
+    if not _REPOSITORY_ID.fullmatch(name) or "--" in name or ".." in name or len(name) > 200:
+        raise ModelError(
+            f"There is no folder {name}, and it is not a Hugging Face repository id "
+            "such as 'HuggingFaceTB/SmolLM2-135M-Instruct'. Check the path."
+        )

@@ -1,0 +1,137 @@
+"""What config.json and generation_config.json say about a model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from snugllm.config.engine_args import EngineArgs
+from snugllm.config.files import ModelFiles, read_json
+from snugllm.config.sharded import MARKER
+from snugllm.errors import ModelError
+
+if TYPE_CHECKING:
+    from snugllm.graph.weights import FloatType
+
+_TEXT_SECTIONS = ("text_config", "llm_config")
+_LENGTH_KEYS = (
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "seq_length",
+    "max_target_positions",
+    "max_sequence_length",
+    "max_seq_length",
+)
+# Gemma 3's published configs leave out every value that equals the default.
+_GEMMA3_POSITIONS = 131072
+_FALLBACK_POSITIONS = 2048
+
+
+@dataclass(frozen=True, eq=False)
+class ModelConfig:
+    name: str
+    files: ModelFiles
+    hf: Mapping[str, Any]
+    """config.json, after `hf_overrides`."""
+    text: Mapping[str, Any]
+    """The text model's section, laid over the top level, where older configs keep its fields."""
+    architecture: str
+    dtype: FloatType
+    max_position: int
+    """The longest sequence that the model itself allows."""
+    generation: Mapping[str, Any]
+    """The checkpoint's generation_config.json, or nothing."""
+
+    @property
+    def eos_token_ids(self) -> tuple[int, ...]:
+        """The tokens that end generation, beside the tokenizer's own end-of-sequence token."""
+        ids = self.generation.get("eos_token_id", self.text.get("eos_token_id"))
+        return tuple(i for i in (ids if isinstance(ids, list) else [ids]) if isinstance(i, int))
+
+
+def load_model_config(args: EngineArgs) -> ModelConfig:
+    """Reads the two small files, and downloads nothing else."""
+    files = ModelFiles(args.model, args.revision, args.hf_token, args.download_dir)
+    path = files.first("config.json")
+    if path is None:
+        raise ModelError(_explain_missing_config(files))
+    hf = _override(read_json(path), args.hf_overrides or {})
+    sections = [hf[key] for key in _TEXT_SECTIONS if isinstance(hf.get(key), dict)]
+    text = {**hf, **sections[0]} if sections else hf
+    return ModelConfig(
+        name=args.model,
+        files=files,
+        hf=hf,
+        text=text,
+        architecture=_architecture(args.model, hf),
+        dtype=_dtype(args.dtype, hf, text),
+        max_position=_max_position(args.model, text),
+        generation=files.json("generation_config.json") or {},
+    )
+
+
+def _explain_missing_config(files: ModelFiles) -> str:
+    names = files.names()
+    if any(name.endswith(".gguf") for name in names):
+        return (
+            f"{files.name} holds GGUF files, which snugllm does not read. Give the original "
+            "safetensors model, with quantization='int4' or 'int8' to shrink it while it loads."
+        )
+    if "adapter_config.json" in names:
+        return f"{files.name} is a LoRA adapter. Merge it into its base model, and load that."
+    return f"{files.name} has no config.json. {files.missing_file_advice()}"
+
+
+def _override(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Sections such as `text_config` are merged. Any other value is replaced whole."""
+    merged = dict(config)
+    for key, value in overrides.items():
+        section = key.endswith("_config") and key != "quantization_config"
+        if section and isinstance(value, Mapping) and isinstance(config.get(key), dict):
+            value = _override(config[key], value)
+        merged[key] = value
+    return merged
+
+
+def _architecture(name: str, hf: Mapping[str, Any]) -> str:
+    names = hf.get("architectures")
+    if isinstance(names, list | tuple) and names and isinstance(names[0], str):
+        return names[0]
+    raise ModelError(
+        f"The config.json of {name} names no architecture. Give one, as in "
+        'hf_overrides={"architectures": ["LlamaForCausalLM"]}.'
+    )
+
+
+def _dtype(asked: str, hf: Mapping[str, Any], text: Mapping[str, Any]) -> FloatType:
+    stored = (each.get(key) for each in (hf, text) for key in ("dtype", "torch_dtype"))
+    name = next(filter(None, stored), None) if asked == "auto" else asked
+    # Sharded state is held as it was saved. Other float32 checkpoints are halved unless asked.
+    if name == "float32" and (asked == "float32" or MARKER in hf):
+        return "float32"
+    return "float16" if name == "float16" else "bfloat16"
+
+
+def _max_position(name: str, text: Mapping[str, Any]) -> int:
+    keys = ["model_max_length"] if text.get("model_max_length") else _LENGTH_KEYS
+    lengths = {key: text[key] for key in keys if text.get(key) is not None}
+    for key, length in lengths.items():
+        if not isinstance(length, int) or length < 2:
+            raise ModelError(
+                f"The config.json of {name} gives {key} as {length!r}, which is no length. "
+                "Correct it there or with hf_overrides."
+            )
+    if str(text.get("model_type")).startswith("gemma3"):
+        return int(min(lengths.values(), default=_GEMMA3_POSITIONS))
+    length = min(lengths.values(), default=_FALLBACK_POSITIONS)
+    rope = text.get("rope_scaling") or text.get("rope_parameters")
+    if isinstance(rope, Mapping) and isinstance(rope.get("factor"), int | float):
+        kind = rope.get("rope_type", rope.get("type"))
+        original = rope.get("original_max_position_embeddings")
+        if kind == "linear":
+            length = max(length, length * rope["factor"])
+        elif kind == "yarn" and isinstance(original, int):
+            length = max(length, original * rope["factor"])
+    return int(min(length, 2**31 - 1))

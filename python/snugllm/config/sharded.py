@@ -1,0 +1,24 @@
+"""Recognises a folder of sharded state, whose manifest supplies a default."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from snugllm.config.files import read_json
+from snugllm.errors import ModelError
+
+MANIFEST = "sharded_state.json"
+MARKER = "snugllm_sharded_state"
+"""A key of config.json, so that no other model's hub repository is asked for a manifest."""
+
+
+def saved_rank_count(model: object) -> int | None:
+    """If `model` is a local folder of sharded state. Loading explains a damaged manifest."""
+    if not isinstance(model, str | os.PathLike):
+        return None
+    path = Path(os.path.expanduser(model), MANIFEST)
+    with suppress(ModelError):
+        count = read_json(path).get("tensor_parallel_size") if os.path.isfile(path) else None
+        if isinstance(count, int) and count > 0:
+            return count
+    return None

@@ -1,0 +1,1 @@
+"""The step loop, and the threads and streams that drive it."""

@@ -1,0 +1,172 @@
+"""Inference for asyncio programs, with vLLM's interface."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import uuid
+import weakref
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from snugllm.config import EngineArgs
+from snugllm.engine.async_engine import AsyncEngine
+from snugllm.engine.collector import Collector
+from snugllm.engine.core import Engine
+from snugllm.engine.request import Delta, Request
+from snugllm.errors import RequestError
+from snugllm.inputs.chat_template import Message
+from snugllm.inputs.prompts import Prompt
+from snugllm.outputs import RequestOutput
+from snugllm.sampling_params import RequestOutputKind, SamplingParams
+
+if TYPE_CHECKING:
+    from snugllm.inputs.tokenizer import Tokenizer
+    from snugllm.memory import MemoryPlan
+
+_Result = TypeVar("_Result")
+
+
+class AsyncLLM:
+    """A loaded model that streams to many tasks at once. Takes the arguments of `EngineArgs`.
+
+    Its prompts may come from strangers, so media paths are read as in the server: only as `file:`
+    URLs under `allowed_local_media_path`.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **engine_args: Any) -> None:
+        self._start(EngineArgs.create(model=model, **engine_args))
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> AsyncLLM:
+        llm = cls.__new__(cls)
+        llm._start(engine_args)
+        return llm
+
+    def _start(self, args: EngineArgs) -> None:
+        self._core = AsyncEngine(Engine(args, serving=True))
+        self._finalizer = weakref.finalize(self, self._core.close)
+        self._aborts: dict[str, Callable[[], None]] = {}
+        self.memory_plan: MemoryPlan = self._core.engine.plan
+
+    def generate(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        priority: int = 0,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Outputs as `sampling_params.output_kind` says. Closing the generator stops the work."""
+        preparer, params = self._core.engine.preparer, self._or_default(sampling_params)
+        return self._stream(
+            lambda: preparer.prepare(prompt, params, priority, tokenization_kwargs),
+            request_id,
+            media=isinstance(prompt, Mapping) and "multi_modal_data" in prompt,
+        )
+
+    def chat(
+        self,
+        messages: Sequence[Message],
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        priority: int = 0,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Like `generate`, for one conversation."""
+        preparer, params = self._core.engine.preparer, self._or_default(sampling_params)
+
+        def prepare() -> Request:
+            prompt, special = preparer.chat(
+                messages, tools=tools, chat_template_kwargs=chat_template_kwargs
+            )
+            return preparer.prepare(prompt, params, priority, {"add_special_tokens": special})
+
+        return self._stream(prepare, request_id, media=self.memory_plan.media is not None)
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """Their generators end with the finish reason `abort`. Unknown ids are ignored."""
+        for each in [request_id] if isinstance(request_id, str) else request_id:
+            if (abort := self._aborts.get(each)) is not None:
+                abort()
+
+    def get_tokenizer(self) -> Tokenizer:
+        return self._core.engine.preparer.require_tokenizer("get_tokenizer()")
+
+    async def check_health(self) -> None:
+        """Raises `EngineError` if the engine has failed or been shut down."""
+        self._core.check_health()
+
+    async def memory_usage(self) -> dict[str, int]:
+        return await self._call(Engine.memory_usage)
+
+    async def reset_prefix_cache(self) -> bool:
+        await self._call(Engine.reset_prefix_cache)
+        return True
+
+    async def reset_mm_cache(self) -> None:
+        await self._call(Engine.reset_mm_cache)
+
+    async def sleep(self, level: int = 1) -> None:
+        """Gives back the weights and every cache. Open requests wait for `wake_up`."""
+        await self._call(lambda engine: engine.sleep(level))
+
+    async def wake_up(self) -> None:
+        await self._call(Engine.wake_up)
+
+    async def is_sleeping(self) -> bool:
+        return self._core.engine.is_sleeping
+
+    def shutdown(self) -> None:
+        """Fails the open requests and gives back the memory. Deleting the object does the same."""
+        self._finalizer()
+
+    async def __aenter__(self) -> AsyncLLM:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await asyncio.to_thread(self.shutdown)
+
+    def _or_default(self, params: SamplingParams | None) -> SamplingParams:
+        return SamplingParams(**self._core.engine.defaults.values) if params is None else params
+
+    async def _call(self, method: Callable[[Engine], _Result]) -> _Result:
+        return await self._core.between_steps(lambda: method(self._core.engine))
+
+    async def _stream(
+        self, prepare: Callable[[], Request], request_id: str | None, media: bool
+    ) -> AsyncGenerator[RequestOutput, None]:
+        request_id = uuid.uuid4().hex if request_id is None else request_id
+        if request_id in self._aborts:
+            raise RequestError(f"The request id {request_id!r} is in use. Give each its own.")
+        aborted_early = asyncio.Event()
+        self._aborts[request_id] = aborted_early.set
+        try:
+            request = await self._core.offload(prepare, media)
+            collector, kind = Collector(request_id, request), request.params.output_kind
+            read = collector.take if kind is RequestOutputKind.DELTA else collector.output
+            open_indices = set(range(request.params.n))
+            with self._core.submit([] if aborted_early.is_set() else [request]) as stream:
+                self._aborts[request_id] = stream.abort
+                async for arrived in stream:
+                    for _, delta in arrived:
+                        if delta.error is not None:
+                            raise delta.error
+                        if delta.finish_reason is not None:
+                            open_indices.remove(delta.index)
+                        collector.add(delta)
+                    if open_indices and kind is not RequestOutputKind.FINAL_ONLY:
+                        yield read()
+            for index in open_indices:
+                collector.add(Delta(request_id, index, finish_reason="abort", finished=True))
+        finally:
+            del self._aborts[request_id]
+        yield read()
+
+
+def engine_of(llm: AsyncLLM) -> AsyncEngine:
+    """For the server, which works below the public interface."""
+    return llm._core

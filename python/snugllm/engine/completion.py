@@ -1,0 +1,152 @@
+"""The engine's record of an open request, and of each of its running completions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from snugllm.arrays import Ints
+from snugllm.backends.interface import SamplerSettings, TokenLogprobs
+from snugllm.engine.detokenizer import Detokenizer
+from snugllm.engine.request import Delta, Logprobs, Request
+from snugllm.errors import RequestError
+from snugllm.outputs import Logprob
+
+if TYPE_CHECKING:
+    from snugllm.inputs.tokenizer import Tokenizer
+
+_NO_TOKEN = (
+    "No token could be sampled: either the request's constraints (allowed_token_ids, bad_words, "
+    "min_tokens, structured_outputs) rule out every token, or the model's logits are not finite. "
+    "Loosen the constraints, or try dtype='float32'."
+)
+
+
+@dataclass(slots=True, eq=False)
+class OpenRequest:
+    id: str
+    request: Request
+    seed: int
+    num_started: int = 0
+    num_finished: int = 0
+    num_cached_tokens: int = 0
+    scheduled_time: float = 0.0
+    sequences: list[int] = field(default_factory=list)
+    """Those of its completions that are in the scheduler."""
+
+
+class Completion:
+    """Turns one sequence's tokens into deltas. It keeps none of them."""
+
+    def __init__(
+        self, owner: OpenRequest, index: int, tokenizer: Tokenizer | None, eos_token_id: int | None
+    ) -> None:
+        self.owner = owner
+        self.index = index
+        self.piece = 0
+        """Long audio is transcribed piece by piece, each in a sequence of its own."""
+        decoding = owner.request.decoding
+        self.params = params = decoding.params
+        self.grammar = decoding.grammar and decoding.grammar.fork()
+        media = owner.request.media
+        self.probe = None if media is None else media.language_probe
+        """While set, the sequence is a hidden one that finds the language of a recording."""
+        self.scores_prompt = index == 0 and params.prompt_logprobs is not None
+        self._prompt_logprobs: list[Logprobs | None] | None = [None] if self.scores_prompt else None
+        self._tokenizer = tokenizer if params.detokenize else None
+        self._detokenizer = (
+            None if self._tokenizer is None else Detokenizer(self._tokenizer, params)
+        )
+        self._eos_token_id = eos_token_id
+        self._num_tokens = 0
+        self._was_cut = False
+
+    def prompt(self) -> Ints:
+        token_ids, probe = self.owner.request.prompt_token_ids, self.probe
+        return token_ids if probe is None else token_ids[probe.position - 1 : probe.position]
+
+    def sampler_settings(self) -> SamplerSettings:
+        request, params = self.owner.request, self.params
+        if self.probe is not None:
+            return SamplerSettings(self.prompt(), seed=0, allowed_token_ids=self.probe.token_ids)
+        return SamplerSettings(
+            request.prompt_token_ids,
+            seed=(self.owner.seed + self.index) % 2**64,
+            temperature=params.temperature,
+            top_p=params.top_p,
+            top_k=max(params.top_k, 0),
+            min_p=params.min_p,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            repetition_penalty=params.repetition_penalty,
+            min_tokens=params.min_tokens,
+            stop_token_ids=request.decoding.masked_until_min_tokens,
+            logit_bias=params.logit_bias or {},
+            allowed_token_ids=params.allowed_token_ids,
+            bad_words=request.decoding.bad_words,
+            num_logprobs=params.logprobs,
+        )
+
+    def add_scores(self, scores: Sequence[TokenLogprobs]) -> None:
+        if self._prompt_logprobs is not None:
+            self._prompt_logprobs += map(self._describe, scores)
+
+    def advance(self, token_id: int, logprobs: TokenLogprobs | None, ending: str | None) -> Delta:
+        """The delta of one sampled token. `ending` is the scheduler's reason, if it has one."""
+        owner, params = self.owner, self.params
+        if token_id < 0:
+            return Delta.failure(owner.id, RequestError(_NO_TOKEN))
+        if self.probe is not None:
+            owner.request.prompt_token_ids[self.probe.position] = token_id
+            self.probe = None
+            return Delta(owner.id, self.index)
+        self._num_tokens += 1
+        delta = Delta(owner.id, self.index, "", (token_id,))
+        delta.num_cached_tokens = owner.num_cached_tokens
+        delta.scheduled_time = owner.scheduled_time
+        if logprobs is not None:
+            delta.logprobs = (self._describe(logprobs),)
+        if self._prompt_logprobs is not None:
+            delta.prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, None
+            self.scores_prompt = False
+        detokenizer = self._detokenizer
+        if detokenizer is not None and (ending != "stop" or params.include_stop_str_in_output):
+            delta.text = detokenizer.push(token_id, self._num_tokens > params.min_tokens)
+            if detokenizer.stop_string is not None:
+                delta.finish_reason, delta.stop_reason = "stop", detokenizer.stop_string
+                return delta
+        if self.grammar is not None and ending != "stop":
+            self.grammar.accept(token_id)
+            if (message := self.grammar.error) is not None:
+                return Delta.failure(owner.id, RequestError(message, "structured_outputs"))
+            if self.grammar.finished:
+                return self._finish(delta, "stop")
+        if ending is None:
+            return delta
+        media = owner.request.media
+        if media is not None and self.piece + 1 < media.num_pieces:
+            self.piece += 1
+            self._was_cut |= ending == "length"
+            return delta
+        if ending == "stop" and token_id != self._eos_token_id:
+            delta.stop_reason = token_id
+        return self._finish(delta, "length" if self._was_cut else ending)
+
+    def _finish(self, delta: Delta, reason: str) -> Delta:
+        delta.finish_reason = reason
+        if self._detokenizer is not None:
+            delta.text += self._detokenizer.flush()
+        return delta
+
+    def _describe(self, logprobs: TokenLogprobs) -> Logprobs:
+        token_ids, values, first_rank = logprobs
+        tokenizer, described = self._tokenizer, {}
+        for rank, (token_id, value) in enumerate(
+            zip(token_ids.tolist(), values.tolist(), strict=True)
+        ):
+            text = None
+            if tokenizer is not None:
+                text = tokenizer.token_bytes(token_id).decode(errors="replace")
+            described[token_id] = Logprob(value, rank or first_rank, text)
+        return described

@@ -1,0 +1,242 @@
+"""The engine: builds its parts from the memory plan, and gives their memory back on request."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import math
+import time
+from concurrent.futures import Future
+from typing import TYPE_CHECKING
+
+from snugllm._native import Scheduler
+from snugllm.backends import create_backend
+from snugllm.backends.interface import Backend
+from snugllm.config import EngineArgs, load_model_config
+from snugllm.engine.backlog import Backlog
+from snugllm.engine.completion import Completion
+from snugllm.engine.defaults import load_sampling_defaults
+from snugllm.engine.loop import StepLoop
+from snugllm.engine.media import Media
+from snugllm.engine.preparer import Preparer
+from snugllm.engine.request import Delta, Request
+from snugllm.engine.stats import EngineStats, StatsLog
+from snugllm.errors import ConfigError, EngineError
+from snugllm.inputs.tokenizer import load_tokenizer
+from snugllm.logs import configure_logging
+from snugllm.memory import make_plan
+from snugllm.memory.heap import resident_bytes, trim_heap
+from snugllm.weights import open_weights
+
+if TYPE_CHECKING:
+    from snugllm._native import Released
+
+logger = logging.getLogger(__name__)
+
+# While it is busy, the engine looks this often for cached blocks that have been idle too long.
+_SWEEP_SECONDS = 1.0
+# A whole chunk of a prompt would freeze a CPU server's other streams for seconds.
+_MIXED_PREFILL_TOKENS = 64
+
+
+class Engine:
+    """Use `preparer` from any thread, and everything else from one thread at a time."""
+
+    def __init__(self, args: EngineArgs, serving: bool = False) -> None:
+        started = time.monotonic()
+        configure_logging()
+        self.args = args
+        self.config = config = load_model_config(args)
+        self.defaults = load_sampling_defaults(args, config)
+        self.plan = plan = make_plan(args, config, serving=serving)
+        plan.require_fit()
+        logger.info("%s", plan)
+        if args.trust_remote_code:
+            logger.info("trust_remote_code has no effect: a repository's code is never run.")
+        self.tokenizer = None if args.skip_tokenizer_init else load_tokenizer(args, config)
+        # What parsing the tokenizer freed must be gone before the weights arrive.
+        trim_heap()
+        self.media = Media(args, config, plan, self.tokenizer, serving=serving)
+        self.preparer = Preparer(args, config, plan, self.tokenizer, self.media)
+        self.is_sleeping = False
+        self.lost_rank: Future[EngineError] = Future()
+        """Completes, on another thread, if a rank dies or is stuck, even while nothing runs."""
+        self._refusal: str | None = None
+        self._scheduler = self._create_scheduler(serving)
+        self._backend = self._create_backend()
+        self._backlog = Backlog(window=2 * plan.max_num_seqs)
+        new_completion = functools.partial(
+            Completion,
+            tokenizer=self.tokenizer,
+            eos_token_id=None if self.tokenizer is None else self.tokenizer.eos_token_id,
+        )
+        self._loop = StepLoop(
+            self._scheduler, self._backend, self.media, self._backlog, new_completion, args.seed
+        )
+        quiet = not serving if args.disable_log_stats is None else args.disable_log_stats
+        self._stats_log = None if quiet else StatsLog()
+        self._next_sweep = 0.0
+        self._last_step: float | None = None
+        logger.info("Loaded %s in %.1f s.", config.name, time.monotonic() - started)
+
+    def add_request(self, request_id: str, request: Request) -> None:
+        self.require_ready()
+        self._loop.add(request_id, request)
+
+    def abort(self, *request_ids: str) -> None:
+        """Ids that are unknown or have finished are ignored."""
+        self._loop.abort(*request_ids)
+
+    def has_work(self) -> bool:
+        return not self.is_sleeping and self._loop.has_work()
+
+    def step(self) -> list[Delta]:
+        if self._stats_log is not None:
+            self._stats_log.tick(self.stats)
+        deltas = self._loop.step()
+        self._last_step = now = time.monotonic()
+        if now >= self._next_sweep:
+            self._next_sweep = now + _SWEEP_SECONDS
+            self._release(self._scheduler.release_idle(now - self.args.prefix_cache_idle_seconds))
+        return deltas
+
+    def idle(self) -> float | None:
+        """Gives back what has lain unused. Returns the seconds until more will have, if any."""
+        if self._stats_log is not None:
+            self._stats_log.pause()
+        if self._last_step is None or self.is_sleeping:
+            return None
+        cutoff = time.monotonic() - self.args.prefix_cache_idle_seconds
+        self._release(self._scheduler.release_idle(cutoff))
+        if self._last_step <= cutoff:
+            self._trim()
+            return None
+        oldest = self._scheduler.idle_since
+        due = min(math.inf if oldest is None else oldest, self._last_step) - cutoff
+        return min(max(due, _SWEEP_SECONDS), self._last_step - cutoff)
+
+    def reset_prefix_cache(self) -> None:
+        self._loop.drain()
+        self._release(self._scheduler.reset_prefix_cache())
+        if not self._loop.has_work() and not self.is_sleeping:
+            self._trim()
+
+    def reset_mm_cache(self) -> None:
+        self.media.reset()
+        trim_heap()
+
+    def sleep(self, level: int = 1) -> None:
+        """Gives back the weights and every cache. Open requests wait, and are then recomputed."""
+        if level not in (1, 2):
+            raise ConfigError(f"The level of sleep must be 1 or 2, not {level!r}.")
+        if not self.is_sleeping:
+            self._loop.drain()
+            self.is_sleeping = True
+            self._scheduler.restart()
+            self.media.release()
+            self._backend.unload()
+            trim_heap()
+
+    def wake_up(self) -> None:
+        if self.is_sleeping:
+            try:
+                self._load_weights(self._backend)
+            except BaseException:
+                self._backend.unload()
+                raise
+            self.is_sleeping = False
+
+    def stats(self) -> EngineStats:
+        scheduler, media = self._scheduler.stats(), self.media.stats()
+        return EngineStats(
+            num_requests_running=scheduler.num_running,
+            num_requests_waiting=scheduler.num_waiting + self._backlog.num_sequences,
+            kv_cache_usage_perc=scheduler.kv_cache_usage,
+            used_blocks=sum(scheduler.used_blocks),
+            step_tokens=self._loop.step_tokens,
+            prompt_tokens=scheduler.prompt_tokens,
+            generation_tokens=scheduler.generation_tokens,
+            num_preemptions=scheduler.num_preemptions,
+            prefix_cache_queries=scheduler.prefix_cache_queries,
+            prefix_cache_hits=scheduler.prefix_cache_hits,
+            mm_cache_queries=media.hits + media.misses,
+            mm_cache_hits=media.hits,
+        )
+
+    def memory_usage(self) -> dict[str, int]:
+        return {
+            "rss_bytes": resident_bytes(),
+            **self._backend.memory_usage(),
+            **self.media.memory_usage(),
+        }
+
+    def require_ready(self) -> None:
+        """Raises what `add_request` would. Safe from any thread."""
+        if self._refusal is not None:
+            raise EngineError(self._refusal)
+        if self.is_sleeping:
+            raise EngineError("The engine is asleep. Call wake_up() first.")
+
+    def refuse_requests(self, reason: str) -> None:
+        self._refusal = self._refusal or reason
+
+    def close(self) -> None:
+        self.refuse_requests("The engine is closed. Create a new one.")
+        self.media.release()
+        self._backend.close()
+
+    def _create_scheduler(self, serving: bool) -> Scheduler:
+        plan, model = self.plan, self.plan.model()
+        streams_on_cpu = serving and plan.device == "cpu" and not self.args.max_num_batched_tokens
+        return Scheduler(
+            model.kv_groups,
+            plan.num_blocks,
+            block_size=plan.block_size,
+            max_model_len=plan.max_model_len,
+            max_num_seqs=plan.max_num_seqs,
+            max_num_batched_tokens=plan.max_num_batched_tokens,
+            enable_chunked_prefill=self.args.enable_chunked_prefill,
+            enable_prefix_caching=self.args.enable_prefix_caching,
+            mixed_prefill_tokens=_MIXED_PREFILL_TOKENS if streams_on_cpu else None,
+            encoder_cache_rows=self.media.encoder_cache_rows,
+            num_position_axes=model.num_position_axes,
+        )
+
+    @property
+    def _is_distributed(self) -> bool:
+        return self.args.tensor_parallel_size > 1 or self.args.distributed_executor_backend == "ray"
+
+    def _create_backend(self) -> Backend:
+        backend: Backend
+        if self._is_distributed:
+            from snugllm.distributed import start_ranks
+
+            backend = start_ranks(self.args, self.config, self.plan, self.lost_rank.set_result)
+        else:
+            backend = create_backend(self.plan.model(), self.plan.backend_settings())
+        try:
+            self._load_weights(backend)
+        except BaseException:
+            backend.close()
+            raise
+        return backend
+
+    def _load_weights(self, backend: Backend) -> None:
+        if self._is_distributed:
+            backend.load(None)  # type: ignore[arg-type]  # Each rank opens its own.
+        else:
+            model = self.plan.model()
+            with open_weights(model, self.config, self.args, self.plan.num_threads) as weights:
+                backend.load(weights)
+        trim_heap()
+
+    def _release(self, released: Released) -> None:
+        for group, blocks in enumerate(released.blocks):
+            if len(blocks) and not self.is_sleeping:
+                self._backend.release_blocks(group, blocks)
+        self.media.evict(released.evicted_outputs)
+
+    def _trim(self) -> None:
+        self._last_step = None
+        self._backend.trim()
+        trim_heap()

@@ -1,0 +1,258 @@
+"""Checks and tokenizes requests. Keeps no state, so that any thread may call it."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from snugllm.arrays import Ints
+from snugllm.config import EngineArgs, ModelConfig
+from snugllm.engine.request import Decoding, Request
+from snugllm.errors import RequestError
+from snugllm.inputs.chat_template import Message, check_messages
+from snugllm.inputs.prompts import Prompt, check_keys, prompt_fields
+from snugllm.inputs.tokenizer import Tokenizer
+from snugllm.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from snugllm.engine.media import Media
+    from snugllm.memory import MemoryPlan
+
+_TOKENIZATION_KEYS = ("add_special_tokens", "truncate_prompt_tokens")
+
+
+class Preparer:
+    def __init__(
+        self,
+        args: EngineArgs,
+        config: ModelConfig,
+        plan: MemoryPlan,
+        tokenizer: Tokenizer | None,
+        media: Media,
+    ) -> None:
+        self._args = args
+        self._config = config
+        self._plan = plan
+        self._tokenizer = tokenizer
+        self._media = media
+        self._max_model_len = plan.max_model_len
+        self.vocab_size = plan.model().vocab_size
+        own = () if tokenizer is None else (tokenizer.eos_token_id,)
+        ids = dict.fromkeys((*own, *config.eos_token_ids))
+        self.eos_token_ids = [i for i in ids if i is not None and 0 <= i < self.vocab_size]
+        """The first is the tokenizer's own."""
+        self._grammars = None
+        if tokenizer is not None:
+            from snugllm.engine.grammar import GrammarCompiler
+
+            self._grammars = GrammarCompiler(tokenizer, self.vocab_size, self.eos_token_ids)
+
+    def require_tokenizer(self, purpose: str, param: str | None = None) -> Tokenizer:
+        if self._tokenizer is None:
+            raise RequestError(
+                f"{purpose} needs the tokenizer, which skip_tokenizer_init=True left out. "
+                "Work with token ids, or start the engine without that argument.",
+                param,
+            )
+        return self._tokenizer
+
+    def chat(
+        self,
+        messages: Sequence[Message],
+        *,
+        chat_template: str | None = None,
+        content_format: str = "auto",
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> tuple[dict[str, Any], bool]:
+        """A conversation's prompt, and whether the tokenizer should add its special tokens.
+
+        `chat_template` is a template's text, never a path.
+        """
+        template = self.require_tokenizer("Chat", "messages").template
+        check_messages(messages)
+        if chat_template is None and template.source(bool(tools)) is None:
+            plain, fields = self._media.split_chat(messages, as_text=False)
+            if (text := self._media.plain_prompt(plain)) is not None:
+                return {"prompt": text, **fields}, True
+        as_parts = template.takes_parts(chat_template, bool(tools), content_format)
+        messages, fields = self._media.split_chat(messages, as_text=not as_parts)
+        text = template.render(
+            messages,
+            source=chat_template,
+            tools=tools,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            content_format=content_format,
+            variables=chat_template_kwargs,
+        )
+        return {"prompt": text, **fields}, False
+
+    def decoding(self, params: SamplingParams) -> Decoding:
+        if not isinstance(params, SamplingParams):
+            raise RequestError(
+                f"sampling_params must be a SamplingParams, not {type(params).__name__}."
+            )
+        params = dataclasses.replace(params)
+        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+            self._check_vocabulary(getattr(params, name) or (), name)
+        params.logprobs = self._num_logprobs(params.logprobs, "logprobs")
+        params.prompt_logprobs = self._num_logprobs(params.prompt_logprobs, "prompt_logprobs")
+        for name in ("stop", "bad_words", "structured_outputs"):
+            if getattr(params, name):
+                self.require_tokenizer(name, name)
+        own = list(params.stop_token_ids or ())
+        grammar = None
+        if params.structured_outputs is not None and self._grammars is not None:
+            self._plan.require_structured_outputs()
+            grammar = self._grammars.compile(params.structured_outputs)
+        return Decoding(
+            params,
+            stop_token_ids=own if params.ignore_eos else own + self.eos_token_ids,
+            masked_until_min_tokens=own + self.eos_token_ids,
+            bad_words=self._bad_words(params.bad_words or ()),
+            grammar=grammar,
+        )
+
+    def prepare(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | Decoding,
+        priority: int = 0,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> Request:
+        decoding = params if isinstance(params, Decoding) else self.decoding(params)
+        fields = prompt_fields(prompt)
+        add_special_tokens, keep = self._tokenization(tokenization_kwargs or {})
+        self._check_priority(priority)
+        text, given = fields.get("prompt"), fields.get("prompt_token_ids")
+        ids = None if given is None else self._as_token_ids(given)
+        if ids is None:
+            self.require_tokenizer("A text prompt", "prompt")
+        content = (text or "") if ids is None else ids.tolist()
+        media = self._media.prepare(content, fields, add_special_tokens)
+        if media is not None:
+            ids = np.asarray(media.token_ids, np.int32)
+            if keep is not None and len(ids) > keep:
+                raise RequestError(
+                    "A prompt with media cannot be truncated. Send less text or smaller media.",
+                    "truncate_prompt_tokens",
+                )
+        elif ids is None:
+            ids = self._encode(text or "", add_special_tokens, keep)
+        elif keep is not None:
+            ids = ids[-keep:].copy()
+        room = self._room(len(ids), decoding.params)
+        max_tokens = min(decoding.params.max_tokens or room, room)
+        salt = fields.get("cache_salt")
+        return Request(text, ids, decoding, max_tokens, int(priority), salt, media)
+
+    def _encode(self, text: str, add_special_tokens: bool, keep: int | None) -> Ints:
+        tokenizer = self.require_tokenizer("A text prompt", "prompt")
+        if keep is not None:
+            return self._as_token_ids(tokenizer.encode_end(text, keep, add_special_tokens))
+        ids = tokenizer.encode_within(text, self._max_model_len, add_special_tokens)
+        if ids is None:
+            raise self._too_long(f"{len(text):,} characters, more than {self._max_model_len}")
+        return self._as_token_ids(ids)
+
+    def _as_token_ids(self, given: Any) -> Ints:
+        try:
+            ids = np.asarray(given)
+        except (ValueError, TypeError):
+            ids = np.asarray(None)
+        if ids.ndim == 1 and ids.dtype.kind in "Of" and all(type(i) is int for i in given):
+            self._check_vocabulary(given, "prompt")
+        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+            raise RequestError("prompt_token_ids must be a flat list of integers.", "prompt")
+        if ids.size:
+            self._check_vocabulary((int(ids.min()), int(ids.max())), "prompt")
+        return ids.astype(np.int32)
+
+    def _check_vocabulary(self, token_ids: Iterable[int], param: str) -> None:
+        for token_id in token_ids:
+            if not 0 <= token_id < self.vocab_size:
+                raise RequestError(
+                    f"Token id {token_id} in {param} is outside the vocabulary, which runs from "
+                    f"0 to {self.vocab_size - 1}. Use ids from this model's tokenizer.",
+                    param,
+                )
+
+    def _room(self, num_prompt_tokens: int, params: SamplingParams) -> int:
+        """How many tokens may follow the prompt."""
+        if num_prompt_tokens == 0:
+            raise RequestError("The prompt is empty. Give it at least one token.", "prompt")
+        room = self._max_model_len - num_prompt_tokens
+        if room <= 0:
+            raise self._too_long(str(num_prompt_tokens))
+        if params.min_tokens > room:
+            raise RequestError(
+                f"min_tokens is {params.min_tokens}, but max_model_len ({self._max_model_len}) "
+                f"leaves only {room} tokens after the prompt. Lower min_tokens.",
+                "min_tokens",
+            )
+        return room
+
+    def _too_long(self, size: str) -> RequestError:
+        own = self._config.max_position
+        cure = f", or raise max_model_len (the model allows {own})"
+        return RequestError(
+            f"The prompt has {size} tokens, but the maximum context length (max_model_len) is "
+            f"{self._max_model_len} tokens, of which the output needs at least one. "
+            f"Shorten the prompt{cure if self._max_model_len < own else ''}.",
+            "prompt",
+        )
+
+    def _tokenization(self, options: Mapping[str, Any]) -> tuple[bool, int | None]:
+        """Whether to add special tokens, and how many of the prompt's last tokens to keep."""
+        check_keys(options, _TOKENIZATION_KEYS, "tokenization_kwargs")
+        keep, most = options.get("truncate_prompt_tokens"), self._max_model_len - 1
+        if keep is not None and not (isinstance(keep, int) and (keep == -1 or keep >= 1)):
+            raise RequestError(
+                f"truncate_prompt_tokens must be at least 1, or -1 for all that fit, not {keep!r}.",
+                "truncate_prompt_tokens",
+            )
+        add_special_tokens = bool(options.get("add_special_tokens", True))
+        return add_special_tokens, None if keep is None else most if keep < 0 else min(keep, most)
+
+    def _check_priority(self, priority: object) -> None:
+        if not isinstance(priority, numbers.Integral) or not -(2**31) <= int(priority) < 2**31:
+            raise RequestError(f"priority must be a 32-bit integer, not {priority!r}.", "priority")
+        if priority and self._args.scheduling_policy == "fcfs":
+            raise RequestError(
+                "This request has a priority, but scheduling_policy is 'fcfs'. "
+                "Drop the priority, or start the engine with scheduling_policy='priority'.",
+                "priority",
+            )
+
+    def _num_logprobs(self, asked: int | None, param: str) -> int | None:
+        if asked is None:
+            return None
+        count = self.vocab_size if asked == -1 else asked
+        if 0 <= self._args.max_logprobs < count:
+            raise RequestError(
+                f"{param} asks for {count} tokens, but max_logprobs is {self._args.max_logprobs}. "
+                "Ask for fewer, or start the engine with a higher max_logprobs.",
+                param,
+            )
+        return min(count, self.vocab_size)
+
+    def _bad_words(self, words: Sequence[str]) -> list[list[int]]:
+        """Each word as it starts a text and as it follows a space, and the model's own bans."""
+        suppressed = self._config.generation.get("suppress_tokens") or ()
+        banned = [[i] for i in suppressed if isinstance(i, int) and 0 <= i < self.vocab_size]
+        for word in words:
+            tokenizer = self.require_tokenizer("bad_words", "bad_words")
+            stem = word.lstrip()
+            for form in (stem, f" {stem}") if stem else (word,):
+                ids = tokenizer.encode_within(form, self._max_model_len, add_special_tokens=False)
+                if ids:
+                    self._check_vocabulary(ids, "bad_words")
+                    banned.append(ids)
+        return banned

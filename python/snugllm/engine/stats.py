@@ -1,0 +1,88 @@
+"""The engine's counters, under the names that vLLM gives them."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+logger = logging.getLogger(__name__)
+
+_LOG_INTERVAL_SECONDS = 10.0
+
+
+@dataclass(frozen=True, slots=True)
+class EngineStats:
+    num_requests_running: int
+    num_requests_waiting: int
+    kv_cache_usage_perc: float
+    """From 0 to 1."""
+    used_blocks: int
+    step_tokens: int
+    """Computed by the last step."""
+    prompt_tokens: int
+    """This and the rest count from the start."""
+    generation_tokens: int
+    num_preemptions: int
+    prefix_cache_queries: int
+    prefix_cache_hits: int
+    mm_cache_queries: int
+    mm_cache_hits: int
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    labels: dict[str, str]
+    value: float
+
+
+class Gauge(Metric):
+    """A level."""
+
+
+class Counter(Metric):
+    """A total since the engine started."""
+
+
+_GAUGES = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+_COUNTERS = (
+    *("prompt_tokens", "generation_tokens", "num_preemptions"),
+    *("prefix_cache_queries", "prefix_cache_hits", "mm_cache_queries", "mm_cache_hits"),
+)
+
+
+def as_metrics(stats: EngineStats, model_name: str) -> list[Metric]:
+    return [
+        kind(f"vllm:{name}", {"model_name": model_name, "engine": "0"}, getattr(stats, name))
+        for kind, names in ((Gauge, _GAUGES), (Counter, _COUNTERS))
+        for name in names
+    ]
+
+
+class StatsLog:
+    """Logs one line for every ten seconds of work."""
+
+    def __init__(self) -> None:
+        self._start: tuple[float, EngineStats] | None = None
+
+    def pause(self) -> None:
+        self._start = None
+
+    def tick(self, read: Callable[[], EngineStats]) -> None:
+        now = time.monotonic()
+        if self._start is None:
+            self._start = now, read()
+        elif (elapsed := now - self._start[0]) >= _LOG_INTERVAL_SECONDS:
+            before, stats = self._start[1], read()
+            logger.info(
+                "Prompt %.1f tokens/s, generation %.1f tokens/s, %d running, %d waiting, "
+                "KV cache %.1f%% used.",
+                (stats.prompt_tokens - before.prompt_tokens) / elapsed,
+                (stats.generation_tokens - before.generation_tokens) / elapsed,
+                stats.num_requests_running,
+                stats.num_requests_waiting,
+                100 * stats.kv_cache_usage_perc,
+            )
+            self._start = now, stats

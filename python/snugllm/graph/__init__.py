@@ -1,0 +1,1 @@
+"""The form that a model takes once traced: programs of ops, and the weights that they read."""

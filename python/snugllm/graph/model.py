@@ -1,0 +1,100 @@
+"""A traced model: its programs, its KV cache's shape and its rotary tables."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from snugllm.arrays import Floats, Ints
+from snugllm.graph.program import Program
+from snugllm.graph.values import Rows
+from snugllm.graph.weights import WeightSpec
+
+TOKENS = Rows("tokens")
+OUTPUTS = Rows("outputs", within=TOKENS)
+MEDIA = Rows("media", within=TOKENS)
+LOGITS = Rows("logits")
+
+
+@dataclass(frozen=True)
+class KVGroup:
+    """Layers whose keys and values live and die together, and so share a block table."""
+
+    num_layers: int
+    num_kv_heads: int
+    """On this rank."""
+    head_size: int
+    window: int | None = None
+    """How many tokens a query sees, itself included."""
+    cross_tokens: int | None = None
+    """For cross attention: how many keys the encoder writes, once, for each sequence."""
+
+
+@dataclass(frozen=True, eq=False)
+class Rotary:
+    """Builds the table that `rope` reads, on the host."""
+
+    inverse_frequencies: Floats
+    amplitude: float = 1.0
+    axes: Ints | None = None
+    """With several position axes: which one drives each frequency."""
+
+    def table(self, positions: Ints) -> Floats:
+        """Cosines then sines, for `[rows]` or `[rows, axes]` positions."""
+        driving = positions[:, None] if positions.ndim == 1 else positions[:, self.axes]
+        # Angles round to float32, as in training. Their cosines are taken in float64, so that
+        # a row's values do not depend on which SIMD lane it fell in.
+        angles = (driving.astype(np.float32) * self.inverse_frequencies).astype(np.float64)
+        table = np.concatenate((np.cos(angles), np.sin(angles)), axis=1) * self.amplitude
+        return np.ascontiguousarray(table, np.float32)
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Which part of a model one rank runs."""
+
+    rank: int = 0
+    size: int = 1
+    column_alignment: int | None = 1
+    """A matrix may be cut between inputs only at multiples of this: the quantization group.
+
+    None forbids it, as reordered columns require. A projection that cannot be cut between inputs
+    gathers its input and is cut between outputs instead.
+    """
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """One rank's programs.
+
+    `decoder` takes `token_ids` and, if it wants them, `positions` (TOKENS); one table per entry of
+    `rotaries` (TOKENS); `slots.<group>`; `output_rows` (OUTPUTS); and in a model with media,
+    `media_rows` and `media` (MEDIA). It returns the final hidden state of the output rows.
+    `head` takes `hidden` (LOGITS) and returns whole-vocabulary logits, on every rank.
+    """
+
+    decoder: Program
+    head: Program
+    kv_groups: tuple[KVGroup, ...]
+    vocab_size: int
+    hidden_size: int
+    rotaries: Mapping[str, Rotary] = field(default_factory=dict)
+    encoders: Mapping[str, Program] = field(default_factory=dict)
+    renames: tuple[tuple[str, str], ...] = ()
+    """Regex substitutions that turn other layouts' tensor names into the published ones."""
+    unused: tuple[str, ...] = ()
+    """Regexes for the published names of tensors that may be present and are never read."""
+
+    @property
+    def programs(self) -> tuple[Program, ...]:
+        return (self.decoder, self.head, *self.encoders.values())
+
+    @cached_property
+    def weights(self) -> dict[str, WeightSpec]:
+        return {name: spec for each in self.programs for name, spec in each.weights.items()}
+
+    @property
+    def num_position_axes(self) -> int:
+        axes = [each.axes for each in self.rotaries.values() if each.axes is not None]
+        return max((int(each.max()) + 1 for each in axes), default=1)

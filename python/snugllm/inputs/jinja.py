@@ -1,0 +1,116 @@
+"""Runs chat templates in Jinja's sandbox, in the dialect that transformers defined."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Mapping, Sized
+from functools import lru_cache
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.exceptions import SecurityError
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from snugllm.errors import RequestError
+
+_MAX_CHARS = 1 << 26
+_MAX_REPEATED_ITEMS = 1 << 20
+_MAX_INTEGER_BITS = 1 << 12
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it is only a wrapper."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Also refuses the operators with which one short expression could fill the memory."""
+
+    intercepted_binops = frozenset(("*", "**"))
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        for value, factor in ((left, right), (right, left)):
+            repeats = isinstance(value, Sized) and isinstance(factor, int)
+            if repeats and len(value) * factor > _MAX_REPEATED_ITEMS:
+                raise SecurityError("it repeats a value too many times")
+        if isinstance(left, int) and isinstance(right, int):
+            bits = left.bit_length()
+            bits = bits * right if operator == "**" else bits + right.bit_length()
+            if bits > _MAX_INTEGER_BITS:
+                raise SecurityError("it computes too large a number")
+        return super().call_binop(context, operator, left, right)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise RequestError(f"The chat template refuses this conversation: {message}", "messages")
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+_SANDBOX = _Sandbox(
+    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
+)
+_SANDBOX.filters["tojson"] = _to_json
+_SANDBOX.globals.update(raise_exception=_raise_exception, strftime_now=time.strftime)
+
+
+def render_sandboxed(source: str, variables: Mapping[str, Any]) -> str:
+    template, _ = _compile(source)
+    pieces, num_chars = [], 0
+    try:
+        for piece in template.generate(variables):
+            pieces.append(piece)
+            num_chars += len(piece)
+            if num_chars > _MAX_CHARS:
+                raise SecurityError(f"it writes more than {_MAX_CHARS:,} characters")
+    except RequestError:
+        raise
+    except Exception as error:  # A template is a program, and may fail in any way.
+        raise RequestError(
+            f"The chat template failed on this conversation: {error}. "
+            "Check the roles and the content, or give another chat_template.",
+            "messages",
+        ) from None
+    return "".join(pieces)
+
+
+def loops_over_content(source: str) -> bool:
+    """Whether the template reads a message's content as a list of parts."""
+    return _compile(source)[1]
+
+
+@lru_cache(maxsize=4)
+def _compile(source: str) -> tuple[jinja2.Template, bool]:
+    try:
+        tree = _SANDBOX.parse(source)
+        loops = any(_is_content(loop.iter) for loop in tree.find_all(nodes.For))
+        return _SANDBOX.from_string(tree), loops
+    except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
+        line = f" on line {error.lineno}" if hasattr(error, "lineno") else ""
+        raise RequestError(
+            f"The chat template is not valid Jinja{line}: {error}", "chat_template"
+        ) from None
+
+
+def _is_content(node: nodes.Node | None) -> bool:
+    match node:
+        case nodes.Filter() | nodes.Getitem(arg=nodes.Slice()):
+            return _is_content(node.node)
+        case nodes.Getitem(arg=nodes.Const(value="content")):
+            return True
+        case nodes.Getattr(attr="content") | nodes.Name(name="content"):
+            return True
+    return False

@@ -1,0 +1,115 @@
+"""The projections around attention, split by heads. The caller attends between them."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal
+
+from snugllm.config.section import Section
+from snugllm.graph.model import Shard
+from snugllm.graph.values import Value
+from snugllm.layers.linear import Projection, joining_linear, project, projection
+from snugllm.layers.norm import Norm
+from snugllm.layers.scope import Scope
+from snugllm.layers.split import Split, split_heads
+
+QKVLayout = Literal["separate", "stacked", "grouped"]
+"""Three tensors; one with all of q, then k, then v; or one with q, k, v for each KV head."""
+
+
+@dataclass(frozen=True)
+class Heads:
+    num_heads: int
+    num_kv_heads: int
+    size: int
+
+    def split(self, shard: Shard) -> tuple[Split, Split]:
+        """The query columns and the key or value columns of each rank."""
+        return _split_columns(self, shard)
+
+
+def read_heads(config: Section, hidden_size: int, key: str = "num_attention_heads") -> Heads:
+    num_heads = config.count(key)
+    num_kv_heads = config.count("num_key_value_heads", num_heads)
+    if num_heads % num_kv_heads:
+        raise config.invalid("num_key_value_heads", f"a divisor of {key} ({num_heads})")
+    if not config.has("head_dim") and hidden_size % num_heads:
+        raise config.invalid(key, f"a divisor of the hidden size ({hidden_size})")
+    return Heads(num_heads, num_kv_heads, config.count("head_dim", hidden_size // num_heads))
+
+
+@dataclass(frozen=True)
+class Attention:
+    heads: Heads
+    name: str = "self_attn"
+    layout: QKVLayout = "separate"
+    inputs: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
+    input_biases: tuple[bool, ...] = (False, False, False)
+    """Like `inputs`, one for each tensor of the layout."""
+    output: str = "o_proj"
+    output_bias: bool = False
+    head_norm: Norm | None = None
+    """Applied to each query and key head, before the rotation."""
+    head_norms: tuple[str, str] = ("q_norm", "k_norm")
+    custom_scale: float | None = None
+
+    @property
+    def scale(self) -> float:
+        return self.custom_scale or float(self.heads.size**-0.5)
+
+    def projections(self, at: Scope, hidden_size: int) -> list[Projection]:
+        """This rank's part of `inputs`. Their outputs are its queries, keys and values."""
+        queries, kv = self.heads.split(at.shard)
+        parts: list[tuple[int, tuple[range, ...]]]
+        if self.layout == "separate":
+            parts = [(split.total, (split.own,)) for split in (queries, kv, kv)]
+        else:
+            parts = [(queries.total + 2 * kv.total, _fused_rows(self.heads, self.layout, at.shard))]
+        return [
+            projection(at / self.name / name, (width, hidden_size), bias, rows)
+            for name, bias, (width, rows) in zip(self.inputs, self.input_biases, parts, strict=True)
+        ]
+
+    def qkv(self, at: Scope, x: Value, rotation: Value | None) -> tuple[Value, Value, Value]:
+        size = self.heads.size
+        query_width, kv_width = (len(split.own) for split in self.heads.split(at.shard))
+        packed = project(at, x, *self.projections(at, x.width))
+        queries, keys, vals = packed.split(query_width, kv_width, kv_width)
+        rotated = [packed.columns(0, query_width + kv_width)]
+        if self.head_norm:
+            queries = self.head_norm(at / self.name / self.head_norms[0], queries, size)
+            keys = self.head_norm(at / self.name / self.head_norms[1], keys, size)
+            rotated = [queries, keys]
+        if rotation:
+            for each in rotated:
+                at.ops.rope(each, rotation, size)
+        return queries, keys, vals
+
+    def join(self, at: Scope, attended: Value, hidden_size: int) -> Value:
+        """The output projection, over all ranks' heads."""
+        queries, _ = self.heads.split(at.shard)
+        at = at / self.name / self.output
+        return joining_linear(at, attended, queries, hidden_size, bias=self.output_bias)
+
+
+@lru_cache(maxsize=8)
+def _split_columns(heads: Heads, shard: Shard) -> tuple[Split, Split]:
+    queries, kv = split_heads(heads.num_heads, heads.num_kv_heads, heads.size, shard)
+    return queries.scaled(heads.size), kv.scaled(heads.size)
+
+
+@lru_cache(maxsize=8)
+def _fused_rows(heads: Heads, layout: QKVLayout, shard: Shard) -> tuple[range, ...]:
+    """The rows of a fused tensor that hold this rank's queries, then keys, then values."""
+    queries, kv = split_heads(heads.num_heads, heads.num_kv_heads, heads.size, shard)
+    group = heads.num_heads // heads.num_kv_heads
+    if layout == "stacked":
+        order = [*queries.own]
+        order += [heads.num_heads + part * kv.total + head for part in (0, 1) for head in kv.own]
+    else:
+        order = [head + 2 * (head // group) for head in queries.own]
+        order += [head * (group + 2) + group + part for part in (0, 1) for head in kv.own]
+    runs: list[range] = []
+    for start in (head * heads.size for head in order):
+        first = runs.pop().start if runs and runs[-1].stop == start else start
+        runs.append(range(first, start + heads.size))
+    return tuple(runs)

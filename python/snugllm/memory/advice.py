@@ -1,0 +1,207 @@
+"""Finds changes to the arguments that make a plan fit, and plans again to prove each one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from snugllm.config import load_model_config
+from snugllm.errors import SnugError
+from snugllm.memory.costs import Costs
+from snugllm.memory.fitting import Fitter
+from snugllm.memory.media import media_savings
+from snugllm.memory.runtime import MIB
+
+Change = dict[str, Any]
+Ladder = list[Change]
+"""Changes to one setting, mildest first."""
+
+_GIB = 1 << 30
+# Free memory moves, and advice must still hold when it is followed a minute later.
+_DEPENDABLE_SHARE = 0.97
+_MOST_RANKS = 8
+
+
+@dataclass(frozen=True)
+class Advice:
+    """One way to make a configuration fit."""
+
+    args: Mapping[str, Any]
+    """Engine arguments to lay over the present ones."""
+    saves_bytes: int
+    """How much less it needs at the least. 0 for a change that allows more memory instead."""
+
+    def __getitem__(self, key: str) -> Any:
+        """Reads like its entry in the plan's JSON."""
+        return vars(self)[key]
+
+
+def find_advice(fitter: Fitter) -> tuple[Advice, ...]:
+    return _Adviser(fitter).advise()
+
+
+class _Adviser:
+    def __init__(self, fitter: Fitter) -> None:
+        self._fitter, self._costs, self._args = fitter, fitter.costs, fitter.costs.args
+        self._least = fitter.least()
+        self._needed = self._costs.target.needed_bytes(self._costs.ledgers(self._least))
+
+    def advise(self) -> tuple[Advice, ...]:
+        limits = [ladder for ladder in self._limits() if ladder]
+        trades = [ladder for ladder in self._trades() if ladder]
+        found = [self._first(ladder) for ladder in limits]
+        if not any(found):
+            found.append(self._combine({}, limits))
+        for ladder in trades:
+            found.append(self._first(ladder) or self._first_combined(ladder, limits))
+        if not any(found):
+            found.append(self._combine({}, [*limits, *trades]))
+        found += [self._first(ladder) for ladder in self._allowances()]
+        return tuple(each for i, each in enumerate(found) if each and each not in found[:i])
+
+    def _try(self, change: Change) -> Advice | None:
+        """Plans again with a change. One that this model or device refuses is no advice."""
+        before = self._costs
+        try:
+            args = self._args.replace(**change)
+            config = load_model_config(args) if "dtype" in change else before.config
+            costs = Costs(args, config, before.site, before.serving, before.traces)
+            target = costs.target
+            if target.available_bytes is not None:
+                dependable = int(target.available_bytes * _DEPENDABLE_SHARE)
+                costs.target = replace(target, limit_bytes=min(target.limit_bytes, dependable))
+            fitter = Fitter(costs)
+            least = fitter.least()
+            if fitter.problem(least):
+                return None
+        except SnugError:
+            return None
+        return Advice(change, max(0, self._needed - target.needed_bytes(costs.ledgers(least))))
+
+    def _first(self, ladder: Iterable[Change]) -> Advice | None:
+        return next(filter(None, map(self._try, ladder)), None)
+
+    def _first_combined(self, ladder: Ladder, limits: list[Ladder]) -> Advice | None:
+        for change in ladder:
+            # A trade that the lossless limits make needless is not worth offering beside them.
+            if (advice := self._combine(change, limits)) and len(advice.args) > len(change):
+                return advice
+        return None
+
+    def _combine(self, fixed: Change, ladders: list[Ladder]) -> Advice | None:
+        """Takes every ladder to its end, then eases each as far as still fits, last to first."""
+        steps = [ladder[-1] for ladder in ladders]
+
+        def merged(index: int, step: Change) -> Change:
+            parts = [fixed, *steps[:index], step, *steps[index + 1 :]]
+            return {name: value for part in parts for name, value in part.items()}
+
+        # A ladder's last step may be one that this model refuses, so those are eased first.
+        for index, ladder in enumerate(ladders):
+            steps[index] = next((each for each in reversed(ladder) if self._valid(each)), {})
+        best = self._try(merged(0, steps[0])) if steps else None
+        for index in reversed(range(len(ladders))) if best else ():
+            for step in ({}, *ladders[index]):
+                if advice := self._try(merged(index, step)):
+                    best, steps[index] = advice, step
+                    break
+        return best
+
+    def _valid(self, change: Change) -> bool:
+        costs = self._costs
+        try:
+            Costs(
+                self._args.replace(**change), costs.config, costs.site, costs.serving, costs.traces
+            )
+        except SnugError:
+            return False
+        return True
+
+    def _limits(self) -> Iterator[Ladder]:
+        """Changes that leave the output as it is, for the requests that are still accepted."""
+        args, least, ceiling = self._args, self._least, self._fitter.ceiling
+        yield [{"max_model_len": each} for each in _falling(least.max_model_len, 128)]
+        if ceiling.setting == "kv_cache_memory_bytes":
+            sizes = _falling((ceiling.num_bytes or 0) // MIB, 1)
+            yield [{"kv_cache_memory_bytes": each * MIB} for each in sizes] + [
+                {"kv_cache_memory_bytes": None}
+            ]
+        if ceiling.num_blocks:
+            yield [{"num_gpu_blocks_override": None}]
+        if args.max_num_seqs or ceiling.setting:
+            yield [{"max_num_seqs": each} for each in _falling(least.max_num_seqs, 1)]
+        if args.max_num_batched_tokens:
+            steps = _falling(args.max_num_batched_tokens, 32)
+            yield [{"max_num_batched_tokens": each} for each in steps]
+        if not args.enable_chunked_prefill:
+            yield [{"enable_chunked_prefill": True}]
+        if args.max_queued_bytes:
+            sizes = _falling(least.max_queued_bytes // MIB, 8)
+            yield [{"max_queued_bytes": each * MIB} for each in sizes]
+        if self._costs.media(least.max_model_len):
+            if cache := least.mm_processor_cache_bytes:
+                smaller = (each for each in (8, 4, 2, 1, 0.5, 0.25, 0.1, 0) if each * _GIB < cache)
+                yield [{"mm_processor_cache_gb": each} for each in smaller]
+            yield media_savings(args, self._costs.config)
+        graphs = self._costs.settings(least, 0).compilation
+        if graphs and (largest := graphs.max_cudagraph_capture_size):
+            mode = {"mode": int(graphs.mode or 0)}
+            counts = range((largest - 1).bit_length(), 0, -1)
+            yield [
+                {
+                    "compilation_config": {
+                        **mode,
+                        "cudagraph_capture_sizes": [1 << i for i in range(n)],
+                    }
+                }
+                for n in counts
+            ] + [{"enforce_eager": True}]
+
+    def _trades(self) -> Iterator[Ladder]:
+        """Changes that cost quality, speed or hardware."""
+        args, costs = self._args, self._costs
+        if costs.kv_type in ("float32", "float16", "bfloat16"):
+            types = ("float16", "int8", "fp8") if costs.kv_type == "float32" else ("int8", "fp8")
+            yield [{"kv_cache_dtype": each} for each in types]
+        if costs.config.dtype == "float32":
+            yield [{"dtype": "bfloat16"}]
+        if args.quantization is None:
+            yield [{"quantization": "int8"}]
+        if args.quantization != "int4":
+            yield [{"quantization": "int4"}]
+        # Local ranks on a CPU share one budget, so more of them would only add to it.
+        size = args.tensor_parallel_size
+        if costs.target.on_cuda or args.distributed_executor_backend == "ray":
+            yield [{"tensor_parallel_size": each} for each in range(size + 1, _MOST_RANKS + 1)]
+        elif size > 1:
+            yield [{"tensor_parallel_size": each} for each in range(size - 1, 0, -1)]
+        if costs.target.on_cuda:
+            short = (self._needed - costs.target.limit_bytes) / _GIB
+            first = math.ceil(args.cpu_offload_gb + max(short, 0.1))
+            yield [{"cpu_offload_gb": each} for each in (first, first + 1, first + 2)]
+        elif args.backend == "torch":
+            yield [{"backend": "native"}]
+
+    def _allowances(self) -> Iterator[Ladder]:
+        """Changes that allow more memory."""
+        costs, ceiling = self._costs, self._fitter.ceiling
+        kv_bytes = max(costs.kv_bytes(self._least.num_blocks))
+        more: Change = {}
+        if ceiling.num_bytes is not None and kv_bytes > ceiling.num_bytes:
+            more = {"kv_cache_memory_bytes": math.ceil(kv_bytes / MIB) * MIB}
+            yield [more]
+        if costs.target.budget_bytes is not None:
+            needed = max(self._needed, ceiling.num_bytes or 0)
+            more = {**more, "memory_budget": f"{math.ceil(needed / (16 * MIB)) * 16}MiB"}
+            if self._args.gpu_memory_utilization is None:
+                yield [more]
+        if costs.target.on_cuda and self._args.memory_budget is None:
+            yield [{"gpu_memory_utilization": each / 100} for each in range(10, 100, 5)]
+
+
+def _falling(start: int, least: int) -> list[int]:
+    """Round numbers below `start`: powers of two, and those half as large again."""
+    numbers = {factor << shift for shift in range(start.bit_length()) for factor in (1, 3)}
+    return sorted((each for each in numbers if least <= each < start), reverse=True)

@@ -1,0 +1,21 @@
+"""Measures this process's memory, and hands the allocator's free pages back to the OS."""
+
+import ctypes
+import mmap
+import sys
+from pathlib import Path
+
+
+def resident_bytes() -> int:
+    if sys.platform == "linux":
+        # Importing psutil would add to the very figure that is asked for.
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+    import psutil
+
+    return psutil.Process().memory_info().rss
+
+
+def trim_heap() -> None:
+    """glibc keeps freed pages that lie below a live block until it is asked for them."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

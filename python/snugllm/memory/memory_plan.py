@@ -1,0 +1,133 @@
+"""The plan as users and the engine see it."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field, fields
+from typing import TYPE_CHECKING, Any
+
+from snugllm.config.sizes import format_size
+from snugllm.errors import ConfigError, RequestError
+
+if TYPE_CHECKING:
+    from snugllm.backends.interface import BackendSettings
+    from snugllm.graph.model import Model
+    from snugllm.memory.advice import Advice
+    from snugllm.memory.footprints import EncoderRows, Footprint
+    from snugllm.memory.ledger import Ledger
+    from snugllm.memory.media import MediaNeeds
+
+
+@dataclass(frozen=True, repr=False)
+class MemoryPlan:
+    """The most memory that an engine will take, and the sizes that it runs with.
+
+    Sizes are for one rank, the largest. A plan that does not fit shows the least that its
+    arguments allow. `print(plan)` draws it as a table.
+    """
+
+    model_name: str
+    fits: bool
+    problem: str | None
+    """Why it does not fit."""
+    advice: tuple[Advice, ...]
+    """If it does not fit: changes that each make it fit."""
+    notes: tuple[str, ...]
+    """What was fitted, and which settings have no effect."""
+
+    peak_bytes: int
+    """The sum of the nine entries that follow."""
+    runtime_bytes: int
+    weights_bytes: int
+    kv_cache_bytes: int
+    activation_bytes: int
+    logits_bytes: int
+    media_bytes: int
+    graph_bytes: int
+    request_bytes: int
+    loading_bytes: int
+    estimates: tuple[str, ...]
+    """The entries that are estimated, where the rest are computed or measured."""
+    host_bytes: int
+    """RAM beside a GPU. 0 on a CPU."""
+    structured_outputs_bytes: int
+    """What using them offline adds to the peak. Fitting leaves room for it where it can."""
+    needed_bytes: int
+    """What the limit applies to: the peak, or the sum of the peaks of local ranks on a CPU."""
+    limit_bytes: int
+    limit_source: str
+
+    kv_bytes_per_token: int
+    """Over all layers. Those with a sliding window hold only their window's tokens."""
+    kv_cache_tokens: int
+    kv_cache_sequences: float
+    """How many sequences of `max_model_len` tokens the cache holds at once."""
+    kv_cache_dtype: str
+    block_size: int
+    num_blocks: tuple[int, ...]
+    """For each KV group."""
+
+    device: str
+    backend: str
+    tensor_parallel_size: int
+    num_threads: int
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    cudagraph_capture_sizes: tuple[int, ...]
+    mm_processor_cache_bytes: int
+    max_queued_requests: int
+    max_queued_bytes: int
+
+    media: MediaNeeds | None = field(compare=False)
+    ranks: tuple[Ledger, ...]
+    _grammar_shortfall: int
+    _footprints: tuple[Footprint, ...] = field(compare=False)
+    _settings: tuple[BackendSettings, ...] = field(compare=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values, ready for `json.dumps`."""
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        values = {
+            name: list(value) if isinstance(value, tuple) else value
+            for name, value in values.items()
+            if not name.startswith("_")
+        }
+        return values | {
+            "advice": [asdict(each) for each in self.advice],
+            "media": [asdict(each) for each in self.media.limits] if self.media else [],
+            "ranks": [{"peak_bytes": each.peak_bytes, **asdict(each)} for each in self.ranks],
+        }
+
+    def require_fit(self) -> None:
+        """Raises a `ConfigError` that lists the advice, unless the plan fits."""
+        if not self.fits:
+            from snugllm.memory.table import explain_misfit
+
+            raise ConfigError(f"{self.model_name} does not fit. {explain_misfit(self)}")
+
+    def require_structured_outputs(self) -> None:
+        """For the engine: raises a `RequestError` if they would pass the limit."""
+        if self._grammar_shortfall:
+            raise RequestError(
+                f"Structured outputs take {format_size(self.structured_outputs_bytes)}, for which "
+                f"the limit of {format_size(self.limit_bytes)} ({self.limit_source}) has no room. "
+                f"Allow {-(-self._grammar_shortfall >> 20)} MiB more, or lower max_model_len.",
+                "structured_outputs",
+            )
+
+    def model(self, rank: int = 0) -> Model:
+        """For the engine: the traced model that was planned."""
+        return self._footprints[rank].model
+
+    def backend_settings(self, rank: int = 0) -> BackendSettings:
+        """For the engine: what a rank's backend is built with."""
+        return self._settings[rank]
+
+    def encoder_bytes(self, encoder_rows: EncoderRows) -> int:
+        """For the engine: the working space that such encoder runs add to the decoder's."""
+        return self._footprints[0].workspace(self._settings[0], encoder_rows).encoder_bytes
+
+    def __repr__(self) -> str:
+        from snugllm.memory.table import draw_table
+
+        return draw_table(self)

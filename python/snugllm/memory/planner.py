@@ -1,0 +1,144 @@
+"""Makes a `MemoryPlan`, from config.json and the small files beside it."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from snugllm.config import EngineArgs, ModelConfig, load_model_config
+from snugllm.config.sizes import format_size
+from snugllm.memory.advice import find_advice
+from snugllm.memory.costs import Costs
+from snugllm.memory.fitting import Fitter
+from snugllm.memory.kv_pools import KV_SPACE, Pools
+from snugllm.memory.ledger import Sizes
+from snugllm.memory.machine import Machine, probe_machine
+from snugllm.memory.memory_plan import MemoryPlan
+from snugllm.memory.target import Site
+
+_TORCH_ESTIMATES = (
+    "runtime_bytes",
+    "activation_bytes",
+    "logits_bytes",
+    "media_bytes",
+    "graph_bytes",
+)
+_QUEUED_REQUESTS = 256
+_AT_LEAST = ("Sizes that were left unset are shown at their smallest.",)
+
+
+def plan(model: str, *, serving: bool = False, **engine_args: Any) -> MemoryPlan:
+    """The memory that `LLM(model, **engine_args)` would take. No weight is downloaded or read.
+
+    With `serving`, the plan is that of `snugllm serve` and `AsyncLLM`. A `memory_budget` may
+    describe another machine: with `device="cuda"` it needs neither a GPU nor torch.
+    """
+    return make_plan(EngineArgs.create(model=model, **engine_args), serving=serving, starting=False)
+
+
+def make_plan(
+    args: EngineArgs,
+    config: ModelConfig | None = None,
+    *,
+    serving: bool = False,
+    starting: bool = True,
+    machine: Machine | None = None,
+) -> MemoryPlan:
+    """`starting` says that the plan will run here, so that it is held to what this machine has."""
+    site = Site(machine or probe_machine(), starting)
+    costs = Costs(args, config or load_model_config(args), site, serving, {})
+    fitter = Fitter(costs)
+    sizes = fitter.fit()
+    problem = fitter.problem(sizes)
+    advice = find_advice(fitter) if problem else ()
+
+    target, ranks, groups = costs.target, costs.ledgers(sizes), costs.model.kv_groups
+    largest = max(range(len(ranks)), key=lambda rank: ranks[rank].peak_bytes)
+    settings = tuple(costs.settings(sizes, rank) for rank in range(len(ranks)))
+    graphs = settings[0].compilation
+    own = [index for index, group in enumerate(groups) if not group.cross_tokens]
+    unbounded = [index for index in own if not groups[index].window] or own
+    queued = args.max_queued_requests
+    return MemoryPlan(
+        model_name=args.model,
+        fits=problem is None,
+        problem=problem,
+        advice=advice,
+        notes=(
+            *target.notes,
+            *_ignored(fitter),
+            *(_AT_LEAST if problem else _fitted(fitter, sizes)),
+        ),
+        peak_bytes=ranks[largest].peak_bytes,
+        **asdict(ranks[largest]),
+        estimates=_estimates(costs),
+        structured_outputs_bytes=costs.grammar_bytes,
+        needed_bytes=target.needed_bytes(ranks),
+        limit_bytes=target.limit_bytes,
+        limit_source=target.limit_source,
+        kv_bytes_per_token=sum(costs.kv_bytes_per_token[largest][index] for index in own),
+        kv_cache_tokens=costs.block_size * min(sizes.num_blocks[index] for index in unbounded),
+        kv_cache_sequences=Pools(costs, sizes).count_sequences(sizes.num_blocks),
+        kv_cache_dtype=costs.kv_type,
+        block_size=costs.block_size,
+        num_blocks=sizes.num_blocks,
+        device=target.device,
+        backend=target.backend,
+        tensor_parallel_size=len(ranks),
+        num_threads=settings[0].num_threads,
+        max_model_len=sizes.max_model_len,
+        max_num_seqs=sizes.max_num_seqs,
+        max_num_batched_tokens=sizes.max_num_batched_tokens,
+        cudagraph_capture_sizes=tuple(graphs.cudagraph_capture_sizes or ()) if graphs else (),
+        mm_processor_cache_bytes=sizes.mm_processor_cache_bytes,
+        max_queued_requests=(
+            max(_QUEUED_REQUESTS, 2 * sizes.max_num_seqs) if queued is None else queued
+        ),
+        max_queued_bytes=sizes.max_queued_bytes,
+        media=costs.media(sizes.max_model_len),
+        ranks=tuple(ranks),
+        _grammar_shortfall=fitter.grammar_shortfall(sizes),
+        _footprints=tuple(costs.footprints),
+        _settings=settings,
+    )
+
+
+def _estimates(costs: Costs) -> tuple[str, ...]:
+    if costs.target.backend == "torch":
+        return _TORCH_ESTIMATES
+    return ("runtime_bytes",) if costs.args.distributed_executor_backend == "ray" else ()
+
+
+def _ignored(fitter: Fitter) -> Iterator[str]:
+    setting = fitter.ceiling.setting
+    if fitter.costs.args.kv_cache_memory_bytes and setting != "kv_cache_memory_bytes":
+        yield f"{setting} takes the place of kv_cache_memory_bytes."
+    if fitter.costs.target.on_cuda and os.environ.get(KV_SPACE):
+        yield f"{KV_SPACE} has no effect on a GPU."
+
+
+def _fitted(fitter: Fitter, sizes: Sizes) -> Iterator[str]:
+    """Says how each size that the user left unset differs from its default."""
+    costs, default = fitter.costs, fitter.defaults(sizes.max_model_len)
+    changes = []
+    longest = costs.config.max_position
+    if (costs.args.max_model_len or -1) < 0 and sizes.max_model_len < longest:
+        changes.append(f"max_model_len from {longest:,} to {sizes.max_model_len:,}")
+    for name, label, show in (
+        ("max_num_seqs", "max_num_seqs", "{:,}".format),
+        ("max_num_batched_tokens", "max_num_batched_tokens", "{:,}".format),
+        ("max_queued_bytes", "max_queued_bytes", format_size),
+        ("mm_processor_cache_bytes", "the media cache", format_size),
+    ):
+        before, after = getattr(default, name), getattr(sizes, name)
+        if after < before:
+            changes.append(f"{label} from {show(before)} to {show(after)}")
+    kv_bytes = max(costs.kv_bytes(sizes.num_blocks))
+    pools, preferred = Pools(costs, sizes), fitter.preferred
+    if sizes.num_blocks == pools.at(pools.highest):
+        if fitter.ceiling.setting:
+            yield f"The KV cache is cut to the {format_size(kv_bytes)} that its sequences can use."
+    elif not fitter.ceiling.setting and preferred and sizes.num_blocks != preferred.num_blocks:
+        changes.append(f"the KV cache to {format_size(kv_bytes)}")
+    if changes:
+        yield f"Fitted to memory: {'; '.join(changes)}."

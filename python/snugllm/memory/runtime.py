@@ -1,0 +1,85 @@
+"""The host memory that we do not place: the interpreter, its libraries and Python objects.
+
+These are reserves, measured on x86-64 Linux by `benches/memory.py` and rounded up.
+"""
+
+import importlib.util
+from functools import cache
+from pathlib import Path
+
+from snugllm.backends.interface import BackendSettings
+from snugllm.config import EngineArgs
+from snugllm.memory.ledger import Sizes
+
+MIB = 1 << 20
+
+# Python, numpy, the extension and the traced model take 37; tqdm and jinja2 add 7 once used.
+_INTERPRETER_BYTES = 52 * MIB
+# A local worker shares library pages with its driver, and adds the buffers of its collectives.
+_WORKER_BYTES = 28 * MIB
+_THREAD_BYTES = 128 << 10
+# FastAPI, pydantic, uvicorn and Prometheus, with connections and worker threads.
+_SERVER_BYTES = 38 * MIB
+# llguidance and its trie of the vocabulary.
+_GRAMMAR_BYTES, _GRAMMAR_BYTES_PER_TOKEN = 6 * MIB, 400
+# huggingface_hub and its HTTP client, which stay once a first run has downloaded the model.
+HUB_BYTES = 32 * MIB
+# torch's private memory, and the library pages that processes share: its CPU build, its CUDA one.
+_TORCH_BYTES = {False: (160 * MIB, 90 * MIB), True: (285 * MIB, 240 * MIB)}
+# These are allowances, and have not been measured.
+_RAY_BYTES = 128 * MIB
+_COMPILER_BYTES = 300 * MIB
+_CUDA_HOST_BYTES = 1024 * MIB
+
+_SEQUENCE_BYTES = 4 << 10
+_BLOCK_BYTES = 256
+_LIVE_TOKEN_BYTES = 16
+# Tokenizing one prompt of the longest kind, or holding 5 logprobs for each of its tokens.
+_PROMPT_TOKEN_BYTES = 1300
+
+
+def process_bytes(args: EngineArgs, settings: BackendSettings, rank: int) -> int:
+    """One rank's process. Where ranks are workers, the first also answers for their driver."""
+    on_ray = args.distributed_executor_backend == "ray"
+    several = args.tensor_parallel_size > 1
+    total = settings.num_threads * _THREAD_BYTES + (_INTERPRETER_BYTES if rank == 0 else 0)
+    if on_ray:
+        total += _INTERPRETER_BYTES + _RAY_BYTES * (2 if rank == 0 else 1)
+    elif several:
+        total += _WORKER_BYTES
+    if several or settings.backend == "torch":
+        private, shared = _TORCH_BYTES[_torch_has_cuda()]
+        total += private + (shared if rank == 0 or on_ray else 0)
+    if settings.compilation and settings.compilation.mode:
+        total += _COMPILER_BYTES
+    return total if settings.device == "cpu" else total + _CUDA_HOST_BYTES
+
+
+def grammar_bytes(vocab_size: int) -> int:
+    """What the first request for a structured output adds."""
+    return _GRAMMAR_BYTES + vocab_size * _GRAMMAR_BYTES_PER_TOKEN
+
+
+def server_bytes(vocab_size: int) -> int:
+    return _SERVER_BYTES + grammar_bytes(vocab_size)
+
+
+def request_bytes(sizes: Sizes, block_size: int) -> int:
+    """The engine's own state for the sequences that it runs, and for their blocks."""
+    tables = 4 * sizes.max_num_seqs * len(sizes.num_blocks) * -(-sizes.max_model_len // block_size)
+    return (
+        2 * sizes.max_num_seqs * _SEQUENCE_BYTES
+        + sizes.max_model_len * _PROMPT_TOKEN_BYTES
+        + sum(sizes.num_blocks) * _BLOCK_BYTES
+        + max(sizes.num_blocks) * block_size * _LIVE_TOKEN_BYTES
+        + tables
+    )
+
+
+@cache
+def _torch_has_cuda() -> bool:
+    """Judged by its files, since importing it is the cost in question. pip's default has."""
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        return True
+    return any(Path(spec.origin).with_name("lib").glob("*torch_cuda.*"))

@@ -1,0 +1,55 @@
+"""Turns a config.json into a traced model. No weights are read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from snugllm.config.section import Section
+from snugllm.errors import ModelError
+from snugllm.graph.model import Model, Shard
+from snugllm.layers.decoder import Decoder, trace_model
+from snugllm.layers.scope import Scope
+from snugllm.models import fuyu, gemma3, internvl, llama, qwen2_5_vl, smolvlm, whisper
+from snugllm.models.family import Family, Variant
+
+if TYPE_CHECKING:
+    from snugllm.config import ModelConfig
+
+__all__ = ["ARCHITECTURES", "build_model"]
+
+
+def _text_only(read: Callable[[Section], Decoder]) -> Family:
+    return lambda root, variant: trace_model(root, read(variant.config))
+
+
+ARCHITECTURES: dict[str, Family] = {
+    "FuyuForCausalLM": fuyu.trace,
+    "Gemma3ForCausalLM": gemma3.trace_text,
+    "Gemma3ForConditionalGeneration": gemma3.trace,
+    "GraniteForCausalLM": _text_only(llama.granite),
+    "Idefics3ForConditionalGeneration": smolvlm.trace,
+    "InternVLChatModel": internvl.trace,
+    "LlamaForCausalLM": _text_only(llama.llama),
+    "MistralForCausalLM": _text_only(llama.mistral),
+    "Qwen2ForCausalLM": _text_only(llama.qwen2),
+    "Qwen2_5_VLForConditionalGeneration": qwen2_5_vl.trace,
+    "Qwen3ForCausalLM": _text_only(llama.qwen3),
+    "SmolVLMForConditionalGeneration": smolvlm.trace,
+    "WhisperForConditionalGeneration": whisper.trace,
+}
+
+_WHOLE = Shard()
+
+
+def build_model(
+    config: ModelConfig, shard: Shard = _WHOLE, modalities: frozenset[str] = frozenset()
+) -> Model:
+    """One rank's part of the model, with the encoders that `modalities` need."""
+    family = ARCHITECTURES.get(config.architecture)
+    if family is None:
+        raise ModelError(
+            f"{config.name} has the architecture {config.architecture!r}, which is not supported. "
+            f"Choose a model of one of these: {', '.join(ARCHITECTURES)}."
+        )
+    return family(Scope(shard), Variant(Section(config.hf), config.dtype, modalities))

@@ -1,0 +1,21 @@
+"""What each family's module provides."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from snugllm.config.section import Section
+from snugllm.graph.model import Model
+from snugllm.graph.weights import FloatType
+from snugllm.layers.scope import Scope
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One member of a family, as the user asked for it."""
+
+    config: Section
+    dtype: FloatType
+    modalities: frozenset[str]
+
+
+Family = Callable[[Scope, Variant], Model]

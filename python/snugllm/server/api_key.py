@@ -1,0 +1,45 @@
+"""The guard that asks every request for the API key."""
+
+from __future__ import annotations
+
+import hashlib
+import hmac
+from collections.abc import Collection
+
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from snugllm.server.failures import ApiError
+
+
+class ApiKeyGuard:
+    """Whatever is not one of `open_paths` is guarded, so a new route is safe by default."""
+
+    def __init__(self, app: ASGIApp, keys: Collection[str], open_paths: Collection[str]) -> None:
+        self._app = app
+        self._digests = [_digest(key.encode()) for key in keys]
+        self._open_paths = open_paths
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan" or self._is_open(scope) or self._has_key(scope):
+            await self._app(scope, receive, send)
+            return
+        failure = ApiError(
+            401, "The API key is missing or wrong. Send 'Authorization: Bearer KEY'."
+        )
+        await JSONResponse(failure.body(), 401, failure.headers())(scope, receive, send)
+
+    def _is_open(self, scope: Scope) -> bool:
+        return scope["path"].removeprefix(scope.get("root_path", "")) in self._open_paths
+
+    def _has_key(self, scope: Scope) -> bool:
+        header = next((value for name, value in scope["headers"] if name == b"authorization"), b"")
+        scheme, _, key = header.partition(b" ")
+        # Digests have one length and all are compared, so the time taken says nothing of a key.
+        given = _digest(key.strip())
+        matches = sum(hmac.compare_digest(given, digest) for digest in self._digests)
+        return scheme.lower() == b"bearer" and matches > 0
+
+
+def _digest(key: bytes) -> bytes:
+    return hashlib.sha256(key).digest()

@@ -1,0 +1,123 @@
+"""What every route shares: the engine, the queue, the metrics and the server's settings."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Callable, Sequence
+from typing import Any, TypeVar
+
+from snugllm.engine.async_llm import AsyncLLM, engine_of
+from snugllm.engine.request import Delta, Request
+from snugllm.errors import EngineError
+from snugllm.inputs.tokenizer import Tokenizer
+from snugllm.server.admission import RequestQueue, Ticket
+from snugllm.server.bodies import parse_object
+from snugllm.server.failures import ApiError
+from snugllm.server.metrics import Metrics, RequestTimer
+from snugllm.server.protocol import ApiRequest, validate
+from snugllm.server.settings import ApiSettings
+
+_Result = TypeVar("_Result")
+_Request = TypeVar("_Request", bound=ApiRequest)
+
+# Below this, parsing is quicker than handing it to a thread.
+_INLINE_BODY_BYTES = 16 << 10
+_PROMPT_TOKEN_BYTES = 8
+_COMPLETION_BYTES = 2 << 10
+# A typical compiled constraint. Each completion has a copy.
+_GRAMMAR_BYTES = 144 << 10
+_MEMORY_WAIT_SECONDS = 2
+
+
+class Service:
+    def __init__(self, llm: AsyncLLM, settings: ApiSettings) -> None:
+        self._llm = llm  # Its engine lives only as long as it does.
+        self.core = engine_of(llm)
+        self.engine = self.core.engine
+        self.settings = settings
+        self.names = settings.served_model_name or (self.engine.args.model,)
+        plan = self.engine.plan
+        self.queue = RequestQueue(plan.max_queued_requests, plan.max_queued_bytes)
+        self.metrics = Metrics(self.core, self.queue, self.names[0])
+        self._engine_memory: dict[str, int] = {}
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.engine.preparer.require_tokenizer("This request")
+
+    async def read(self, kind: type[_Request], body: bytearray, ticket: Ticket) -> _Request:
+        """Parses and checks a body, and empties it."""
+
+        def work() -> _Request:
+            fields = parse_object(body, ticket)
+            body.clear()
+            return self.check(kind, fields)
+
+        return work() if len(body) < _INLINE_BODY_BYTES else await self.core.offload(work)
+
+    def check(self, kind: type[_Request], fields: dict[str, Any]) -> _Request:
+        request = validate(kind, fields)
+        if request.model:
+            self.require_model(request.model)
+        return request
+
+    def require_model(self, name: str) -> None:
+        if name not in self.names:
+            raise ApiError(
+                404,
+                f"The model {name[:200]!r} does not exist here. Ask for {self.names[0]!r}, or add "
+                "that name with --served-model-name.",
+                "model",
+            )
+
+    async def prepare(
+        self, work: Callable[[], _Result], ticket: Ticket, media: bool = False
+    ) -> _Result:
+        """Runs the work on a worker thread. Whatever media it fetches counts against the queue."""
+        if not media:
+            return await self.core.offload(work)
+
+        def counted() -> _Result:
+            from snugllm.inputs.media.fetch import on_hold
+
+            on_hold.set(ticket.reserve)
+            return work()
+
+        return await self.core.offload(counted, media=True)
+
+    async def generate(
+        self, requests: Sequence[Request], ticket: Ticket
+    ) -> AsyncGenerator[tuple[int, Delta], None]:
+        """Each delta with its request's position. Closing the generator stops the work."""
+        timers = [RequestTimer(self.metrics, each, ticket.arrival_time) for each in requests]
+        unfinished_reason = "abort"
+        try:
+            with self.core.submit(requests) as stream:
+                async for arrived in stream:
+                    for position, delta in arrived:
+                        if delta.error is not None:
+                            unfinished_reason = "error"
+                            raise ApiError.of(delta.error)
+                        timers[position].record(delta)
+                        yield position, delta
+        finally:
+            for timer in timers:
+                timer.end(unfinished_reason)
+
+    async def memory_usage(self) -> dict[str, int]:
+        """Live bytes by category. The engine's figures are its last ones if a step runs long."""
+        with contextlib.suppress(asyncio.TimeoutError, EngineError):
+            reading = self._llm.memory_usage()
+            self._engine_memory = await asyncio.wait_for(reading, _MEMORY_WAIT_SECONDS)
+        return self._engine_memory | {"queue_bytes": self.queue.used_bytes}
+
+
+def reserve_request(ticket: Ticket, request: Request, first: bool = True) -> Request:
+    """Counts what a prepared request holds. The prompts of one body share the first's grammar."""
+    ticket.reserve(
+        len(request.prompt_token_ids) * _PROMPT_TOKEN_BYTES
+        + request.params.n * _COMPLETION_BYTES
+        + (0 if request.decoding.grammar is None else (request.params.n + first) * _GRAMMAR_BYTES)
+    )
+    return request

@@ -1,0 +1,31 @@
+"""The server's own settings. The engine's are in `EngineArgs`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, kw_only=True)
+class ApiSettings:
+    """How requests are understood, in the server and in a batch alike."""
+
+    served_model_name: tuple[str, ...] = ()
+    tool_call_parser: str | None = None
+    trust_request_chat_template: bool = False
+    chat_template_content_format: str = "auto"
+
+
+@dataclass(frozen=True, kw_only=True)
+class HttpSettings:
+    host: str | None = None
+    port: int = 8000
+    uds: str | None = None
+    root_path: str = ""
+    api_key: tuple[str, ...] = field(default=(), repr=False)
+    public_metrics: bool = False
+    allowed_origins: tuple[str, ...] = ("*",)
+    ssl_keyfile: str | None = None
+    ssl_certfile: str | None = None
+    shutdown_timeout: float = 30
+    disable_uvicorn_access_log: bool = False
+    uvicorn_log_level: str = "info"

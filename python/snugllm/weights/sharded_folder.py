@@ -1,0 +1,111 @@
+"""The folder of a save: its small files, and how it takes its place all at once."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from snugllm.config import EngineArgs, ModelConfig
+from snugllm.config.files import ModelFiles
+from snugllm.config.sharded import MANIFEST, MARKER
+from snugllm.errors import ConfigError
+
+_MODEL_FILES = (
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+    "LICENSE",
+)
+_TOKENIZER_FILES = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model")
+_SHARD = re.compile(r"rank-\d+-part-\d+\.safetensors")
+_OURS = {MANIFEST, "config.json", *_MODEL_FILES, *_TOKENIZER_FILES, *_VOCABULARIES}
+
+
+def shard_name(rank: int, part: int) -> str:
+    return f"rank-{rank}-part-{part}.safetensors"
+
+
+@contextmanager
+def staged(target: Path, overwrite: bool) -> Iterator[Path]:
+    """An empty folder that becomes `target` if the block completes, and is removed if not."""
+    stem = f".{target.name[:100]}.{secrets.token_hex(4)}"
+    draft, old = target.parent / f"{stem}.partial", target.parent / f"{stem}.replaced"
+    try:
+        _require_replaceable(target, overwrite)
+        draft.mkdir(parents=True)
+        yield draft
+        for path in draft.iterdir():
+            with open(path, "rb+") as file:
+                os.fsync(file.fileno())
+        _require_replaceable(target, overwrite)
+        try:
+            with suppress(FileNotFoundError):
+                target.rename(old)
+            draft.rename(target)
+        finally:
+            if old.exists() and not target.exists():
+                old.rename(target)
+        shutil.rmtree(old, ignore_errors=True)
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot write {target}: {error.strerror or error}. Make room, or choose another path."
+        ) from None
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def copy_small_files(folder: Path, config: ModelConfig, args: EngineArgs) -> None:
+    """config.json is written as the engine saw it, with `hf_overrides` applied."""
+    tokenizer = config.files
+    if args.tokenizer or args.tokenizer_revision:
+        name = args.tokenizer or args.model
+        tokenizer = ModelFiles(name, args.tokenizer_revision, args.hf_token, args.download_dir)
+    paths = [
+        *map(config.files.path, _MODEL_FILES),
+        *map(tokenizer.path, _TOKENIZER_FILES),
+        tokenizer.first(*_VOCABULARIES),
+    ]
+    for path in filter(None, paths):
+        shutil.copyfile(path, folder / path.name)
+    content = {**config.hf, "dtype": config.dtype, MARKER: True}
+    if "torch_dtype" in content:
+        content["torch_dtype"] = config.dtype
+    (folder / "config.json").write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def _require_replaceable(target: Path, overwrite: bool) -> None:
+    if not target.exists():
+        return
+    if not target.is_dir():
+        raise ConfigError(f"{target} is a file. Give a new folder for the sharded state.")
+    if os.path.ismount(target) or target == Path.cwd():
+        raise ConfigError(
+            f"{target} is a mount point or the working directory, so it cannot be replaced in one "
+            f"step. Give a folder inside it, such as {target / 'model'}."
+        )
+    names = sorted(os.listdir(target))
+    foreign = [name for name in names if name not in _OURS and not _SHARD.fullmatch(name)]
+    if names and (foreign or MANIFEST not in names):
+        raise ConfigError(
+            f"{target} already exists and holds {(foreign or names)[0]}, which is not part of a "
+            "saved sharded state and is never overwritten. Give a new or empty folder."
+        )
+    if names and not overwrite:
+        raise ConfigError(
+            f"{target} already holds sharded state. Give another folder, or replace it with "
+            "--overwrite (overwrite=True in Python)."
+        )

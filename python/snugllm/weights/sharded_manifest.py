@@ -1,0 +1,201 @@
+"""The format of sharded state: its manifest, and how a weight is laid out in safetensors.
+
+Folders of every version up to `VERSION` must load for good. docs/distributed.md has the format.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, get_args
+
+import numpy as np
+
+from snugllm._native import crc32
+from snugllm.arrays import Array
+from snugllm.config import EngineArgs, ModelConfig
+from snugllm.config.files import read_json
+from snugllm.config.sharded import MANIFEST, MARKER
+from snugllm.errors import ConfigError, ModelError
+from snugllm.graph.model import Model
+from snugllm.graph.weights import FloatType, WeightFormat, WeightSpec
+
+VERSION = 1
+CURE = "Copy the folder again, or write it anew with `snugllm shard`."
+
+_FORMAT = "snugllm-sharded-state"
+_FLOATS = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+NUMPY_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "U8": "u1", "I32": "<i4"}
+
+
+class Part(NamedTuple):
+    """One of the safetensors tensors that hold a weight."""
+
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def value_bytes(self) -> int:
+        return int(NUMPY_TYPES[self.dtype][-1])
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.value_bytes
+
+    @property
+    def num_bytes(self) -> int:
+        return self.shape[0] * self.row_bytes
+
+
+def parts_of(spec: WeightSpec, form: WeightFormat | None) -> dict[str, Part]:
+    """By the suffix that each adds to the weight's name. A vector has no format."""
+    if form is None:
+        return {"values": Part("F32", spec.shape)}
+    if not form.quantized:
+        return {"values": Part(_FLOATS[form.kind], spec.shape)}
+    rows, columns = spec.shape
+    groups = (rows, form.num_groups(columns))
+    parts = {
+        "values": Part("U8", (rows, -(-columns // 2) if form.kind == "int4" else columns)),
+        "scales": Part(_FLOATS[form.scale_type], groups),
+    }
+    if form.has_zeros:
+        parts["zeros"] = Part("U8", groups)
+    if form.reordered:
+        parts["order"] = Part("I32", (columns,))
+    return parts
+
+
+def checksum(values: Array, so_far: int = 0) -> int:
+    return crc32(values.reshape(-1).view(np.uint8), so_far)
+
+
+def zero_steps(form: WeightFormat) -> int:
+    """How many units of a stored zero make one step of the codes."""
+    return 16 if form.kind == "int4" else 1
+
+
+def cut_of(spec: WeightSpec) -> dict[str, Any]:
+    """Which part of which published tensor a weight is."""
+    return {
+        "source": spec.tensor,
+        "shape": list(spec.shape),
+        "rows": None if spec.rows is None else [[run.start, run.stop] for run in spec.rows],
+        "columns": None if spec.columns is None else [spec.columns.start, spec.columns.stop],
+    }
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One rank's part of one weight."""
+
+    cut: Mapping[str, Any]
+    format: WeightFormat | None
+    file: str
+    crc32: Mapping[str, int]
+    """By part."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    dtype: FloatType
+    quantization: str | None
+    column_alignment: int | None
+    file_sizes: Mapping[str, int]
+    """Of the safetensors files."""
+    ranks: Sequence[Mapping[str, Entry]]
+
+    def write(self, path: Path) -> None:
+        content = {"format": _FORMAT, "version": VERSION, "tensor_parallel_size": len(self.ranks)}
+        path.write_text(json.dumps(content | dataclasses.asdict(self)) + "\n", encoding="utf-8")
+
+    def entries_for(self, model: Model, title: str) -> Mapping[str, Entry]:
+        """Those of the rank whose cuts the model asks for."""
+        cuts = {name: cut_of(spec) for name, spec in model.weights.items()}
+
+        def mismatches(entries: Mapping[str, Entry]) -> list[str]:
+            return [n for n, cut in cuts.items() if n not in entries or entries[n].cut != cut]
+
+        nearest = min(self.ranks, key=lambda entries: len(mismatches(entries)))
+        if wrong := mismatches(nearest):
+            problem = "has another shape" if wrong[0] in nearest else "is missing"
+            raise ModelError(
+                f"The sharded state in {title} does not match its config.json: {wrong[0]} "
+                f"{problem}. Remove any hf_overrides that change the model's sizes. {CURE}"
+            )
+        return nearest
+
+
+def find_manifest(config: ModelConfig, args: EngineArgs) -> Manifest | None:
+    """None for an ordinary checkpoint. Refuses arguments that contradict the state."""
+    files = config.files
+    if MARKER not in config.hf and not (files.is_local and files.path(MANIFEST)):
+        if args.load_format == "sharded_state":
+            raise ConfigError(
+                f"{config.name} is not sharded state: it has no {MANIFEST}. Write some with "
+                "`snugllm shard` (shards written by vLLM cannot be read), or leave load_format "
+                "unset."
+            )
+        return None
+    path = files.first(MANIFEST)
+    if path is None:
+        raise ModelError(f"{config.name} is sharded state, but its {MANIFEST} is missing. {CURE}")
+    manifest = _read(path)
+    for name, asked, saved in (
+        ("tensor_parallel_size", args.tensor_parallel_size, len(manifest.ranks)),
+        ("quantization", args.quantization or manifest.quantization, manifest.quantization),
+        ("dtype", config.dtype, manifest.dtype),
+    ):
+        if asked != saved:
+            raise ConfigError(
+                f"{config.name} is sharded state that was saved with {name}={saved!r}, not "
+                f"{asked!r}. Set {name}={saved!r}, or run `snugllm shard` on the original model."
+            )
+    return manifest
+
+
+def _read(path: Path) -> Manifest:
+    content = read_json(path)
+    version = content.get("version")
+    if isinstance(version, int) and version > VERSION:
+        raise ModelError(
+            f"{path} has format version {version}, which is newer than this snugllm reads "
+            f"({VERSION}). Upgrade snugllm, or run `snugllm shard` on the original model."
+        )
+    try:
+        manifest = Manifest(
+            dtype=content["dtype"],
+            quantization=content["quantization"],
+            column_alignment=content["column_alignment"],
+            file_sizes={name: int(size) for name, size in content["file_sizes"].items()},
+            ranks=[{n: _entry(each) for n, each in rank.items()} for rank in content["ranks"]],
+        )
+        alignment, ranks = manifest.column_alignment, manifest.ranks
+        if not (
+            (content["format"], version) == (_FORMAT, VERSION)
+            and manifest.dtype in get_args(FloatType)
+            and (alignment is None or (isinstance(alignment, int) and alignment > 0))
+            and len(ranks) == content["tensor_parallel_size"] > 0
+            and all(e.file in manifest.file_sizes for rank in ranks for e in rank.values())
+        ):
+            raise ValueError("its fields contradict each other")
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise ModelError(f"{path} is damaged ({type(error).__name__}: {error}). {CURE}") from None
+    return manifest
+
+
+def _entry(content: Mapping[str, Any]) -> Entry:
+    is_matrix = len(content["cut"]["shape"]) == 2
+    form = WeightFormat(**content["format"]) if is_matrix else None
+    if form and not (
+        (form.quantized or form.kind in _FLOATS)
+        and form.scale_type in _FLOATS
+        and isinstance(form.group_size, int)
+        and form.group_size >= 0
+    ):
+        raise ValueError(f"{form} is no known format")
+    return Entry(content["cut"], form, content["file"], dict(content["crc32"]))

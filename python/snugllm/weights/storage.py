@@ -1,0 +1,163 @@
+"""What every way of storing a matrix has in common, and the plainest one: floats."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from snugllm.arrays import Array, Floats, Ints
+from snugllm.errors import ModelError
+from snugllm.graph.weights import Slab, WeightFormat, WeightSpec
+from snugllm.weights.floats import widen
+from snugllm.weights.tensor_file import StoredTensor
+
+FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
+ROW_STEP = 16
+# 512 KiB of 16-bit weights: a slab is still in cache when the backend packs it.
+SLAB_WEIGHTS = 1 << 18
+
+
+@dataclass(frozen=True)
+class Part:
+    """One of the tensors that store a weight."""
+
+    name: str
+    dtypes: tuple[str, ...]
+    shapes: tuple[tuple[int, ...], ...]
+    """Any of these."""
+    required: bool = True
+
+
+@dataclass(frozen=True)
+class StoredMatrix:
+    """A matrix ready to be read: `tensors` holds those of `Storage.parts` that are present."""
+
+    spec: WeightSpec
+    tensors: Mapping[str, StoredTensor]
+    staging: Array
+
+
+class Storage(Protocol):
+    """A quantized layout on disk."""
+
+    @property
+    def form(self) -> WeightFormat: ...
+
+    def parts(self, spec: WeightSpec) -> dict[str, Part]:
+        """By purpose: `codes`, `scales`, `zeros`, `groups` and so on."""
+
+    def slabs(self, matrix: StoredMatrix, rows: range, order: Ints | None) -> Iterator[Slab]:
+        """One run of rows, cut to the spec's columns. `first_row` counts stored rows."""
+
+
+def module_name(spec: WeightSpec) -> str:
+    return spec.tensor.removesuffix(".weight")
+
+
+def whole_shape(spec: WeightSpec) -> tuple[int, int]:
+    """The matrix's `(outputs, inputs)` before it is cut for a rank."""
+    first, rest = spec.stored_shape[0], math.prod(spec.stored_shape[1:])
+    return (rest, first) if spec.transposed else (first, rest)
+
+
+def kept_rows(spec: WeightSpec) -> tuple[range, ...]:
+    return (range(whole_shape(spec)[0]),) if spec.rows is None else spec.rows
+
+
+def kept_columns(spec: WeightSpec) -> range:
+    return range(whole_shape(spec)[1]) if spec.columns is None else spec.columns
+
+
+def kept_groups(spec: WeightSpec, form: WeightFormat) -> range:
+    columns, size = kept_columns(spec), form.group_size
+    if size and columns.start % size:
+        raise ValueError(f"{spec.name} is cut inside a quantization group of {size} columns")
+    return covering(columns, size) if size else range(1)
+
+
+def covering(items: range, size: int) -> range:
+    """The blocks of `size` items that hold any of `items`."""
+    return range(items.start // size, -(-items.stop // size))
+
+
+def row_batches(rows: range, width: int, num_weights: int = SLAB_WEIGHTS) -> Iterator[range]:
+    step = max(num_weights // max(width, 1) // ROW_STEP, 1) * ROW_STEP
+    return (rows[start : start + step] for start in range(0, len(rows), step))
+
+
+def renumber(pieces: Iterator[Slab]) -> Iterator[Slab]:
+    """Numbers the pieces' rows from 0, moving rows so that each slab starts on a `ROW_STEP`."""
+    first_row = 0
+    held: list[Array] = []
+    for piece in pieces:
+        arrays = [each for each in (piece.values, piece.scales, piece.zeros) if each is not None]
+        if held:
+            arrays = [np.concatenate(pair) for pair in zip(held, arrays, strict=True)]
+        count = len(arrays[0]) // ROW_STEP * ROW_STEP
+        held = [each[count:].copy() for each in arrays] if count < len(arrays[0]) else []
+        if count:
+            yield Slab(first_row, *(np.ascontiguousarray(each[:count]) for each in arrays))
+            first_row += count
+    if held:
+        yield Slab(first_row, *held)
+
+
+def read_floats(matrix: StoredMatrix, rows: range, columns: range) -> Array:
+    """A rectangle of an unquantized matrix, in the type that it is stored in."""
+    tensor = matrix.tensors["values"]
+    if matrix.spec.transposed:
+        values = np.ascontiguousarray(tensor.read(columns, rows, matrix.staging).T)
+    else:
+        values = tensor.read(rows, columns, matrix.staging)
+    if matrix.spec.channels_last:
+        kernels = values.reshape(len(rows), matrix.spec.stored_shape[1], -1)
+        values = kernels.swapaxes(1, 2).reshape(values.shape)
+    return widen(values) if tensor.dtype == "F64" else values
+
+
+def checked_scales(values: Array, tensor: StoredTensor, form: WeightFormat) -> Floats:
+    scales = widen(values)
+    if not np.isfinite(scales).all():
+        raise bad_tensor(tensor, "holds scales that are not finite")
+    if form.scale_type == "float16" and tensor.dtype != "F16":
+        with np.errstate(over="ignore", under="ignore"):
+            exact = np.array_equal(scales.astype(np.float16), scales)
+        if not exact:
+            raise bad_tensor(
+                tensor,
+                f"is {tensor.dtype}, but config.json promises float16",
+                "Pass hf_overrides={'dtype': 'bfloat16'}, so that scales are held in float32",
+            )
+    return scales
+
+
+def checked_zeros(zeros: Array, tensor: StoredTensor, form: WeightFormat) -> Floats | None:
+    """Unsigned zeros as a slab holds them. A symmetric format's must all be the middle code."""
+    if form.has_zeros:
+        return zeros.astype(np.float32)
+    if (zeros != (8 if form.kind == "int4" else 128)).any():
+        raise bad_tensor(
+            tensor,
+            "holds zero points, but quantization_config says that the weights are symmetric",
+            "Correct quantization_config in config.json",
+        )
+    return None
+
+
+def unpack(words: Array, bits: int) -> Array:
+    """Splits each row's little-endian words into unsigned codes, lowest bits first."""
+    packed = np.ascontiguousarray(words).view(np.uint8)
+    if bits == 8:
+        return packed
+    pairs = np.multiply(packed, 0x10, dtype="<u2")
+    pairs |= packed
+    pairs &= 0x0F0F
+    return pairs.view(np.uint8)
+
+
+def bad_tensor(
+    tensor: StoredTensor, problem: str, cure: str = "Fetch the checkpoint again"
+) -> ModelError:
+    return ModelError(f"The tensor {tensor.name} in {tensor.file.path} {problem}. {cure}.")

@@ -1,0 +1,100 @@
+"""Measures snugllm and llama.cpp in turn, and rewrites docs/performance.md's table and chart.
+
+    python benches/compare.py --llama-bin DIR --gguf DIR [--only '135M.*int4']
+
+Linux only. docs/performance.md says how to build llama.cpp and the GGUF files. Each row of
+benches/results.json comes from one run in which the two sides alternate; `--only` replaces just
+the rows that it matches, unless the rest are from another machine.
+"""
+
+import argparse
+import json
+import os
+import re
+import statistics
+from pathlib import Path
+
+from compare_report import write_report
+from compare_sides import Case, LlamaCpp, Snugllm, Workload
+
+RESULTS = Path(__file__).with_name("results.json")
+FORMATS = {"16-bit": "F16", "int8": "Q8_0", "int4": "Q4_0"}
+MODELS = ("135M", "1.7B")
+
+
+def workloads(case):
+    small, dense = case.size == "135M", case.weights == "16-bit"
+    yield Workload("decode", 1, 8, 128 if small else 32, {"decode": "decode"})
+    yield Workload("prefill", 1, 512 if small else 256, 1, {"prefill": "prefill"})
+    yield Workload("batch", 16, 128, 64, {"total": "16 x (128 in + 64 out)"})
+    if small:
+        yield Workload("few", 6, 8, 64, {"decode": "decode, 6 sequences"})
+    if dense:
+        labels = {"prefill": "prefill 4,096", "decode": "decode at 4,096"}
+        yield Workload("long", 1, 4096, 64 if small else 16, labels)
+    yield Workload("start", 1, 0, 1, {"seconds": "launch to first token, s", "peak": "peak MiB"})
+
+
+def alternate(ours, peer, workload, repeats):
+    """Each side's figures from every repeat. Neither always goes first."""
+    runs = {ours: [], peer: []}
+    # Decode is short, and swings with the other users of the host's memory.
+    for repeat in range(repeats * (3 if workload.name == "decode" else 1)):
+        for side in (peer, ours) if repeat % 2 else (ours, peer):
+            run = side.launch() if workload.name == "start" else side.time(workload)
+            if side is ours and workload.name in ("decode", "prefill"):
+                run["ceiling"] = ours.ceilings()[workload.name == "prefill"]
+            runs[side].append(run)
+    return runs.values()
+
+
+def measure(case, wanted, options, results):
+    peer = LlamaCpp(options.llama_bin, options.gguf / case.gguf_name, options.threads)
+    with Snugllm(case, options.threads) as ours:
+        machine = {**ours.describe(), **peer.describe()}
+        if results.get("machine") != machine:
+            results.update(machine=machine, rows={})
+        for workload in wanted:
+            our_runs, peer_runs = alternate(ours, peer, workload, options.repeats)
+            for figure, label in workload.labels.items():
+                mine, theirs = ([run[figure] for run in runs] for runs in (our_runs, peer_runs))
+                row = {
+                    "snugllm": statistics.median(mine),
+                    "llama.cpp": statistics.median(theirs),
+                    "runs": [[round(each, 2) for each in side] for side in (mine, theirs)],
+                    "weights_bytes": ours.weights_bytes,
+                    "ceilings": [round(run["ceiling"]) for run in our_runs if "ceiling" in run],
+                }
+                results["rows"][f"{case.size}|{case.weights}|{label}"] = row
+                ratio = row["snugllm"] / row["llama.cpp"]
+                print(f"{case.size} {case.weights} {label}: {ratio:.2f}x {row['runs']}", flush=True)
+            options.results.write_text(json.dumps(results, indent=1) + "\n")
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--llama-bin", type=Path, help="A natively built llama.cpp's programs.")
+    parser.add_argument("--gguf", type=Path, help="Holds SmolLM2-135M-Instruct-F16.gguf and so on.")
+    parser.add_argument("--only", default="", help="A regex over 'MODEL WEIGHTS WORKLOAD'.")
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--results", type=Path, default=RESULTS, help="Another leaves the docs be.")
+    parser.add_argument("--report-only", action="store_true", help="Measure nothing.")
+    options = parser.parse_args()
+    if not options.report_only and not (options.llama_bin and options.gguf):
+        parser.error("give --llama-bin and --gguf, or --report-only")
+    results = json.loads(options.results.read_text()) if options.results.exists() else {"rows": {}}
+    for size in () if options.report_only else MODELS:
+        for weights, peer_weights in FORMATS.items():
+            case = Case(size, weights, peer_weights)
+            names = {f"{size} {weights} {each.name}": each for each in workloads(case)}
+            if wanted := [each for name, each in names.items() if re.search(options.only, name)]:
+                measure(case, wanted, options, results)
+    if options.results == RESULTS:
+        write_report(results)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,78 @@
+"""Writes the results of benches/compare.py into docs/performance.md, as a table and a chart."""
+
+import re
+import statistics
+from pathlib import Path
+
+DOCS = Path(__file__).parents[1] / "docs"
+COLOURS = {"snugllm": "#4e79a7", "llama.cpp": "#b8bec6"}
+CHARTED = ("decode", "prefill", "16 x (128 in + 64 out)", "peak MiB")
+# Weights that a prompt token is multiplied by: all but the embedding.
+PROJECTION_WEIGHTS = {"135M": 106_168_320, "1.7B": 1_610_612_736}
+
+
+def figure(value):
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def against_ceiling(size, label, row):
+    if label == "decode":
+        rate, ceiling = row["snugllm"] * row["weights_bytes"], statistics.median(row["ceilings"])
+        return f"{rate / 1e9:.1f} of {ceiling / 1e9:.1f} GB/s"
+    if label == "prefill":
+        rate = row["snugllm"] * 2 * PROJECTION_WEIGHTS[size]
+        return f"{rate / 1e9:.0f} GOP/s; FMA peak {statistics.median(row['ceilings']) / 1e9:.0f}"
+    return ""
+
+
+def in_order(rows):
+    """Rows by model and weights, each group in the order in which it was measured."""
+    groups = [(size, kind) for size in PROJECTION_WEIGHTS for kind in ("16-bit", "int8", "int4")]
+    split = [(*key.split("|"), row) for key, row in rows.items()]
+    return sorted(split, key=lambda each: groups.index(each[:2]))
+
+
+def table(results):
+    lines = [", ".join(f"{name}: {value}" for name, value in results["machine"].items()) + ".", ""]
+    lines += ["| Model | Weights | Measure | snugllm | llama.cpp | Ratio | Against the hardware |"]
+    lines += ["|---|---|---|--:|--:|--:|---|"]
+    for size, weights, label, row in in_order(results["rows"]):
+        ours, theirs = row["snugllm"], row["llama.cpp"]
+        name = label + " (one run)" * (len(row["runs"][0]) == 1)
+        cells = [size, weights, name, figure(ours), figure(theirs), f"{ours / theirs:.2f}"]
+        lines.append("| " + " | ".join([*cells, against_ceiling(size, label, row)]) + " |")
+    return "\n".join(lines)
+
+
+def draw_chart(rows, path):
+    import matplotlib.pyplot as plt
+
+    plt.rcParams.update({"font.size": 9, "svg.hashsalt": "snugllm", "svg.fonttype": "none"})
+    shape = len(PROJECTION_WEIGHTS), len(CHARTED)
+    canvas, grid = plt.subplots(*shape, figsize=(10, 4.8), layout="constrained")
+    for size, line in zip(PROJECTION_WEIGHTS, grid, strict=True):
+        line[0].set_ylabel(f"SmolLM2-{size}")
+        for label, axes in zip(CHARTED, line, strict=True):
+            found = {w: row for s, w, name, row in in_order(rows) if (s, name) == (size, label)}
+            for offset, (side, colour) in zip((-0.2, 0.2), COLOURS.items(), strict=True):
+                places = [index + offset for index in range(len(found))]
+                heights = [row[side] for row in found.values()]
+                bars = axes.bar(places, heights, 0.4, color=colour, label=side)
+                axes.bar_label(bars, map(figure, heights), fontsize=7)
+            axes.set_xticks(range(len(found)), list(found))
+            unit = " (lower is better)" if "MiB" in label else ", tokens/s"
+            axes.set_title(label + unit, fontsize=9)
+            axes.set(yticks=[], ymargin=0.12)
+            axes.spines[["top", "right", "left"]].set_visible(False)
+    legend = grid[0][0].get_legend_handles_labels()
+    canvas.legend(*legend, loc="outside upper center", ncols=2, frameon=False)
+    canvas.savefig(path, metadata={"Date": None})
+
+
+def write_report(results):
+    page = DOCS / "performance.md"
+    generated = r"(?<=<!-- compare.py -->\n).*(?=<!-- /compare.py -->)"
+    page.write_text(
+        re.sub(generated, lambda _: table(results) + "\n", page.read_text(), flags=re.S)
+    )
+    draw_chart(results["rows"], DOCS / "performance.svg")

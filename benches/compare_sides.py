@@ -1,0 +1,186 @@
+"""The two sides of benches/compare.py. Each times a workload, and its own launch."""
+
+import json
+import os
+import random
+import re
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+PROMPT = "The capital of France is"
+
+
+@dataclass(frozen=True)
+class Case:
+    size: str
+    weights: str
+    peer_weights: str
+
+    @property
+    def model(self):
+        return f"HuggingFaceTB/SmolLM2-{self.size}-Instruct"
+
+    @property
+    def gguf_name(self):
+        return f"SmolLM2-{self.size}-Instruct-{self.peer_weights}.gguf"
+
+    @property
+    def quantization(self):
+        return None if self.weights == "16-bit" else self.weights
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    sequences: int
+    prompt_tokens: int
+    output_tokens: int
+    labels: dict[str, str]
+    """The figures to report, and what to call each."""
+
+    @property
+    def attention_matters(self):
+        return self.name in ("decode", "long")
+
+
+def cpu_info(key):
+    found = re.search(rf"^(?:{key})\s*:\s*(.*)", Path("/proc/cpuinfo").read_text(), re.M)
+    return found[1] if found else "unknown"
+
+
+def time_launch(command, environment=None):
+    """Seconds until the first byte on stdout, and the peak resident MiB."""
+    started = time.perf_counter()
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command, env=environment, **pipes) as child:
+        first = child.stdout.read(1)
+        seconds = time.perf_counter() - started
+        child.stdout.read()
+        _, status, usage = os.wait4(child.pid, 0)
+    if status or not first:
+        raise SystemExit(f"{command[0]} failed")
+    return {"seconds": seconds, "peak": usage.ru_maxrss / 1024}
+
+
+class LlamaCpp:
+    def __init__(self, programs, gguf, threads):
+        self._programs = programs
+        self._flags = ["-m", gguf, "-t", str(threads), "-tb", str(threads)]
+        self._completion = [programs / "llama-completion", *self._flags, "-c", "2048", "-no-cnv"]
+        self._completion += ["-p", PROMPT, "-n", "1", "--temp", "0", "--no-display-prompt"]
+        log = subprocess.run(self._completion, capture_output=True, text=True, check=True).stderr
+        self._features = re.findall(r"(\w+) = 1", re.search(r"system_info.*CPU :(.*)", log)[1])
+        for flag, feature in {"avx2": "AVX2", "avx512f": "AVX512", "asimddp": "DOTPROD"}.items():
+            if flag in cpu_info("flags|Features").split() and feature not in self._features:
+                raise SystemExit(f"This llama.cpp lacks {feature}. Build it with GGML_NATIVE=ON.")
+
+    def describe(self):
+        return {"llama.cpp features": " ".join(self._features)}
+
+    def launch(self):
+        return time_launch(self._completion)
+
+    def time(self, work):
+        """Flash attention speeds its prefill and slows its decode, so each gets the better run."""
+        context = work.sequences * (work.prompt_tokens + work.output_tokens + 255 & ~255)
+        sizes = {"-npl": work.sequences, "-npp": work.prompt_tokens, "-ntg": work.output_tokens}
+        command = [self._programs / "llama-batched-bench", *self._flags, "--output-format", "jsonl"]
+        command += [str(each) for pair in {**sizes, "-c": context}.items() for each in pair]
+        runs = []
+        for flash in ("on", "off") if work.attention_matters else ("auto",):
+            output = subprocess.run(
+                [*command, "-fa", flash], capture_output=True, check=True
+            ).stdout
+            runs.append(json.loads(re.search(rb"\{.*\}", output)[0]))
+        keys = {"prefill": "speed_pp", "decode": "speed_tg", "total": "speed"}
+        return {figure: max(run[key] for run in runs) for figure, key in keys.items()}
+
+
+class Snugllm:
+    """Keeps the model loaded in a process of its own, which sleeps while the peer runs."""
+
+    def __init__(self, case, threads):
+        self._case, self._threads = case, threads
+        self._environment = os.environ | {
+            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+            "OMP_NUM_THREADS": str(threads),
+            "SNUGLLM_LOGGING_LEVEL": "WARNING",
+        }
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        self._worker = subprocess.Popen([sys.executable, __file__], env=self._environment, **pipes)
+        self.weights_bytes = self._ask("load", case.model, case.quantization)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self._worker.communicate()
+
+    def _ask(self, *call):
+        print(json.dumps(call), file=self._worker.stdin, flush=True)
+        return json.loads(self._worker.stdout.readline())
+
+    def describe(self):
+        name = f"{cpu_info('model name')} (family {cpu_info('cpu family')})"
+        return {"cpu": name, "threads": self._threads, **self._ask("describe")}
+
+    def ceilings(self):
+        return self._ask("ceilings", self._threads)
+
+    def time(self, work):
+        return self._ask("time", work.sequences, work.prompt_tokens, work.output_tokens)
+
+    def launch(self):
+        command = [sys.executable, "-m", "snugllm", "generate", self._case.model, "--device", "cpu"]
+        command += ["--prompt", PROMPT, "--max-tokens", "1", "--temperature", "0"]
+        command += ["--quantization", self._case.quantization] if self._case.quantization else []
+        return time_launch(command, self._environment)
+
+
+class Worker:
+    """Times whole calls of the public API. Only the first token's moment comes from its metrics."""
+
+    def __init__(self):
+        # Imported here, because a child's peak RSS starts from its parent's.
+        import snugllm
+        from snugllm import _native
+
+        self._snugllm, self._native, self._random = snugllm, _native, random.Random(0)
+
+    def load(self, model, quantization):
+        limits = {"max_model_len": 4352, "max_num_seqs": 16, "enable_prefix_caching": False}
+        self._llm = self._snugllm.LLM(model, quantization=quantization, device="cpu", **limits)
+        self.time(1, 16, 2)
+        return self._llm.memory_plan.weights_bytes
+
+    def describe(self):
+        return {"snugllm": self._snugllm.__version__, "kernels": self._native.instruction_sets()[0]}
+
+    def ceilings(self, threads):
+        return self._native.measure_ceilings(threads)
+
+    def time(self, sequences, prompt_tokens, output_tokens):
+        ids = [self._random.choices(range(100, 40000), k=prompt_tokens) for _ in range(sequences)]
+        # llama-batched-bench runs one step for each output token, after the prompt's.
+        steps = output_tokens + 1
+        params = self._snugllm.SamplingParams(temperature=0, max_tokens=steps, ignore_eos=True)
+        started = time.monotonic()
+        results = self._llm.generate([{"prompt_token_ids": x} for x in ids], params, use_tqdm=False)
+        ended = time.monotonic()
+        assert all(len(each.outputs[0].token_ids) == steps for each in results)
+        prefilled = max(each.metrics.first_token_ts for each in results)
+        return {
+            "prefill": sequences * prompt_tokens / (prefilled - started),
+            "decode": sequences * output_tokens / (ended - prefilled),
+            "total": sequences * (prompt_tokens + output_tokens) / (ended - started),
+        }
+
+
+if __name__ == "__main__":
+    worker = Worker()
+    for line in sys.stdin:
+        method, *arguments = json.loads(line)
+        print(json.dumps(getattr(worker, method)(*arguments)), flush=True)

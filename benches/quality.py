@@ -1,0 +1,130 @@
+"""Perplexity ratio and mean KL of each quantization, beside llama.cpp's, as a Markdown table.
+
+    python benches/quality.py --size 135M --llama-bin DIR --gguf DIR --work DIR
+
+Both engines are scored by llama-perplexity's method, on its tokens, against its F16 logprobs:
+12 chunks of 512 tokens of Python's documentation, of which each chunk's second half counts.
+llama.cpp's logs and logprobs are kept in --work, and are reused if they are there.
+"""
+
+import argparse
+import re
+import subprocess
+from contextlib import closing
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+
+from snugllm._native import Scheduler
+from snugllm.backends import create_backend
+from snugllm.backends.interface import SamplerSettings, Scoring, Step
+from snugllm.config import EngineArgs, load_model_config
+from snugllm.memory import make_plan
+from snugllm.weights import open_weights
+
+CHUNKS, CONTEXT = 12, 512
+LIMITS = {"max_model_len": CONTEXT, "max_num_seqs": 1, "max_num_batched_tokens": CONTEXT}
+SCORED = np.arange(CONTEXT // 2, CONTEXT - 1, dtype=np.int32)
+# llama-perplexity leaves tokens below this logprob out of the divergence.
+FLOOR = -16
+PEERS = ("F16", "Q8_0", "Q4_K_M", "Q4_0")
+CASES = {
+    "16-bit": {},
+    "int8": {"quantization": "int8"},
+    "fp8": {"quantization": "fp8"},
+    "int4": {"quantization": "int4"},
+    "kv-int8": {"kv_cache_dtype": "int8"},
+    "kv-fp8": {"kv_cache_dtype": "fp8"},
+    "kv-fp8_e5m2": {"kv_cache_dtype": "fp8_e5m2"},
+}
+
+
+def peer_log(options, kind, gguf, base):
+    log = options.work / f"quality-{options.size}-{kind}.txt"
+    if not log.exists():
+        text = options.work / "topics.txt"
+        text.write_text("\n".join(topics[key] for key in sorted(topics)), encoding="utf-8")
+        command = [options.llama_bin / "llama-perplexity", "-m", gguf, "-f", text]
+        command += ["-c", str(CONTEXT), "--chunks", str(CHUNKS), "--kl-divergence-base", base]
+        command += [] if kind == "F16" else ["--kl-divergence"]
+        log.write_bytes(subprocess.check_output(command, stderr=subprocess.STDOUT))
+    return log.read_text(errors="replace")
+
+
+def figure(log, label):
+    return float(re.search(rf"{label}\s*[:=]\s*([\d.]+)", log)[1])
+
+
+def read_base(path):
+    """Each chunk's tokens, and the F16 model's logprobs at its scored positions."""
+    context, vocab_size, num_chunks = np.fromfile(path, "<i4", 3, offset=8).tolist()
+    assert (context, num_chunks) == (CONTEXT, CHUNKS), f"{path} was made with other settings"
+    tokens = np.fromfile(path, "<i4", CHUNKS * CONTEXT, offset=20).reshape(CHUNKS, CONTEXT)
+    row = [("step", "<f4"), ("least", "<f4"), ("codes", "<u2", (vocab_size + vocab_size % 2,))]
+    rows = np.memmap(path, row, "r", 20 + tokens.nbytes, (CHUNKS, len(SCORED)))
+    for ids, chunk in zip(tokens, rows, strict=True):
+        yield ids, (each["codes"] * each["step"] + each["least"] for each in chunk)
+
+
+def score_chunk(plan, backend, tokens):
+    """Whole distributions, which through `LLM` would each become a dict of the vocabulary."""
+    model = plan.model()
+    scheduler = Scheduler(model.kv_groups, plan.num_blocks, block_size=plan.block_size, **LIMITS)
+    scheduler.add(0, tokens[:-1], max_tokens=1)
+    backend.add_sequence(0, SamplerSettings(tokens[:-1], seed=0))
+    scoring = Scoring(SCORED, tokens[SCORED + 1], np.full_like(SCORED, model.vocab_size))
+    result = backend.submit(Step(scheduler.schedule(), scoring=scoring))()
+    backend.remove_sequence(0)
+    return result.scores
+
+
+def evaluate(model, base, arguments):
+    """Weight bytes, perplexity and mean KL."""
+    args = EngineArgs.create(model=model, device="cpu", **LIMITS, **arguments)
+    config = load_model_config(args)
+    plan = make_plan(args, config)
+    losses, divergences = [], []
+    with closing(create_backend(plan.model(), plan.backend_settings())) as backend:
+        with open_weights(plan.model(), config, args, plan.num_threads) as weights:
+            backend.load(weights)
+        for tokens, references in read_base(base):
+            scores = score_chunk(plan, backend, tokens)
+            for (ids, logprobs, _), reference in zip(scores, references, strict=True):
+                losses.append(-logprobs[0])
+                exact = reference[ids[1:]]
+                terms = np.exp(exact) * (exact - logprobs[1:])
+                divergences.append(terms[exact > FLOOR].sum())
+        weights_bytes = backend.memory_usage()["weights_bytes"]
+    return weights_bytes, np.exp(np.mean(losses)), np.mean(divergences)
+
+
+def main(options):
+    name, base = f"SmolLM2-{options.size}-Instruct", options.work / f"base-{options.size}.kld"
+    options.work.mkdir(exist_ok=True)
+    files = {kind: options.gguf / f"{name}-{kind}.gguf" for kind in PEERS}
+    logs = {kind: peer_log(options, kind, gguf, base) for kind, gguf in files.items()}
+    exact = figure(logs["F16"], "Final estimate: PPL")
+
+    def report(label, size_bytes, perplexity, divergence):
+        cells = (f"{size_bytes / 2**20:,.0f}", f"{perplexity / exact:.3f}", f"{divergence:.4f}")
+        print(f"| {label} | {' | '.join(cells)} |", flush=True)
+
+    print(f"| {name} | MiB | Perplexity ratio | Mean KL |\n|---|---|---|---|")
+    for kind in PEERS[1:]:
+        found = figure(logs[kind], r"Mean PPL\(Q\)"), figure(logs[kind], r"Mean +KLD")
+        report(f"llama.cpp {kind}", files[kind].stat().st_size, *found)
+    for case in options.cases:
+        report(case, *evaluate(f"HuggingFaceTB/{name}", base, CASES[case]))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--size", default="135M", choices=("135M", "360M", "1.7B"))
+    parser.add_argument("--llama-bin", type=Path, required=True, help="Holds llama-perplexity.")
+    parser.add_argument("--gguf", type=Path, required=True, help="Holds MODEL-Q4_0.gguf and so on.")
+    parser.add_argument("--work", type=Path, required=True)
+    parser.add_argument("--cases", nargs="+", default=list(CASES), choices=CASES)
+    main(parser.parse_args())

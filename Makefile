@@ -1,0 +1,57 @@
+# `make demo` needs Python 3.10 or later and Rust 1.89 or later, and installs the rest.
+
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+# The demo has an environment of its own, so that it never sees torch.
+DEMO := .venv-demo
+DEV ?= .venv
+SOURCES := Cargo.toml Cargo.lock pyproject.toml \
+	$(shell find rust python -name '*.rs' -o -name '*.py' -o -name Cargo.toml)
+
+export PYO3_PYTHON := $(abspath $(DEV))/bin/python
+
+.PHONY: demo build test lint format dist clean
+
+demo: $(DEMO)/installed
+	$(DEMO)/bin/snugllm generate $(MODEL) --prompt "The capital of France is" \
+		--max-tokens 32 --temperature 0
+
+$(DEMO)/installed: $(SOURCES)
+	$(PYTHON) -m venv $(DEMO)
+	env -u PYO3_PYTHON $(DEMO)/bin/pip install --quiet .
+	touch $@
+
+$(DEV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(DEV)
+	$(DEV)/bin/pip install --quiet --upgrade pip uv
+	$(DEV)/bin/uv pip install --quiet --compile-bytecode --native-tls --python $(DEV)/bin/python \
+		--requirements pyproject.toml --all-extras --group dev
+	touch $@
+
+build: $(DEV)/installed
+	VIRTUAL_ENV=$(abspath $(DEV)) $(DEV)/bin/maturin develop --release --locked
+	@# An installed wheel has bytecode, and start-up time and memory depend on it.
+	$(DEV)/bin/python -m compileall -q python
+
+test: build
+	cargo test --workspace --locked
+	$(DEV)/bin/pytest
+
+lint: $(DEV)/installed
+	$(DEV)/bin/ruff check
+	$(DEV)/bin/ruff format --check
+	$(DEV)/bin/mypy
+	PYTHONPATH=python $(DEV)/bin/lint-imports --no-cache
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets --locked -- -D warnings
+
+format: $(DEV)/installed
+	$(DEV)/bin/ruff check --fix-only
+	$(DEV)/bin/ruff format
+	cargo fmt --all
+
+dist: $(DEV)/installed
+	$(DEV)/bin/maturin build --release --sdist --out dist
+
+clean:
+	rm -rf $(DEMO) $(DEV) dist target python/snugllm/*.so

@@ -1,0 +1,133 @@
+import pytest
+
+from snugllm.cli import command_parser
+from snugllm.cli.engine_flags import engine_arguments
+from snugllm.config import CompilationMode, EngineArgs
+from snugllm.config.engine_args import ARGUMENTS
+from snugllm.errors import ConfigError
+
+YAML = """\
+model: org/from-file
+max-model-len: 32K
+max_num_seqs:\xa04
+enable-prefix-caching: false
+enforce-eager: true
+memory-budget: 1.5 GiB
+cudagraph-capture-sizes: [1, 2]
+limit-mm-per-prompt:
+\timage: 3
+stop: [é, "-x"]
+revision:
+pipeline-parallel-size: 1
+"""
+
+
+def parse(*words):
+    return EngineArgs.create(**engine_arguments(command_parser("generate").parse_args(words)))
+
+
+def test_every_argument_is_a_flag():
+    text = command_parser("plan").format_help()
+    assert all(f"--{name.replace('_', '-')}" in text for name in ARGUMENTS)
+
+
+def test_spellings():
+    args = parse(
+        *("--max_model_len", "32k", "org/m", "-tp", "2", "-q=int8", "--kv-cache-memory-bytes=1G"),
+        *("--no-enable-prefix-caching", "--device-memory-utilization", "0.5", "-O0"),
+        *("--max-logprobs", "-1", "--allowed-media-domains", "a", "b"),
+    )
+    assert args == EngineArgs(
+        model="org/m",
+        max_model_len=32000,
+        tensor_parallel_size=2,
+        quantization="int8",
+        kv_cache_memory_bytes=1 << 30,
+        enable_prefix_caching=False,
+        gpu_memory_utilization=0.5,
+        optimization_level=0,
+        max_logprobs=-1,
+        allowed_media_domains=("a", "b"),
+    )
+    harmless = ("--swap-space", "0", "--no-enable-lora", "--runner=generate")
+    assert parse(*harmless, "--model", "org/m") == EngineArgs(model="org/m")
+
+
+def test_dotted_keys_merge_with_each_other_and_replace_json():
+    args = parse(
+        *("m", "--limit-mm-per-prompt.image.count", "5", "--limit_mm_per_prompt.image.width=64"),
+        *("--limit-mm-per-prompt", '{"video": 1}', "--mm-processor-kwargs.max_pixels=1K"),
+        *("-cc.mode=vllm_compile", "-cc.cudagraph_capture_sizes=[1]"),
+        *("--compilation-config.cudagraph_capture_sizes+", "2,4"),
+    )
+    assert args.limit_mm_per_prompt == {"image": {"count": 5, "width": 64}}
+    assert args.mm_processor_kwargs == {"max_pixels": 1024}
+    assert args.compilation_config.mode is CompilationMode.VLLM_COMPILE
+    assert args.compilation_config.cudagraph_capture_sizes == [1, 2, 4]
+
+
+@pytest.mark.parametrize("prompt", ["--not_a.flag=1", "-5", "- item", "a=b"])
+def test_values_stay_as_typed(prompt):
+    assert command_parser("generate").parse_args(["m", "--prompt", prompt]).prompt == prompt
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_config_file_and_what_overrides_it(tmp_path, encoding):
+    path = tmp_path / "options.yaml"
+    path.write_bytes(YAML.replace("\n", "\r\n").encode(encoding))
+    expected = EngineArgs(
+        model="org/from-file",
+        max_model_len=32768,
+        max_num_seqs=4,
+        enable_prefix_caching=False,
+        enforce_eager=True,
+        memory_budget=3 << 29,
+        cudagraph_capture_sizes=[1, 2],
+        limit_mm_per_prompt={"image": 3},
+    )
+    assert parse("--config", str(path)) == expected
+    assert command_parser("generate").parse_args([f"--config={path}"]).stop == ["é", "-x"]
+    overridden = parse(
+        *("--max-num-seqs", "8", "--config", str(path), "org/m", "--no-enforce-eager"),
+        "--limit-mm-per-prompt.video=0",
+    )
+    assert overridden == expected.replace(
+        model="org/m", max_num_seqs=8, enforce_eager=False, limit_mm_per_prompt={"video": 0}
+    )
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["m", "--max-model-length", "5"], "Did you mean '--max-model-len'"),
+        (["m", "--swap-space", "4"], "does not support swap_space=4"),
+        (["--enable-lora", "m"], "does not support enable_lora=True"),
+        (["m", "--max-num-seqs", "many"], "max_num_seqs.*whole number"),
+        (["m", "--max-num-seqs", "--enforce-eager"], "--max-num-seqs needs a value"),
+        (["m", "--hf-overrides", "{a: 1}"], "not valid JSON"),
+        (["m", "--dtype.x", "1"], "no key 'x'"),
+        (["m", "--hf-overrides.a=1", "--hf-overrides.a.b=2"], "both a value and keys"),
+        (["m", "--model", "n"], "Two models"),
+        (["--seed", "1"], "No model"),
+        (["m", "--config", "absent.yaml"], "Cannot read the config file"),
+    ],
+)
+def test_bad_usage(words, message):
+    with pytest.raises(ConfigError, match=message):
+        parse(*words)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("max-num-seq: 1", "Did you mean 'max-num-seqs'"),
+        ("- a list", "must map options"),
+        ("a: 1\n\tb: 2", "not valid YAML on line 2"),
+        ("enforce-eager: perhaps", "true or false"),
+        ("seed: !!python/name:os.sep", "not valid YAML"),
+    ],
+)
+def test_bad_config_files(tmp_path, content, message):
+    (tmp_path / "options.yaml").write_text(content)
+    with pytest.raises(ConfigError, match=message):
+        parse("m", "--config", str(tmp_path / "options.yaml"))

@@ -1,0 +1,167 @@
+"""Downloads, against a hub of our own on loopback."""
+
+import hashlib
+import json
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import constants
+
+from snugllm import LLM, SamplingParams, plan
+from snugllm.errors import ModelError
+
+COMMITS = {"main": "a" * 40, "v2": "b" * 40}
+GREEDY = SamplingParams(temperature=0, max_tokens=4)
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests.append((self.command, self.path))
+        status, headers, body = self.answer(self.path.split("?")[0].split("/")[1:])
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **headers}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def answer(self, parts):
+        if parts[:3] == ["api", "models", "org"] and parts[3] != "absent":
+            siblings = [{"rfilename": each.name} for each in self.server.folder.iterdir()]
+            return 200, {}, json.dumps({"id": "org/tiny", "siblings": siblings}).encode()
+        if parts[0] != "org" or parts[1] == "absent":
+            return 401, {"X-Error-Code": "RepoNotFound"}, b""
+        if parts[1] == "gated" and self.headers["Authorization"] != "Bearer hf_right":
+            return 401, {"X-Error-Code": "GatedRepo"}, b""
+        if parts[1] == "broken":
+            return 418, {}, b""
+        commit = COMMITS.get(parts[3], parts[3])
+        if commit not in COMMITS.values():
+            return 404, {"X-Error-Code": "RevisionNotFound"}, b""
+        path = self.server.folder / parts[4]
+        if not path.exists() and parts[1] == "mirrored":
+            return 404, {}, b""
+        if not path.exists():
+            return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}, b""
+        body = path.read_bytes()
+        return 200, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(body).hexdigest()}"'}, body
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(tiny, tmp_path, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.folder = shutil.copytree(tiny("llama"), tmp_path / "repository")
+    server.requests = []
+    for unwanted in ("pytorch_model.bin", "model.onnx", "README.md"):
+        (server.folder / unwanted).write_text("unwanted")
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    monkeypatch.setenv("HF_ENDPOINT", endpoint)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    for name in ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "HF_TOKEN"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    resolve = socket.getaddrinfo
+
+    def only_the_mock(host, port, *rest, **options):
+        if (host, port) != server.server_address:
+            pytest.fail(f"The client tried to reach {host}:{port}.")
+        return resolve(host, port, *rest, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", only_the_mock)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def downloaded(hub):
+    return {
+        p.rsplit("/", 1)[1] for method, p in hub.requests if method == "GET" and "/api" not in p
+    }
+
+
+def tokens(model, **arguments):
+    with LLM(model, device="cpu", **arguments) as llm:
+        return llm.generate("Hello", GREEDY)[0].outputs[0].token_ids
+
+
+def test_downloads_only_what_is_needed_and_then_starts_without_the_hub(hub, tiny):
+    assert tokens("org/tiny") == tokens(tiny("llama"))
+    assert downloaded(hub) == {each.name for each in tiny("llama").iterdir()}
+    hub.requests.clear()
+    script = (
+        "import sys, snugllm; snugllm.LLM('org/tiny', device='cpu').generate('Hi');"
+        "assert not {'huggingface_hub', 'torch', 'PIL', 'jinja2'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+    assert hub.requests == []
+
+
+def test_a_mirror_s_bare_404_means_that_a_file_is_absent(hub, tiny):
+    assert tokens("org/mirrored") == tokens(tiny("llama"))
+
+
+def test_plans_dummies_and_misfits_download_no_weights(hub):
+    assert plan("org/tiny", device="cpu").fits
+    tokens("org/tiny", load_format="dummy")
+    with pytest.raises(ValueError, match="does not fit"):
+        tokens("org/tiny", memory_budget="10MiB")
+    assert "model.safetensors" not in downloaded(hub)
+
+
+def test_a_cache_with_weights_but_no_tokenizer_is_completed(hub):
+    LLM("org/tiny", device="cpu", skip_tokenizer_init=True).close()
+    assert "tokenizer.json" not in downloaded(hub)
+    with LLM("org/tiny", device="cpu") as llm:
+        assert llm.get_tokenizer().chat_template
+
+
+def test_revision_and_download_dir(hub, tmp_path):
+    tokens("org/tiny", revision="v2", download_dir=tmp_path / "here")
+    assert (tmp_path / "here/models--org--tiny/snapshots" / COMMITS["v2"] / "config.json").exists()
+    assert not (tmp_path / "cache").exists()
+
+
+def test_a_gated_model_needs_its_token(hub):
+    with pytest.raises(ModelError, match=r"org/gated is gated.*hf_token"):
+        tokens("org/gated")
+    assert tokens("org/gated", hf_token="hf_right")
+
+
+@pytest.mark.parametrize(
+    ("model", "arguments", "message"),
+    [
+        ("org/absent", {}, "org/absent is neither a local folder nor a repository"),
+        ("org/tiny", {"revision": "v9"}, "no revision 'v9'"),
+        ("org/broken", {}, r"Cannot download config.json of org/broken.*418"),
+    ],
+)
+def test_hub_errors_name_the_cause(hub, model, arguments, message):
+    with pytest.raises(ModelError, match=message):
+        tokens(model, **arguments)
+
+
+def test_offline_uses_the_cache_or_says_why_it_cannot(hub, monkeypatch):
+    expected = tokens("org/tiny")
+    hub.requests.clear()
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert tokens("org/tiny") == expected
+    with pytest.raises(ModelError, match="HF_HUB_OFFLINE"):
+        tokens("org/other")
+    assert hub.requests == []

@@ -1,0 +1,104 @@
+import json
+
+import pytest
+
+from snugllm.config import EngineArgs, ModelFiles, load_model_config
+from snugllm.errors import ModelError
+from tests.checkpoints import FULL_SIZE
+
+BASE = {"architectures": ["LlamaForCausalLM"], "max_position_embeddings": 100}
+
+
+def load(folder, config, **arguments):
+    (folder / "config.json").write_text(json.dumps({**BASE, **config}))
+    return load_model_config(EngineArgs(model=folder, **arguments))
+
+
+@pytest.mark.parametrize(
+    ("name", "length"),
+    [
+        ("Llama-3.1-8B-Instruct", 131072),
+        ("gemma-3-27b-it", 131072),
+        ("fuyu-8b", 16384),
+        ("InternVL2-2B", 32768),
+        ("Qwen2.5-VL-3B-Instruct", 128000),
+    ],
+)
+def test_lengths_of_published_configs(name, length):
+    assert load_model_config(EngineArgs(model=FULL_SIZE / name)).max_position == length
+
+
+@pytest.mark.parametrize(
+    ("rope", "length"),
+    [
+        ({"type": "linear", "factor": 2.0}, 200),
+        ({"rope_type": "llama3", "factor": 8.0}, 100),
+        ({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}, 256),
+    ],
+)
+def test_rope_scaling_and_length(tmp_path, rope, length):
+    assert load(tmp_path, {"rope_scaling": rope}).max_position == length
+
+
+@pytest.mark.parametrize(
+    ("config", "asked", "dtype"),
+    [
+        ({"torch_dtype": "float16"}, "auto", "float16"),
+        ({"dtype": "float32"}, "auto", "bfloat16"),
+        ({"text_config": {"dtype": "float16"}}, "auto", "float16"),
+        ({"dtype": "bfloat16"}, "float", "float32"),
+    ],
+)
+def test_dtype(tmp_path, config, asked, dtype):
+    assert load(tmp_path, config, dtype=asked).dtype == dtype
+
+
+def test_overrides_merge_sections_and_replace_other_values(tmp_path):
+    stored = {"text_config": {"a": 1, "b": 2}, "rope_scaling": {"type": "linear", "factor": 2}}
+    overrides = {"text_config": {"b": 3}, "rope_scaling": {"rope_type": "default"}}
+    config = load(tmp_path, stored, hf_overrides=overrides)
+    assert (config.text["a"], config.text["b"]) == (1, 3)
+    assert config.hf["rope_scaling"] == {"rope_type": "default"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+def test_config_as_editors_save_it(tmp_path, encoding):
+    text = json.dumps({**BASE, "note": "café"}, indent=1, ensure_ascii=False)
+    (tmp_path / "config.json").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    assert load_model_config(EngineArgs(model=tmp_path)).hf == {**BASE, "note": "café"}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("config.json", '{"architectures": [', "config.json is not valid JSON"),
+        ("config.json", "[]", "must hold a JSON object"),
+        ("config.json", "{}", "names no architecture"),
+        ("config.json", json.dumps({**BASE, "n_positions": "many"}), "n_positions as 'many'"),
+        ("model.gguf", "", "GGUF.*quantization"),
+        ("adapter_config.json", "{}", "LoRA adapter"),
+        ("README.md", "", "has no config.json"),
+    ],
+)
+def test_unusable_folders(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(ModelError, match=message):
+        load_model_config(EngineArgs(model=tmp_path))
+
+
+def test_names_that_are_no_model(tmp_path):
+    (tmp_path / "model.safetensors").touch()
+    for name, message in [
+        (tmp_path / "absent", "There is no folder"),
+        (tmp_path / "model.safetensors", "Give the folder"),
+        (tmp_path / "model.gguf", "GGUF"),
+        ("https://huggingface.co/org/name/tree/main", "repository id: org/name"),
+    ]:
+        with pytest.raises(ModelError, match=message):
+            ModelFiles(str(name))
+
+
+@pytest.mark.parametrize("name", ["../other", "/etc/file", "C:\\file", "a\\..\\..\\b"])
+def test_file_names_stay_inside_the_model(tmp_path, name):
+    with pytest.raises(ModelError, match="outside its folder"):
+        ModelFiles(str(tmp_path)).fetch([name])

@@ -1,0 +1,39 @@
+"""Runs one media workload in a process of its own, and prints its memory as JSON."""
+
+import json
+import sys
+import threading
+
+import psutil
+
+from snugllm import LLM
+
+
+def main(model, arguments, placeholder, modality, batches):
+    process, done, peak = psutil.Process(), threading.Event(), 0
+
+    def watch():
+        nonlocal peak
+        while not done.wait(0.002):
+            peak = max(peak, process.memory_info().rss)
+
+    threading.Thread(target=watch, daemon=True).start()
+    resident, cached = [], []
+    with LLM(model, **arguments) as llm:
+        params = llm.get_default_sampling_params()
+        params.max_tokens = 1
+        for paths in batches:
+            prompts = [
+                {"prompt": placeholder, "multi_modal_data": {modality: path}} for path in paths
+            ]
+            for output in llm.generate(prompts, params, use_tqdm=False):
+                assert output.outputs[0].finish_reason != "error", output.outputs[0].stop_reason
+            resident.append(process.memory_info().rss)
+            cached.append(llm.memory_usage()["mm_processor_cache_bytes"])
+    done.set()
+    planned = llm.memory_plan.peak_bytes
+    print(json.dumps({"peak": peak, "planned": planned, "resident": resident, "cached": cached}))
+
+
+if __name__ == "__main__":
+    main(**json.load(sys.stdin))

@@ -1,0 +1,115 @@
+"""Any recording arrives as mono at the model's rate, with its length, pitch and level."""
+
+import numpy as np
+import pytest
+
+from snugllm.errors import RequestError
+from snugllm.inputs.media import limits
+from snugllm.inputs.media.audio import open_audio
+from snugllm.inputs.media.encoded import Encoded
+from tests.media.samples import clip, compressed, numbered, tone, wav
+
+RATE = 16_000
+CODECS = [
+    ("flac", "flac", 96_000),
+    ("mp3", "libmp3lame", 44_100),
+    ("ogg", "vorbis", 44_100),
+    ("ogg", "libopus", 48_000),
+    ("webm", "libopus", 48_000),
+    ("mp4", "aac", 44_100),
+    ("wav", "pcm_f32le", 22_050),
+]
+
+
+def pieces(data, window=30 * RATE):
+    return open_audio(Encoded.from_bytes(data) if isinstance(data, bytes) else data, RATE, window)
+
+
+def assert_is_the_tone(data, slack=1):
+    [piece] = pieces(data)
+    samples = piece.decode(None)
+    assert (samples.dtype, samples.shape) == (np.float32, (piece.header.num_samples,))
+    assert abs(len(samples) - RATE) <= slack
+    assert np.abs(np.fft.rfft(samples, RATE)).argmax() == 440
+    assert samples[2000:-2000].std() == pytest.approx(0.5 / 2**0.5, rel=0.06 if slack > 1 else 0.01)
+    assert abs(samples.mean()) < 0.01
+
+
+@pytest.mark.parametrize("width", [1, 2, 3, 4])
+@pytest.mark.parametrize(("rate", "channels"), [(8000, 1), (44_100, 2), (48_000, 6), (16_000, 10)])
+def test_wav_at_any_rate_depth_and_channel_count(rate, channels, width):
+    assert_is_the_tone(wav(tone(rate=rate), rate, channels, width))
+
+
+@pytest.mark.parametrize(("form", "codec", "rate"), CODECS)
+def test_compressed_formats(form, codec, rate):
+    assert_is_the_tone(compressed(tone(rate=rate), rate, form, codec), slack=400)
+
+
+def test_arrays_in_every_form():
+    mono = tone(rate=44_100)
+    stereo = np.stack([(mono * 32767).astype(np.int16)] * 2)
+    forms = [mono, mono.astype("f8"), mono.tolist(), stereo, stereo.T, stereo.astype("i4") << 16]
+    for data in [*forms, np.rint(mono * 127 + 128).astype("u1")]:
+        assert_is_the_tone((data, 44_100))
+    np.testing.assert_array_equal(pieces(tone())[0].decode(None), tone())
+    assert pieces((mono, 44_100))[0].digest() != pieces((mono, 48_000))[0].digest()
+
+
+def test_a_wav_written_to_a_pipe_states_no_size():
+    data = wav(tone())
+    assert_is_the_tone(data[:4] + b"\xff" * 4 + data[8:40] + b"\xff" * 4 + data[44:])
+
+
+def test_long_audio_is_cut_in_pauses_and_loses_no_sample():
+    speech = tone(80)
+    for second in (27, 55):
+        speech[second * RATE : second * RATE + RATE // 2] = 0
+    found = pieces(speech)
+    starts = [piece.start / RATE for piece in found]
+    assert starts == pytest.approx([0, 27.25, 55.25], abs=0.25)
+    assert len({piece.digest() for piece in found}) == 3
+    np.testing.assert_array_equal(np.concatenate([each.decode(None) for each in found]), speech)
+    assert [len(pieces(tone(30 + extra / RATE))) for extra in (0, 1.5)] == [1, 2]
+
+
+def test_pieces_of_a_file_are_the_same_in_any_order():
+    data = compressed(tone(5, 44_100), 44_100, "mp3", "libmp3lame")
+    backwards = [piece.decode(None) for piece in reversed(pieces(data, RATE))]
+    assert max(map(len, backwards)) <= RATE
+    np.testing.assert_array_equal(np.concatenate(backwards[::-1]), pieces(data)[0].decode(None))
+
+
+@pytest.mark.parametrize(("form", "codec", "rate"), CODECS)
+def test_truncated_audio_is_refused(form, codec, rate):
+    data = compressed(tone(3, rate), rate, form, codec)
+    for length in (20, len(data) // 2, len(data) * 9 // 10):
+        with pytest.raises(RequestError, match="truncated"):
+            pieces(data[:length])
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"hello", "not a WAV"),
+        ((np.zeros(0, "f4"), RATE), "no samples"),
+        ((np.full(9, np.nan), RATE), "NaN"),
+        ((np.zeros(9), 0), "sample rate"),
+        ((np.zeros(9), "16k"), "sample rate"),
+        ((np.zeros(9, "i8"), RATE), "int64"),
+        ((np.zeros((2, 2, 2)), RATE), "shape"),
+        ((np.broadcast_to(np.float32(0), 13 * 3600 * RATE), RATE), "limit of 12 hours"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_is_no_recording_is_named(data, message):
+    with pytest.raises(RequestError, match=message):
+        pieces(data)
+
+
+def test_a_silent_film_and_an_overlong_file_are_refused(monkeypatch):
+    with pytest.raises(RequestError, match="no audio stream"):
+        pieces(clip(numbered(2)))
+    monkeypatch.setitem(limits.MAX_SECONDS, "audio", 2)
+    with pytest.raises(RequestError, match="lasts longer"):
+        pieces(wav(tone(3)))

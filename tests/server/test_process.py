@@ -1,0 +1,76 @@
+"""`snugllm serve` as a process: its flags, its log and its signals."""
+
+import os
+import signal
+import socket
+from contextlib import closing
+
+import psutil
+import pytest
+
+from snugllm.cli import main
+from tests.server.servers import (
+    ProcessServer,
+    ThreadServer,
+    answer_on,
+    assert_error,
+    events_of,
+    wait_until,
+)
+
+LONG = {"prompt": "Hi", "max_tokens": 300, "ignore_eos": True}
+
+
+def test_safe_defaults_are_logged_and_sigterm_exits_cleanly(tiny, tmp_path):
+    env = os.environ | {"VLLM_API_KEY": "secret"}
+    with closing(ProcessServer(tiny("llama"), tmp_path / "log", env=env)) as server:
+        (listener,) = psutil.Process(server.process.pid).net_connections("tcp")
+        assert listener.laddr.ip == "127.0.0.1"
+        assert "--host 0.0.0.0" in server.log and "--public-metrics" in server.log
+        assert_error(server.http.get("/metrics"), 401)
+        stream = server.complete(stream=True, max_tokens=1500, extra={"ignore_eos": True})
+        next(stream)
+        server.process.send_signal(signal.SIGTERM)
+        assert sum(1 for _ in stream) == 1499
+        assert server.process.wait(120) == 0
+        assert "secret" not in server.log and "Traceback" not in server.log
+
+
+def test_public_metrics_opens_nothing_else(tiny):
+    http = {"api_key": ("secret",), "public_metrics": True}
+    with closing(ThreadServer(tiny("llama"), http=http)) as server:
+        assert server.metric("vllm:num_requests_running") == 0
+        assert_error(server.http.get("/memory"), 401)
+
+
+@pytest.mark.parametrize("impatient", [False, True])
+def test_a_drain_takes_no_new_work_and_ends_on_a_second_signal(tiny, impatient):
+    with closing(ThreadServer(tiny("llama"), http={"shutdown_timeout": 120})) as server:
+        with server.stepping() as gate:
+            streaming = server.send(LONG | {"stream": True})
+            gate.reached.wait()
+            server.interrupt()
+            wait_until(lambda: server.listener.fileno() == -1)
+            if impatient:
+                server.interrupt()
+                wait_until(lambda: server.service.core.failure)
+        events = events_of(answer_on(streaming).text)
+        assert events[-1]["error"]["code"] == 503 if impatient else len(events) == 300
+
+
+@pytest.mark.parametrize(
+    ("flags", "saying"),
+    [
+        (["--port={port}"], "Cannot listen on 127.0.0.1:"),
+        (["--port=70000"], "65535"),
+        (["--api-key", ""], "empty"),
+        (["--ssl-certfile=missing.pem"], "certificate"),
+        (["--tool-call-parser=mistral"], "hermes"),
+    ],
+)
+def test_a_bad_option_is_refused_before_the_model_is_looked_for(capsys, monkeypatch, flags, saying):
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        flags = [each.format(port=taken.getsockname()[1]) for each in flags]
+        assert main(["serve", "./no-such-model", *flags]) == 2
+    assert saying in capsys.readouterr().err

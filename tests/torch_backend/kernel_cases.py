@@ -1,0 +1,112 @@
+"""Each Triton kernel against plain torch.
+
+Triton decides whether to interpret when it is imported, so test_interpreted.py runs this file in a
+process of its own. test_gpu.py runs it on a GPU. The interpreter has no bfloat16.
+"""
+
+import os
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from snugllm.backends.torch import attention, matrix
+from snugllm.backends.torch.kernels import fp8, kv_write, paged_attention, quantized_matmul
+from snugllm.graph.model import KVGroup
+from tests.torch_backend.operands import attention_operands, quantized_matrix
+from tests.torch_backend.rig import FORMATS
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+DEVICE = "cpu" if INTERPRETED else "cuda"
+HALF = "float16" if INTERPRETED else "bfloat16"
+TOLERANCE = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
+
+
+@triton.jit
+def convert_fp8(floats, codes, decoded, E4M3: tl.constexpr, COUNT: tl.constexpr):
+    at = tl.arange(0, COUNT)
+    if E4M3:
+        code = fp8.encode(tl.load(floats + at), 3, 7, 448.0)
+        tl.store(decoded + at, fp8.decode_e4m3(code))
+    else:
+        code = fp8.encode(tl.load(floats + at), 2, 15, 57344.0)
+        tl.store(decoded + at, fp8.decode_e5m2(code))
+    tl.store(codes + at, code)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_fp8_is_exact_at_every_code_and_tie(dtype):
+    exact = torch.arange(128, dtype=torch.uint8).view(dtype).float().nan_to_num(1e9, 1e9)
+    ties = (exact + exact.roll(1)) / 2
+    floats = torch.cat((exact, ties, ties * 1.0001, ties * 0.9999))
+    floats = torch.cat((floats, -floats))
+    codes = torch.empty(1024, dtype=torch.uint8, device=DEVICE)
+    decoded = torch.empty(1024, device=DEVICE)
+    convert_fp8[(1,)](floats.to(DEVICE), codes, decoded, dtype == torch.float8_e4m3fn, 1024)
+    expected = floats.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
+    assert torch.equal(codes.cpu(), expected.view(torch.uint8))
+    assert torch.equal(decoded.cpu(), expected.float())
+
+
+@pytest.mark.parametrize("kv_type", ["float32", HALF, "fp8_e4m3", "fp8_e5m2", "int8"])
+def test_kv_write(kv_type):
+    torch.manual_seed(0)
+    rows = torch.randn(5, 100) * torch.tensor([[1.0], [0.0], [1e-3], [300.0], [1e6]])
+    slots = torch.tensor([7, 0, 639, 6, 301], dtype=torch.int32)
+    written = []
+    for device, write in (("cpu", attention.write_kv), (DEVICE, kv_write.write_kv)):
+        layer, _, _ = attention_operands(KVGroup(2, 2, 24), {0: (0, 1)}, 1, kv_type, device=device)
+        packed = rows.to(device)
+        write(layer, packed[:, 4:52], packed[:, 52:], slots.to(device))
+        parts = (layer.keys, layer.vals, layer.key_scales, layer.val_scales)
+        written.append([part.cpu() for part in parts if part is not None])
+    torch.testing.assert_close(written[1], written[0], rtol=1e-6, atol=0, equal_nan=True)
+
+
+MIXED = {2: (70, 1), 0: (5, 70), 5: (0, 1), 1: (30, 2)}
+
+
+@pytest.mark.parametrize(
+    ("group", "heads_per_kv", "kv_type", "dtype", "span"),
+    [
+        (KVGroup(2, 2, 24), 3, "float32", "float32", None),
+        (KVGroup(2, 1, 16, window=9), 2, "float32", "float32", (20, 72)),
+        (KVGroup(2, 2, 16, cross_tokens=67), 1, HALF, HALF, None),
+        (KVGroup(2, 2, 16), 1, "int8", "float32", (20, 72)),
+        (KVGroup(2, 1, 128), 2, "fp8_e4m3", HALF, None),
+        (KVGroup(2, 1, 16, window=66), 1, "fp8_e5m2", "float32", None),
+    ],
+    ids=["grouped", "window and span", "cross", "int8 and span", "e4m3", "e5m2"],
+)
+def test_paged_attention(group, heads_per_kv, kv_type, dtype, span, monkeypatch):
+    # Four shares leave some empty and fill others, and the interpreter is slow.
+    monkeypatch.setattr(paged_attention, "_MOST_SPLITS", 4)
+    case = (group, MIXED, heads_per_kv, kv_type, dtype, span)
+    expected = attention.paged_attention(*attention_operands(*case), 0, 0.2)
+    found = paged_attention.paged_attention(*attention_operands(*case, device=DEVICE), 0, 0.2)
+    torch.testing.assert_close(found.cpu(), expected, rtol=0, atol=TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("most_splits", [1, 32])
+def test_decode_at_any_number_of_shares(most_splits, monkeypatch):
+    monkeypatch.setattr(paged_attention, "_MOST_SPLITS", most_splits)
+    case = (KVGroup(2, 1, 16), {3: (79, 1)}, 17, "float32")
+    expected = attention.paged_attention(*attention_operands(*case), 0, 0.2)
+    found = paged_attention.paged_attention(*attention_operands(*case, device=DEVICE), 0, 0.2)
+    torch.testing.assert_close(found.cpu(), expected, rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(
+    ("num_rows", "num_inputs", "dtype"), [(1, 544, HALF), (17, 75, "float32"), (130, 200, HALF)]
+)
+def test_quantized_matmul(name, num_rows, num_inputs, dtype):
+    weight, _ = quantized_matrix(FORMATS[name], 67, num_inputs)
+    torch.manual_seed(0)
+    wider = torch.randn(num_rows, num_inputs + 3).to(getattr(torch, dtype))
+    expected = matrix.quantized_matmul(wider[:, 3:].float(), weight)
+    on_device = weight.map_rows(lambda part: part.to(DEVICE))
+    found = quantized_matmul.quantized_matmul(wider.to(DEVICE)[:, 3:], on_device)
+    assert found.dtype == wider.dtype
+    torch.testing.assert_close(found.cpu().float(), expected, rtol=0, atol=TOLERANCE[dtype])

@@ -1,0 +1,128 @@
+"""Graphs without a GPU: a decode step's ops and kernel launches are recorded, then replayed.
+
+Like a CUDA graph, a recording keeps the tensors and the Python values that it was made with. So
+whatever was frozen at capture gives a wrong answer on later steps. Needs TRITON_INTERPRET=1.
+"""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+from triton.runtime.interpreter import InterpretedFunction
+
+from snugllm.backends.interface import Step
+from snugllm.backends.torch import graphs
+from snugllm.backends.torch.devices import Device
+from snugllm.backends.torch.kernels import paged_attention
+from snugllm.config.compilation import CompilationConfig
+from tests.torch_backend.rig import FORMATS, batch, generate, loaded, prompts_of, sampling, trace
+
+
+class Recording(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        self.calls.append((op, args, kwargs or {}, result))
+        return result
+
+    def replay(self):
+        for op, args, kwargs, kept in self.calls:
+            fresh = op(*args, **kwargs)
+            for old, new in zip(tree_leaves(kept), tree_leaves(fresh), strict=True):
+                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+
+
+class Recorder(Device):
+    def __init__(self, settings):
+        super().__init__(settings)
+        self.recordings, self.replayed = [], []
+
+    def capture(self, run):
+        recording, interpret = Recording(), InterpretedFunction.run
+
+        def launch(*args, **kwargs):
+            recording.calls.append((interpret, args, kwargs, None))
+            with _disable_current_modes():
+                interpret(*args, **kwargs)
+
+        with pytest.MonkeyPatch.context() as patch, recording:
+            patch.setattr(InterpretedFunction, "run", launch)
+            run()
+        (size,) = {kwargs["grid"][0] for _, _, kwargs, _ in recording.calls if "KEYS" in kwargs}
+        self.recordings.append(size)
+
+        def replay():
+            self.replayed.append(size)
+            recording.replay()
+
+        return replay
+
+
+class Plain(Device):
+    def __init__(self, settings):
+        super().__init__(settings)
+        self.runs_triton = False
+
+
+@pytest.fixture(autouse=True)
+def few_shares(monkeypatch):
+    monkeypatch.setattr(paged_attention, "_MOST_SPLITS", 1)
+
+
+def with_graphs(model, sizes, *forms, **changes):
+    compilation = CompilationConfig(cudagraph_capture_sizes=sizes)
+    return loaded(model, *forms, opener=Recorder, compilation=compilation, **changes)
+
+
+def test_replay_equals_plain_ops_as_the_batch_shrinks(tiny):
+    model = trace(tiny("mistral", num_key_value_heads=1, num_attention_heads=2, sliding_window=6))
+    forms = (FORMATS["int4"], FORMATS["fp8"])
+    work = (model, prompts_of(3, 9, 2, 7, 4), [2, 6, 3, 5, 4])
+    expected_tokens, expected = generate(loaded(model, *forms, opener=Plain), *work)
+
+    backend = with_graphs(model, [1, 4], *forms)
+    (cache,) = backend._loaded.caches
+    assert backend._device.recordings == [4, 1]
+    tokens, logprobs = generate(backend, *work, overlap=True)
+    assert tokens == expected_tokens
+    np.testing.assert_allclose(logprobs, expected, atol=1e-4)
+    # The prefill and the step of five ran without a graph; then came four, three, two and one.
+    assert backend._device.replayed == [4, 4, 4, 1]
+    # Capture and padding wrote to the scratch block, and to no slot that is not a sequence's.
+    written = cache.layers[0].vals.abs().sum((1, 3)) > 0
+    assert written[160].tolist() == [True, False, False, False]
+    assert written[:160].sum() == sum(map(len, work[1])) + sum(work[2]) - 5
+
+
+def test_a_frozen_input_is_caught(tiny, monkeypatch):
+    model = trace(tiny("llama", num_hidden_layers=1))
+    decode_into = graphs._decode_into
+
+    def freezing(hidden, decode, inputs):
+        with _disable_current_modes():
+            frozen = inputs["paging.last_visible"].clone()
+        decode_into(hidden, decode, {**inputs, "paging.last_visible": frozen})
+
+    monkeypatch.setattr(graphs, "_decode_into", freezing)
+    work = (model, prompts_of(6), [2])
+    _, expected = generate(loaded(model, opener=Plain), *work)
+    _, found = generate(with_graphs(model, [1]), *work)
+    np.testing.assert_allclose(found[0], expected[0], atol=1e-4)
+    assert np.abs(found[1] - expected[1]).max() > 1e-2
+
+
+def test_padding_beside_a_row_that_samples_nothing(tiny):
+    model = trace(tiny("llama", num_hidden_layers=1))
+    results = []
+    for backend in (loaded(model, opener=Plain), with_graphs(model, [4])):
+        backend.add_sequence(1, sampling(num_logprobs=3))
+        step = Step(batch({0: (0, [5]), 1: (0, [9])}, model.kv_groups, unsampled=[0]))
+        results.append(backend.submit(step)().logprobs[0])
+    assert backend._device.replayed == [4]
+    assert results[1][0].tolist() == results[0][0].tolist()
+    np.testing.assert_allclose(results[1][1], results[0][1], atol=1e-4)

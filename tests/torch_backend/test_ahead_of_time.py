@@ -1,0 +1,77 @@
+"""Compiles the kernels to machine code, from the launches that the backend really makes."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.runtime import jit
+
+from snugllm.backends.torch.kernels import kv_write, paged_attention, quantized_matmul
+from snugllm.graph.model import KVGroup
+from tests.torch_backend.operands import attention_operands, quantized_matrix
+from tests.torch_backend.rig import FORMATS
+
+# What one block may have on the GPUs that have least: compute capability 8.6, 8.9 and 12.0.
+SHARED_MEMORY_BYTES = 99 << 10
+
+
+@pytest.fixture(params=[80, 90], ids=["sm_80", "sm_90"])
+def compiled(request, monkeypatch, tmp_path):
+    """Makes every launch compile for one architecture instead, and lists the kernels' names."""
+    driver = SimpleNamespace(
+        get_current_device=lambda: f"sm_{request.param}",
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", request.param, 32),
+    )
+    names = []
+
+    def compile_only(function, grid):
+        def launch(*args, **kwargs):
+            kernel = function.warmup(*args, grid=grid, **kwargs)
+            assert f".target sm_{request.param}" in kernel.asm["ptx"]
+            assert kernel.asm["cubin"].startswith(b"\x7fELF")
+            assert kernel.metadata.shared <= SHARED_MEMORY_BYTES
+            names.append(kernel.name)
+
+        return launch
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(jit, "driver", SimpleNamespace(active=driver))
+    monkeypatch.setattr(jit.JITFunction, "__getitem__", compile_only)
+    return names
+
+
+@pytest.mark.parametrize(
+    ("group", "heads_per_kv", "kv_type", "dtype"),
+    [
+        (KVGroup(2, 8, 128), 4, "bfloat16", "bfloat16"),
+        (KVGroup(2, 1, 256, window=32), 2, "fp8_e4m3", "bfloat16"),
+        (KVGroup(2, 2, 64, cross_tokens=50), 1, "int8", "float16"),
+        (KVGroup(2, 1, 8), 3, "fp8_e5m2", "float32"),
+    ],
+    ids=["llama", "gemma", "whisper", "tiny"],
+)
+def test_attention_kernels_compile(compiled, group, heads_per_kv, kv_type, dtype):
+    chunks = {0: (0, 2), 1: (3, 1)}
+    layer, queries, paging = attention_operands(group, chunks, heads_per_kv, kv_type, dtype)
+    rows = queries[:, : group.num_kv_heads * group.head_size]
+    kv_write.write_kv(layer, rows, rows, paging.positions)
+    paged_attention.paged_attention(layer, queries, paging, 0, 0.1)
+    assert compiled == ["_write_kv", "_prefill", "_decode", "_merge"]
+
+
+@pytest.mark.parametrize(
+    ("name", "num_rows", "dtype"),
+    [
+        ("int4", 1, torch.bfloat16),
+        ("int4 reordered", 200, torch.float16),
+        ("int8", 64, torch.bfloat16),
+        ("int8 grouped", 1, torch.float32),
+        ("fp8 grouped", 1, torch.bfloat16),
+    ],
+)
+def test_quantized_products_compile(compiled, name, num_rows, dtype):
+    weight, _ = quantized_matrix(FORMATS[name], 64, 1024)
+    quantized_matmul.quantized_matmul(torch.zeros(num_rows, 1024, dtype=dtype), weight)
+    assert compiled == ["_quantized_matmul"]

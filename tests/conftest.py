@@ -1,8 +1,15 @@
 import json
+import signal
 
 import pytest
 
 from tests.checkpoints import write_checkpoint
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_works():
+    """A script's background job starts with SIGINT ignored, and its children would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import signal
@@ -7,6 +8,7 @@ import psutil
 import pytest
 
 from snugllm.cli import main
+from snugllm.server.batch_signals import CancelOnSignal
 from tests.server.servers import HELLO, command, wait_until
 
 FLAGS = ("--max-model-len=512", "--max-num-seqs=16", "--served-model-name=tiny")
@@ -117,6 +119,49 @@ def test_resuming_after_a_kill_gives_each_id_exactly_once(batch):
     assert batch.run("--resume") == 0
     ids = sorted(str(each["custom_id"]) for each in batch.results())
     assert ids == sorted(["None", *map(str, range(1500))])
+
+
+@pytest.mark.parametrize(
+    ("number", "background"),
+    [(signal.SIGINT, False), (signal.SIGTERM, False), (signal.SIGTERM, True)],
+)
+def test_a_signal_stops_a_run_that_waits_for_input(batch, number, background):
+    batch.write([*(line(f"{i}", prompt=f"{i}") for i in range(100)), ""])
+    script = 'trap "" INT; exec "$@"' if background else 'exec "$@"'
+    shell = ["sh", "-c", script, "sh", *batch.command, "-i", "-"]
+    with subprocess.Popen(shell, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        try:
+            process.stdin.write(batch.input.read_bytes())
+            process.stdin.flush()
+            # The window holds 32 requests, so this many results mean that every line is read.
+            wait_until(lambda: batch.output.exists() and batch.output.read_text().count("\n") > 68)
+            process.send_signal(number)
+            assert process.wait(60) == 130
+        finally:
+            process.kill()
+        assert b"Traceback" not in process.stderr.read()
+    assert batch.run("--resume") == 0
+    assert sorted(int(each["custom_id"]) for each in batch.results()) == list(range(100))
+
+
+@pytest.mark.parametrize("then", ["wait", "read"])
+def test_a_signal_raises_nothing_until_the_next_safe_point(then):
+    reached = []
+
+    async def work():
+        before = signal.getsignal(signal.SIGINT)
+        with CancelOnSignal() as signals:
+            signal.raise_signal(signal.SIGINT)
+            reached.append(signal.getsignal(signal.SIGINT) is before)
+            if then == "wait":
+                await asyncio.sleep(60)
+            else:
+                signals.read(iter(()))
+            reached.append("too far")
+
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(work())
+    assert reached == [True]
 
 
 def test_memory_does_not_grow_with_the_batch(batch):

@@ -33,7 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     # Lines of statistics would break up the progress bar.
     args = EngineArgs.create(**{"disable_log_stats": True} | engine_arguments(options))
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    # Passing it on as SIGINT would not do, because a background job ignores that.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     from snugllm.server.batch import run_batch
 
     return run_batch(

@@ -17,6 +17,7 @@ from snugllm.errors import ConfigError, EngineError, RequestError, SnugError
 from snugllm.server.admission import Ticket
 from snugllm.server.batch_input import Entry, read_entries
 from snugllm.server.batch_output import CustomId, Mode, ResultFile
+from snugllm.server.batch_signals import CancelOnSignal
 from snugllm.server.bodies import parse_object, reserve_body
 from snugllm.server.chat import chat
 from snugllm.server.completions import complete
@@ -50,6 +51,8 @@ def run_batch(args: EngineArgs, api: ApiSettings, source: str, target: str, mode
             ):
                 batch = _Batch(service, results, progress.update)
                 asyncio.run(batch.run(entries))
+        except asyncio.CancelledError:
+            raise KeyboardInterrupt from None
         finally:
             llm.shutdown()
     logger.info(
@@ -89,13 +92,14 @@ class _Batch:
 
     async def run(self, entries: Iterator[Entry]) -> None:
         try:
-            for entry in entries:
-                await self._start(_Job(entry))
-                await self._collect(wait=len(self._running) >= self._window)
-                await self._restart_crowded_out()
-            while self._running:
-                await self._collect(wait=True)
-                await self._restart_crowded_out()
+            with CancelOnSignal() as signals:
+                while entry := signals.read(entries):
+                    await self._start(_Job(entry))
+                    await self._collect(wait=len(self._running) >= self._window)
+                    await self._restart_crowded_out()
+                while self._running:
+                    await self._collect(wait=True)
+                    await self._restart_crowded_out()
         finally:
             for task in self._running:
                 task.cancel()

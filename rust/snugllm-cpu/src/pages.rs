@@ -7,7 +7,7 @@ use memmap2::{MmapOptions, MmapRaw};
 use crate::{Error, Result};
 
 const HUGE_PAGE_BYTES: usize = 2 << 20;
-/// Kernels may read this far before the first element or past the last, into lanes that they discard.
+/// Kernels may read this far beyond either end, into lanes that they discard.
 const SLACK_BYTES: usize = 4096;
 
 /// Zeroed memory, aligned to a huge page. Dropping it returns every page to the OS.

@@ -78,11 +78,11 @@ impl Element for Bf16Pairs {
     }
 
     #[inline(always)]
-    unsafe fn load_next<S: Simd>(s: S, at: *const u8, _stride: usize) -> S::F {
+    unsafe fn load_next<S: Simd>(s: S, at: *const u8, stride: usize) -> S::F {
         // SAFETY: passed on to the caller. Two bytes more lie in the next run, or in the slack.
         unsafe {
             if S::WIDE {
-                s.float_from_bits(s.and(s.load_int(at), s.splat_int(!0xFFFF)))
+                Bf16Masks::load_next(s, at, stride)
             } else {
                 // Up to Zen 2, a mask takes a slot from the multipliers and a shift does not.
                 Self::load(s, at.add(2))

@@ -20,15 +20,21 @@ fn best_rate(pool: &mut Pool, units: usize, work: impl Fn(usize) + Sync) -> f64 
     rates.fold(0.0, f64::max)
 }
 
-/// Bytes a second read from RAM: the best of one, two and four prefetched streams a thread.
+/// Bytes a second read from RAM: the best of up to four streams a thread, prefetched from near
+/// or as the kernels do it.
 pub fn read_bandwidth(isa: Isa, pool: &mut Pool) -> Result<f64> {
-    fn read<S: Simd, const STREAMS: usize>(s: S, floats: &[f32]) -> f32 {
+    fn read<S: Simd, const STREAMS: usize, const FAR: bool>(s: S, floats: &[f32]) -> f32 {
         vectorized!(s, {
             let (len, mut sums) = (floats.len() / STREAMS, [s.splat(0.0); STREAMS]);
             for at in (0..len).step_by(LANES) {
                 for (stream, sum) in sums.iter_mut().enumerate() {
                     let line = &floats[stream * len + at..];
-                    prefetch(line.as_ptr().wrapping_add(256).cast());
+                    let start = line.as_ptr().cast::<u8>();
+                    if FAR {
+                        s.fetch(start.wrapping_add(S::FETCH_AHEAD_BYTES));
+                    } else {
+                        prefetch(start.wrapping_add(1024));
+                    }
                     *sum = s.add(*sum, s.read(line));
                 }
             }
@@ -42,17 +48,14 @@ pub fn read_bandwidth(isa: Isa, pool: &mut Pool) -> Result<f64> {
         unsafe { std::slice::from_raw_parts_mut(pages.as_ptr().cast(), pages.len() / 4) };
     floats.fill(1.0);
     let share = |index: usize| &floats[index * bytes / 4..][..bytes / 4];
-    let rates = [
-        best_rate(pool, bytes, |index| {
-            _ = black_box(dispatch!(isa, s => read::<_, 1>(s, share(index))))
-        }),
-        best_rate(pool, bytes, |index| {
-            _ = black_box(dispatch!(isa, s => read::<_, 2>(s, share(index))))
-        }),
-        best_rate(pool, bytes, |index| {
-            _ = black_box(dispatch!(isa, s => read::<_, 4>(s, share(index))))
-        }),
-    ];
+    macro_rules! rate {
+        ($streams:literal, $far:literal) => {
+            best_rate(pool, bytes, |index| {
+                _ = black_box(dispatch!(isa, s => read::<_, $streams, $far>(s, share(index))))
+            })
+        };
+    }
+    let rates = [rate!(1, false), rate!(2, false), rate!(4, false), rate!(1, true), rate!(2, true)];
     Ok(rates.into_iter().fold(0.0, f64::max))
 }
 

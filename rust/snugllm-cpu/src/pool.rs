@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use crate::affinity::Pinned;
 use crate::error::ensure;
-use crate::simd::prefetch;
+use crate::simd::prefetch_outer;
 use crate::{Error, Result};
 
 /// Long enough to bridge the Python between two steps.
@@ -223,7 +223,7 @@ impl Shared {
                     let first = std::ptr::with_exposed_provenance::<u8>(unwarmed.start);
                     (0..WARMED_STEP_BYTES)
                         .step_by(64)
-                        .for_each(|at| prefetch(first.wrapping_add(at)));
+                        .for_each(|at| prefetch_outer(first.wrapping_add(at)));
                     unwarmed.start += WARMED_STEP_BYTES;
                 }
             }

@@ -3,7 +3,7 @@
 use super::tile::{Fetch, NARROW_FLOAT_ROWS, Pair, Tile, for_shape};
 use crate::matrix::{Kind, Matrix};
 use crate::simd::element::{Bf16Masks, Bf16Pairs, E4m3, Element, F16, F32};
-use crate::simd::{LANES, Simd, prefetch, vectorized};
+use crate::simd::{LANES, Simd, vectorized};
 use crate::view::View;
 
 /// Where a tile's operands lie: `R` rows of floats, and `P` streams of 16-lane runs.
@@ -63,7 +63,7 @@ pub(crate) unsafe fn accumulate<S: Simd, E: Element, const R: usize, const P: us
                 ($k:expr) => {
                     for p in 0..P {
                         for line in 0..E::BYTES {
-                            prefetch(fetches[p].wrapping_add($k * fetch_stride + 64 * line));
+                            s.fetch(fetches[p].wrapping_add($k * fetch_stride + 64 * line));
                         }
                     }
                     step!($k, p => E::load(s, runs[p].add($k * run_stride)));

@@ -6,7 +6,7 @@
 use super::prepare::{BlockHeader, HEADER_BYTES, Recipe, Rows};
 use super::tile::{Fetch, NARROW_INTEGER_ROWS, Pair, Tile, for_shape};
 use crate::matrix::{Kind, Matrix};
-use crate::simd::{LANES, Simd, prefetch, vectorized};
+use crate::simd::{LANES, Simd, vectorized};
 use crate::view::Scratch;
 
 // The ways of multiplying.
@@ -157,7 +157,7 @@ fn panels<S: Simd, const WAY: u8, const R: usize, const P: usize>(
                         let mut codes = panels;
                         for p in 0..P {
                             codes[p] = panels[p].add(at + 64 * $line);
-                            prefetch(panels[p].wrapping_add(ahead + 64 * $line));
+                            s.fetch(panels[p].wrapping_add(ahead + 64 * $line));
                         }
                         add_line::<S, WAY, R, P>(s, &mut sums, codes, x.add(8 * $line), stride);
                     };
@@ -176,7 +176,7 @@ fn panels<S: Simd, const WAY: u8, const R: usize, const P: usize>(
                 }
             }
             for p in 0..P {
-                prefetch(panels[p].wrapping_add(ahead));
+                s.fetch(panels[p].wrapping_add(ahead));
                 let scales = format.scales(s, panels[p].add(header));
                 macro_rules! add_to_totals {
                     (|$r:ident, $sum:ident| $centred:expr) => {
@@ -234,7 +234,7 @@ pub(super) unsafe fn winograd_terms<S: Simd>(
                 }
                 let mut sum = s.splat_int(0);
                 for _ in 0..recipe.block_len.min(matrix.padded_inputs - first) / 4 {
-                    prefetch(at.wrapping_add(Fetch::STREAM.offset(0)));
+                    s.fetch(at.wrapping_add(S::FETCH_AHEAD_BYTES));
                     sum = s.dot_pairs(
                         sum,
                         s.load_i8_pairs(at.cast()),

@@ -165,7 +165,9 @@ impl<'a> Block<'a> {
             let cold = first == panels.start;
             for operand in operands.iter().flatten() {
                 if cold {
-                    pair.into_iter().for_each(|panel| Fetch::begin(operand.matrix.panel(panel)));
+                    for panel in pair {
+                        dispatch!(self.isa, s => Fetch::begin(s, operand.matrix.panel(panel)));
+                    }
                 }
                 if let (Some((recipe, _)), Some(terms)) = (&operand.prepared, operand.terms) {
                     // SAFETY: the terms lie in this thread's own scratch.
@@ -174,8 +176,9 @@ impl<'a> Block<'a> {
             }
             for (index, rows) in self.tiles.iter().enumerate() {
                 for (operand, tile) in operands.iter().flatten().zip(&mut tiles) {
-                    let bytes = operand.matrix.panel_bytes;
-                    let fetch = Fetch::of_tile(index, self.tiles.count, bytes, cold);
+                    let (count, bytes) = (self.tiles.count, operand.matrix.panel_bytes);
+                    let fetch =
+                        dispatch!(self.isa, s => Fetch::of_tile(s, index, count, bytes, cold));
                     self.product(operand, pair, fetch, rows.clone(), tile);
                 }
                 let out = out.slice_rows(rows.start, rows.len());

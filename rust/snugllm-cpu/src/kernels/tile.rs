@@ -3,14 +3,12 @@
 use std::ops::Range;
 
 use crate::matrix::Kind;
-use crate::simd::{LANES, Simd, prefetch};
+use crate::simd::{LANES, Simd};
 
 const MOST_ROWS: usize = 8;
 /// The same without `Simd::WIDE`.
 pub(super) const NARROW_FLOAT_ROWS: usize = 6;
 pub(super) const NARROW_INTEGER_ROWS: usize = 4;
-/// A tile that waits on RAM needs about this much in flight.
-const STREAM_AHEAD_BYTES: usize = 1536;
 /// The next panels are fetched during this many tiles, so that no one of them waits on RAM.
 const FETCHING_TILES: usize = 4;
 
@@ -69,25 +67,28 @@ pub(super) struct Fetch {
 }
 
 impl Fetch {
-    /// Runs a little ahead of the reads.
-    pub const STREAM: Self = Self { first_byte: STREAM_AHEAD_BYTES, pace: 64 };
-
     /// Asks at once for the start of a panel, which no tile before has fetched.
-    pub fn begin(panel: *const u8) {
-        (0..STREAM_AHEAD_BYTES).step_by(64).for_each(|at| prefetch(panel.wrapping_add(at)));
+    pub fn begin<S: Simd>(s: S, panel: *const u8) {
+        (0..S::FETCH_AHEAD_BYTES).step_by(64).for_each(|at| s.fetch(panel.wrapping_add(at)));
     }
 
     /// For tile number `index` of `count`, which all read the same panels.
     ///
     /// Those are in cache after the first tile, so the last few share the fetching of the next.
-    pub fn of_tile(index: usize, count: usize, panel_bytes: usize, cold: bool) -> Self {
+    pub fn of_tile<S: Simd>(
+        _: S,
+        index: usize,
+        count: usize,
+        panel_bytes: usize,
+        cold: bool,
+    ) -> Self {
         let sharing = FETCHING_TILES.min(count - usize::from(cold));
         match (index + sharing).checked_sub(count) {
             Some(share) if count > 1 => Self {
                 first_byte: panel_bytes + share * panel_bytes / sharing,
                 pace: 64usize.div_ceil(sharing),
             },
-            _ => Self::STREAM,
+            _ => Self { first_byte: S::FETCH_AHEAD_BYTES, pace: 64 },
         }
     }
 

@@ -56,6 +56,13 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     type I = I;
     const WIDE: bool = true;
     const SHORT_QUADS: bool = !VNNI;
+    const FETCH_AHEAD_BYTES: usize = 4096;
+
+    /// On Zen 4, long streams fetched into the first-level cache are about a fifth slower.
+    #[inline(always)]
+    fn fetch(self, at: *const u8) {
+        super::prefetch_outer(at);
+    }
 
     #[inline(always)]
     fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {

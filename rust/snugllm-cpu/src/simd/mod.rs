@@ -31,6 +31,14 @@ pub(crate) trait Simd: Copy + Send + Sync {
     const SHORT_QUADS: bool = false;
     /// Whether `winograd` can be true, and so its kernels are worth compiling.
     const MAY_WINOGRAD: bool = false;
+    /// How far `fetch` should run ahead of a stream that waits on RAM.
+    const FETCH_AHEAD_BYTES: usize = 1536;
+
+    /// Asks for a cache line of a stream ahead of its use. Any address is allowed.
+    #[inline(always)]
+    fn fetch(self, at: *const u8) {
+        prefetch(at);
+    }
 
     /// Whether it pays to trade an integer multiplication for an addition.
     fn winograd(self) -> bool {
@@ -176,6 +184,18 @@ pub(crate) fn prefetch(at: *const u8) {
         std::arch::asm!("prfm pldl1keep, [{}]", in(reg) at, options(nostack, readonly, preserves_flags));
     }
     let _ = at;
+}
+
+/// The same, but on x86-64 the line stops in the second-level cache.
+#[inline(always)]
+pub(crate) fn prefetch_outer(at: *const u8) {
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    // SAFETY: a prefetch cannot fault.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(at.cast());
+    }
+    #[cfg(not(all(target_arch = "x86_64", not(miri))))]
+    prefetch(at);
 }
 
 /// An instruction set that this CPU has.

@@ -8,11 +8,11 @@ if TYPE_CHECKING:
     from snugllm.config import EngineArgs
     from snugllm.config import EngineArgs as AsyncEngineArgs
     from snugllm.engine.async_llm import AsyncLLM
-    from snugllm.inputs.prompts import TextPrompt, TokensPrompt
     from snugllm.llm import LLM
     from snugllm.memory import MemoryPlan, plan
     from snugllm.outputs import CompletionOutput, Logprob, RequestOutput
     from snugllm.sampling_params import SamplingParams, StructuredOutputsParams
+    from snugllm.text.prompts import TextPrompt, TokensPrompt
 
 __all__ = [
     "LLM",

@@ -16,15 +16,15 @@ from snugllm.engine.request import Request
 from snugllm.engine.stats import Metric, as_metrics
 from snugllm.engine.thread import EngineThread
 from snugllm.errors import EngineError, RequestError
-from snugllm.inputs.chat_template import Message, read_template
-from snugllm.inputs.media.errors import MediaError
-from snugllm.inputs.prompts import Prompt, with_processor_kwargs
+from snugllm.media.errors import MediaError
 from snugllm.outputs import RequestOutput
 from snugllm.sampling_params import SamplingParams
+from snugllm.text.chat_template import Message, read_template
+from snugllm.text.prompts import Prompt, with_processor_kwargs
 
 if TYPE_CHECKING:
-    from snugllm.inputs.tokenizer import Tokenizer
     from snugllm.memory import MemoryPlan
+    from snugllm.text.tokenizer import Tokenizer
 
 _Result = TypeVar("_Result")
 

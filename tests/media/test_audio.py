@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from snugllm.errors import RequestError
-from snugllm.inputs.media import limits
-from snugllm.inputs.media.audio import open_audio
-from snugllm.inputs.media.encoded import Encoded
+from snugllm.media.decoding import limits
+from snugllm.media.decoding.audio import open_audio
+from snugllm.media.decoding.encoded import Encoded
 from tests.media.samples import clip, compressed, numbered, tone, wav
 
 RATE = 16_000

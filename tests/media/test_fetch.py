@@ -10,8 +10,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from snugllm.errors import ConfigError, RequestError
-from snugllm.inputs.media import download
-from snugllm.inputs.media.fetch import Fetcher, on_hold
+from snugllm.media import download
+from snugllm.media.fetch import Fetcher, on_hold
 from tests.media.samples import data_url
 
 BODY = bytes(range(256)) * 40

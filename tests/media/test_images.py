@@ -11,9 +11,9 @@ import pytest
 from PIL import Image, ImageCms, ImageFile
 
 from snugllm.errors import RequestError
-from snugllm.inputs.media.encoded import Encoded
-from snugllm.inputs.media.image import open_image
-from snugllm.inputs.processors.interface import Layout
+from snugllm.media.decoding.encoded import Encoded
+from snugllm.media.decoding.image import open_image
+from snugllm.media.processors.interface import Layout
 from tests.media.samples import CORNERS, corners, noise, quadrants, saved
 
 WHITE = (255, 255, 255)

@@ -9,11 +9,11 @@ import pytest
 from PIL import Image
 
 from snugllm.errors import RequestError
-from snugllm.inputs.media import limits
-from snugllm.inputs.media.encoded import Encoded
-from snugllm.inputs.media.frames import VideoFrames
-from snugllm.inputs.media.video import VideoFile
-from snugllm.inputs.processors.interface import Header, Layout
+from snugllm.media.decoding import limits
+from snugllm.media.decoding.encoded import Encoded
+from snugllm.media.decoding.frames import VideoFrames
+from snugllm.media.decoding.video import VideoFile
+from snugllm.media.processors.interface import Header, Layout
 from tests.media import samples
 from tests.media.samples import (
     CORNERS,

@@ -2,7 +2,7 @@
 
 from snugllm.config import EngineArgs
 from snugllm.memory import make_plan
-from snugllm.memory.machine import Machine
+from snugllm.memory.probe.machine import Machine
 
 MIB, GIB = 1 << 20, 1 << 30
 

@@ -1,7 +1,7 @@
 import psutil
 import pytest
 
-from snugllm.memory.machine import parse_cpu_list, probe_machine
+from snugllm.memory.probe.machine import parse_cpu_list, probe_machine
 from tests.checkpoints import FULL_SIZE
 from tests.memory.machines import GIB, plan_on, write_root
 

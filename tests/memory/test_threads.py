@@ -2,7 +2,7 @@ import pytest
 
 from snugllm.config import EngineArgs
 from snugllm.errors import ConfigError
-from snugllm.memory.threads import Threads, assign_threads
+from snugllm.memory.probe.threads import Threads, assign_threads
 from tests.memory.machines import machine
 
 BIND = "VLLM_CPU_OMP_THREADS_BIND"

@@ -11,7 +11,7 @@ from snugllm.config import EngineArgs, load_model_config
 from snugllm.errors import ModelError
 from snugllm.graph import ops
 from snugllm.graph.footprint import kv_bytes_per_token
-from snugllm.inputs.processors import load_processor
+from snugllm.media.processors import load_processor
 from snugllm.models import build_model
 from tests.checkpoints import FAMILIES, FULL_SIZE
 

@@ -9,8 +9,8 @@ from transformers.video_utils import VideoMetadata
 
 from snugllm.config import EngineArgs, load_model_config
 from snugllm.errors import RequestError
-from snugllm.inputs.processors import load_processor
-from snugllm.inputs.processors.interface import Header
+from snugllm.media.processors import load_processor
+from snugllm.media.processors.interface import Header
 from snugllm.models import build_model
 from tests.checkpoints import FULL_SIZE
 from tests.models.oracle import reference_processor

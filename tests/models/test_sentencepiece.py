@@ -7,7 +7,7 @@ import sentencepiece
 
 from snugllm.config import ModelFiles
 from snugllm.errors import ModelError
-from snugllm.inputs.processors.sentencepiece import load_sentencepiece
+from snugllm.text.sentencepiece import load_sentencepiece
 from tests.checkpoints.internvl import train_sentencepiece
 
 FRAGMENTS = [

@@ -13,9 +13,9 @@ from snugllm.backends.interface import BackendSettings, Scoring, Step
 from snugllm.config import EngineArgs, load_model_config
 from snugllm.errors import ConfigError
 from snugllm.graph.model import Shard
-from snugllm.inputs.processors import load_processor
-from snugllm.inputs.processors.interface import Header
 from snugllm.layers.split import split_heads, split_width
+from snugllm.media.processors import load_processor
+from snugllm.media.processors.interface import Header
 from snugllm.models import build_model
 from snugllm.weights import open_weights
 from tests.checkpoints import FAMILIES

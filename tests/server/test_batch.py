@@ -7,8 +7,8 @@ import subprocess
 import psutil
 import pytest
 
+from snugllm.batch.signals import CancelOnSignal
 from snugllm.cli import main
-from snugllm.server.batch_signals import CancelOnSignal
 from tests.server.servers import HELLO, command, wait_until
 
 FLAGS = ("--max-model-len=512", "--max-num-seqs=16", "--served-model-name=tiny")

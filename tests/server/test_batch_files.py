@@ -6,10 +6,10 @@ from contextlib import closing
 
 import pytest
 
+from snugllm.batch.requests import read_entries
+from snugllm.batch.results import ResultFile
 from snugllm.errors import ConfigError
 from snugllm.server.admission import RequestQueue
-from snugllm.server.batch_input import read_entries
-from snugllm.server.batch_output import ResultFile
 from snugllm.server.bodies import parse_object
 from snugllm.server.failures import ApiError
 

@@ -9,7 +9,7 @@ import pydantic
 import pytest
 
 from snugllm import LLM, SamplingParams, StructuredOutputsParams
-from snugllm.engine import grammar
+from snugllm.text import grammar
 from tests.server.servers import HELLO, MODEL
 
 SAMPLED = {"temperature": 1, "seed": 0, "n": 4, "max_tokens": 400}

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from snugllm.server.tool_calls import BARE_JSON, HERMES, CallReader, detect_format
+from snugllm.text.tool_calls import BARE_JSON, HERMES, CallReader, detect_format
 
 F = '{"name": "f", "arguments": {"a": "}\\"</tool_call>", "b": [{}]}}'
 CALL_F = ("f", '{"a": "}\\"</tool_call>", "b": [{}]}')

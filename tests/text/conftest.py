@@ -1,7 +1,7 @@
 import pytest
 
 from snugllm.config import EngineArgs, load_model_config
-from snugllm.inputs.tokenizer import load_tokenizer
+from snugllm.text.tokenizer import load_tokenizer
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from snugllm.errors import ConfigError, RequestError
-from snugllm.inputs.chat_template import ChatTemplate, read_template
+from snugllm.text.chat_template import ChatTemplate, read_template
 
 HELLO = [{"role": "user", "content": "Hello"}]
 PLAIN = "{% for m in messages %}[{{ m.content | trim }}]{% endfor %}"

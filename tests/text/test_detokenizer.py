@@ -5,8 +5,8 @@ import tokenizers
 from tokenizers import decoders, models
 
 from snugllm import SamplingParams
-from snugllm.engine.detokenizer import Detokenizer
-from snugllm.inputs.tokenizer import Tokenizer
+from snugllm.text.detokenizer import Detokenizer
+from snugllm.text.tokenizer import Tokenizer
 
 PIECES = ["a", "ab", "<E", "N", "D>x", "▁the", "b", "▁", "<", "ba"]
 

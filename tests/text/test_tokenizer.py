@@ -6,7 +6,7 @@ import string
 import pytest
 
 from snugllm.errors import ModelError, RequestError
-from snugllm.memory.heap import resident_bytes, trim_heap
+from snugllm.heap import resident_bytes, trim_heap
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import dataclasses
 from typing import TypeVar
 
 from snugllm.server.settings import ApiSettings, HttpSettings
-from snugllm.server.tool_calls import FORMATS
+from snugllm.text.tool_calls import FORMATS
 
 _Settings = TypeVar("_Settings", ApiSettings, HttpSettings)
 

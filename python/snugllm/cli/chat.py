@@ -15,7 +15,7 @@ from snugllm.config.text_files import decode_text
 from snugllm.errors import RequestError
 
 if TYPE_CHECKING:
-    from snugllm.inputs.chat_template import Message
+    from snugllm.text.chat_template import Message
 
 _HELP = "/reset starts over, Ctrl-C stops an answer, and /exit or Ctrl-D leaves."
 

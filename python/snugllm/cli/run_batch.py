@@ -35,7 +35,7 @@ def run(options: argparse.Namespace) -> int:
     args = EngineArgs.create(**{"disable_log_stats": True} | engine_arguments(options))
     # Passing it on as SIGINT would not do, because a background job ignores that.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    from snugllm.server.batch import run_batch
+    from snugllm.batch.runner import run_batch
 
     return run_batch(
         args,

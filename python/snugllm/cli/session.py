@@ -16,8 +16,8 @@ from snugllm.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from snugllm.engine.request import Delta
-    from snugllm.inputs.chat_template import Message
-    from snugllm.inputs.prompts import Prompt
+    from snugllm.text.chat_template import Message
+    from snugllm.text.prompts import Prompt
 
 logger = logging.getLogger(__name__)
 

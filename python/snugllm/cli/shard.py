@@ -20,8 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from snugllm.config import EngineArgs, load_model_config
-    from snugllm.memory.machine import probe_machine
-    from snugllm.memory.threads import assign_threads
+    from snugllm.memory.probe.machine import probe_machine
+    from snugllm.memory.probe.threads import assign_threads
     from snugllm.weights.sharded_writer import save_sharded_state
 
     args = EngineArgs.create(**engine_arguments(options))

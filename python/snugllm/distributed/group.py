@@ -12,7 +12,7 @@ from snugllm.backends.interface import SamplerSettings, Step, StepResult
 from snugllm.distributed.messages import Call, Job, portable
 from snugllm.distributed.supervisor import Supervisor
 from snugllm.graph.weights import WeightReader
-from snugllm.memory.heap import resident_bytes
+from snugllm.heap import resident_bytes
 
 _USAGE = ("weights_bytes", "kv_cache_bytes", "activation_bytes")
 

@@ -14,7 +14,7 @@ from snugllm.backends.interface import Backend, SamplerSettings, Step, StepResul
 from snugllm.config import load_model_config
 from snugllm.distributed.messages import Job, Noticeboard
 from snugllm.distributed.shared_memory import share_memory
-from snugllm.memory.heap import resident_bytes, trim_heap
+from snugllm.heap import resident_bytes, trim_heap
 from snugllm.weights import open_weights
 
 if TYPE_CHECKING:

@@ -15,14 +15,14 @@ from snugllm.engine.collector import Collector
 from snugllm.engine.core import Engine
 from snugllm.engine.request import Delta, Request
 from snugllm.errors import RequestError
-from snugllm.inputs.chat_template import Message
-from snugllm.inputs.prompts import Prompt
 from snugllm.outputs import RequestOutput
 from snugllm.sampling_params import RequestOutputKind, SamplingParams
+from snugllm.text.chat_template import Message
+from snugllm.text.prompts import Prompt
 
 if TYPE_CHECKING:
-    from snugllm.inputs.tokenizer import Tokenizer
     from snugllm.memory import MemoryPlan
+    from snugllm.text.tokenizer import Tokenizer
 
 _Result = TypeVar("_Result")
 

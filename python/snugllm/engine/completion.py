@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 from snugllm.arrays import Ints
 from snugllm.backends.interface import SamplerSettings, TokenLogprobs
-from snugllm.engine.detokenizer import Detokenizer
 from snugllm.engine.request import Delta, Logprobs, Request
 from snugllm.errors import RequestError
 from snugllm.outputs import Logprob
+from snugllm.text.detokenizer import Detokenizer
 
 if TYPE_CHECKING:
-    from snugllm.inputs.tokenizer import Tokenizer
+    from snugllm.text.tokenizer import Tokenizer
 
 _NO_TOKEN = (
     "No token could be sampled: either the request's constraints (allowed_token_ids, bad_words, "

@@ -17,15 +17,15 @@ from snugllm.engine.backlog import Backlog
 from snugllm.engine.completion import Completion
 from snugllm.engine.defaults import load_sampling_defaults
 from snugllm.engine.loop import StepLoop
-from snugllm.engine.media import Media
 from snugllm.engine.preparer import Preparer
 from snugllm.engine.request import Delta, Request
 from snugllm.engine.stats import EngineStats, StatsLog
 from snugllm.errors import ConfigError, EngineError
-from snugllm.inputs.tokenizer import load_tokenizer
+from snugllm.heap import resident_bytes, trim_heap
 from snugllm.logs import configure_logging
+from snugllm.media.pipeline import Media
 from snugllm.memory import make_plan
-from snugllm.memory.heap import resident_bytes, trim_heap
+from snugllm.text.tokenizer import load_tokenizer
 from snugllm.weights import open_weights
 
 if TYPE_CHECKING:

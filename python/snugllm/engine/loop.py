@@ -19,7 +19,7 @@ from snugllm.errors import RequestError
 
 if TYPE_CHECKING:
     from snugllm._native import Batch, Scheduler
-    from snugllm.engine.media import Media
+    from snugllm.media.pipeline import Media
 
     _Launched = tuple[Batch, Callable[[], StepResult]]
 

@@ -13,13 +13,13 @@ from snugllm.arrays import Ints
 from snugllm.config import EngineArgs, ModelConfig
 from snugllm.engine.request import Decoding, Request
 from snugllm.errors import RequestError
-from snugllm.inputs.chat_template import Message, check_messages
-from snugllm.inputs.prompts import Prompt, check_keys, prompt_fields
-from snugllm.inputs.tokenizer import Tokenizer
 from snugllm.sampling_params import SamplingParams
+from snugllm.text.chat_template import Message, check_messages
+from snugllm.text.prompts import Prompt, check_keys, prompt_fields
+from snugllm.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from snugllm.engine.media import Media
+    from snugllm.media.pipeline import Media
     from snugllm.memory import MemoryPlan
 
 _TOKENIZATION_KEYS = ("add_special_tokens", "truncate_prompt_tokens")
@@ -47,7 +47,7 @@ class Preparer:
         """The first is the tokenizer's own."""
         self._grammars = None
         if tokenizer is not None:
-            from snugllm.engine.grammar import GrammarCompiler
+            from snugllm.text.grammar import GrammarCompiler
 
             self._grammars = GrammarCompiler(tokenizer, self.vocab_size, self.eos_token_ids)
 

@@ -11,8 +11,8 @@ from snugllm.outputs import Logprob
 from snugllm.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from snugllm.engine.grammar import Grammar
-    from snugllm.inputs.multimodal import MediaPrompt
+    from snugllm.media.prompt import MediaPrompt
+    from snugllm.text.grammar import Grammar
 
 Logprobs = dict[int, Logprob]
 

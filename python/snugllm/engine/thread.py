@@ -12,7 +12,7 @@ from typing import TypeVar
 from snugllm.engine.core import Engine
 from snugllm.engine.request import Delta, Request
 from snugllm.errors import EngineError
-from snugllm.memory.heap import trim_heap
+from snugllm.heap import trim_heap
 
 logger = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from snugllm.config import load_model_config
 from snugllm.errors import SnugError
-from snugllm.memory.costs import Costs
+from snugllm.media.footprint import media_savings
 from snugllm.memory.fitting import Fitter
-from snugllm.memory.media import media_savings
-from snugllm.memory.runtime import MIB
+from snugllm.memory.pricing.costs import Costs
+from snugllm.memory.pricing.runtime import MIB
 
 Change = dict[str, Any]
 Ladder = list[Change]

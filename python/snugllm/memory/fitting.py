@@ -8,10 +8,10 @@ from dataclasses import replace
 from snugllm.config.multimodal import parse_cache_bytes
 from snugllm.config.sizes import format_size
 from snugllm.errors import ConfigError
-from snugllm.memory.costs import Costs
-from snugllm.memory.kv_pools import KV_SPACE, Pools, find_ceiling
 from snugllm.memory.ledger import Sizes
-from snugllm.memory.runtime import MIB
+from snugllm.memory.pricing.costs import Costs
+from snugllm.memory.pricing.kv_pools import KV_SPACE, Pools, find_ceiling
+from snugllm.memory.pricing.runtime import MIB
 
 _MEDIA_CACHE_BYTES = 4096 * MIB
 _SMALLEST_STEP = 32

@@ -11,10 +11,10 @@ from snugllm.errors import ConfigError, RequestError
 if TYPE_CHECKING:
     from snugllm.backends.interface import BackendSettings
     from snugllm.graph.model import Model
+    from snugllm.media.footprint import MediaNeeds
     from snugllm.memory.advice import Advice
-    from snugllm.memory.footprints import EncoderRows, Footprint
     from snugllm.memory.ledger import Ledger
-    from snugllm.memory.media import MediaNeeds
+    from snugllm.memory.pricing.footprints import EncoderRows, Footprint
 
 
 @dataclass(frozen=True, repr=False)

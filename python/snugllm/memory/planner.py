@@ -8,13 +8,13 @@ from typing import Any
 from snugllm.config import EngineArgs, ModelConfig, load_model_config
 from snugllm.config.sizes import format_size
 from snugllm.memory.advice import find_advice
-from snugllm.memory.costs import Costs
 from snugllm.memory.fitting import Fitter
-from snugllm.memory.kv_pools import KV_SPACE, Pools
 from snugllm.memory.ledger import Sizes
-from snugllm.memory.machine import Machine, probe_machine
 from snugllm.memory.memory_plan import MemoryPlan
-from snugllm.memory.target import Site
+from snugllm.memory.pricing.costs import Costs
+from snugllm.memory.pricing.kv_pools import KV_SPACE, Pools
+from snugllm.memory.probe.machine import Machine, probe_machine
+from snugllm.memory.probe.target import Site
 
 _TORCH_ESTIMATES = (
     "runtime_bytes",

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible server and the batch runner. Nothing here is a public Python API."""
+"""The HTTP server. Nothing here is a public Python API."""

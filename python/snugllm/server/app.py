@@ -17,17 +17,17 @@ from starlette.responses import JSONResponse, Response
 
 from snugllm import __version__
 from snugllm.errors import SnugError
-from snugllm.server import protocol
 from snugllm.server.admission import Ticket
+from snugllm.server.api.openai import protocol
+from snugllm.server.api.openai.chat import chat
+from snugllm.server.api.openai.completions import complete
+from snugllm.server.api.openai.tokens import detokenize, tokenize
+from snugllm.server.api.openai.transcriptions import transcribe
 from snugllm.server.api_key import ApiKeyGuard
-from snugllm.server.chat import chat
-from snugllm.server.completions import complete
 from snugllm.server.exchange import Answer, Exchange, Reply
 from snugllm.server.failures import ApiError
 from snugllm.server.service import Service
 from snugllm.server.settings import HttpSettings
-from snugllm.server.tokens import detokenize, tokenize
-from snugllm.server.transcriptions import transcribe
 
 Handler = Callable[[Service, Any, Ticket], Awaitable[Reply]]
 

@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 from snugllm.engine.async_llm import AsyncLLM, engine_of
 from snugllm.engine.request import Delta, Request
 from snugllm.errors import EngineError
-from snugllm.inputs.tokenizer import Tokenizer
 from snugllm.server.admission import RequestQueue, Ticket
+from snugllm.server.api.openai.protocol import ApiRequest, validate
 from snugllm.server.bodies import parse_object
 from snugllm.server.failures import ApiError
 from snugllm.server.metrics import Metrics, RequestTimer
-from snugllm.server.protocol import ApiRequest, validate
 from snugllm.server.settings import ApiSettings
+from snugllm.text.tokenizer import Tokenizer
 
 _Result = TypeVar("_Result")
 _Request = TypeVar("_Request", bound=ApiRequest)
@@ -79,7 +79,7 @@ class Service:
             return await self.core.offload(work)
 
         def counted() -> _Result:
-            from snugllm.inputs.media.fetch import on_hold
+            from snugllm.media.fetch import on_hold
 
             on_hold.set(ticket.reserve)
             return work()

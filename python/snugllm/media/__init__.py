@@ -1,0 +1,1 @@
+"""All that knows about pixels and sound: fetching, decoding, processors, costs, transcription."""

@@ -1,0 +1,182 @@
+"""All that the engine does with media, behind one object that a text model has too."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from snugllm._native import MediaCache
+from snugllm.arrays import Floats, Ints
+from snugllm.config import EngineArgs, ModelConfig
+from snugllm.errors import RequestError
+from snugllm.media.chat import Message, plain_text, split_chat
+from snugllm.media.decoding.reader import Reader
+from snugllm.media.encoder import MediaEncoder
+from snugllm.media.errors import naming
+from snugllm.media.fetch import Fetcher
+from snugllm.media.prompt import LanguageProbe, MediaPreparer, MediaPrompt, given_items
+from snugllm.media.room import borrowed_bytes
+from snugllm.media.settings import load_settings
+
+if TYPE_CHECKING:
+    from snugllm._native import Batch, MediaCacheStats, Scheduler
+    from snugllm.backends.interface import Backend
+    from snugllm.memory import MemoryPlan
+    from snugllm.text.tokenizer import Tokenizer
+
+
+class Media:
+    """The methods up to `stats` are safe on any thread. The rest belong to the engine's."""
+
+    def __init__(
+        self,
+        args: EngineArgs,
+        config: ModelConfig,
+        plan: MemoryPlan,
+        tokenizer: Tokenizer | None,
+        serving: bool = False,
+    ) -> None:
+        self._name = config.name
+        self._cache = MediaCache(plan.mm_processor_cache_bytes)
+        self.encoder_cache_rows = plan.media.encoder_cache_rows if plan.media else 0
+        fetcher = Fetcher(args.allowed_local_media_path, args.allowed_media_domains, serving)
+        settings = load_settings(args, config)
+        self._processor = settings.processor if settings else None
+        self._languages: Mapping[str, int] = config.generation.get("lang_to_id") or {}
+        self._preparer, self._encoder = None, None
+        self.required = bool(settings and settings.processor.window_samples)
+        """Whether every prompt needs media, as a speech model's does."""
+        if settings is not None:
+            self._preparer = MediaPreparer(
+                settings,
+                Reader(settings.processor, fetcher, serving),
+                self._cache,
+                tokenizer,
+                plan.max_model_len,
+                plan.model().num_position_axes,
+                partial(borrowed_bytes, plan, settings),
+            )
+            self._encoder = MediaEncoder(settings.processor, plan.model(), self._cache)
+
+    def split_chat(
+        self, messages: Sequence[Message], as_text: bool
+    ) -> tuple[list[Message], dict[str, Any]]:
+        """The messages without their media, and the fields to add to the rendered prompt."""
+        messages, fields = split_chat(messages, self._processor, as_text)
+        for modality, items in fields.get("multi_modal_data", {}).items():
+            if self._preparer is None:
+                raise self._text_only(modality)
+            self._preparer.check_count(modality, len(items))
+        return messages, fields
+
+    def plain_prompt(self, messages: Sequence[Message]) -> str | None:
+        """A conversation as a prompt, for the families that take media and have no template."""
+        if self._processor is None or self._processor.placeholders:
+            return None
+        return plain_text(messages)
+
+    def prepare(
+        self, prompt: str | Sequence[int], fields: Mapping[str, Any], add_special_tokens: bool
+    ) -> MediaPrompt | None:
+        """None for a prompt that has no media."""
+        if self._preparer is None:
+            for modality in given_items(fields):
+                raise self._text_only(modality)
+            if fields.get("mm_processor_kwargs"):
+                raise self._text_only("mm_processor_kwargs")
+            return None
+        prepared = self._preparer.prepare(prompt, fields, add_special_tokens)
+        if prepared is not None and self._languages:
+            return _with_probe(prepared, prompt, self._languages)
+        if prepared is None and self.required:
+            raise RequestError(
+                f'{self._name} transcribes speech. Add multi_modal_data={{"audio": ...}}.', "audio"
+            )
+        return prepared
+
+    def transcription(
+        self, audio: bytes, language: str | None = None, prompt: str | None = None
+    ) -> tuple[dict[str, Any], float]:
+        """The prompt that transcribes an audio file, and how many seconds the file lasts."""
+        if self._preparer is None or not self.required:
+            raise RequestError(f"{self._name} cannot transcribe. Use a Whisper model.", "model")
+        processor = self._preparer.settings.processor
+        # Text alone is taken as what was said before, and leaves the language to be detected.
+        text = (prompt or "").replace("<|", "< |")
+        if language:
+            text = processor.transcription_prompt(language, prompt)
+        with naming("The file", "audio"):
+            opened = self._preparer.reader.open("audio", audio, self._preparer.settings.reading)
+        seconds = sum(each.header.num_samples for each in opened.pieces) / processor.sample_rate
+        return {"prompt": text, "multi_modal_data": {"audio": opened}}, seconds
+
+    def reset(self) -> None:
+        """Empties the preprocessing cache."""
+        self._cache.clear()
+
+    def stats(self) -> MediaCacheStats:
+        return self._cache.stats()
+
+    def add(self, sequence: int, prompt: MediaPrompt | None, piece: int = 0) -> None:
+        if self._encoder and prompt:
+            self._encoder.add(sequence, prompt, piece)
+
+    def remove(self, sequence: int) -> None:
+        """An unknown sequence is ignored."""
+        if self._encoder:
+            self._encoder.remove(sequence)
+
+    def embed(
+        self, backend: Backend, scheduler: Scheduler, batch: Batch
+    ) -> tuple[Ints | None, Floats | None, dict[int, RequestError]]:
+        """A step's media rows and their embeddings, and the sequences whose media failed.
+
+        The scheduler has already dropped those. The batch still runs.
+        """
+        if self._encoder is None:
+            return None, None, {}
+        embeddings, failed = self._encoder.embed(backend, scheduler, batch)
+        return None if embeddings is None else batch.media_rows, embeddings, failed
+
+    def evict(self, outputs: Iterable[int]) -> None:
+        """Follows the scheduler's `evicted_outputs`."""
+        if self._encoder:
+            self._encoder.evict(outputs)
+
+    def restart(self) -> None:
+        """Follows `Scheduler.restart`, which forgets every encoder output."""
+        if self._encoder:
+            self._encoder.forget()
+
+    def release(self) -> None:
+        """Gives back everything. The scheduler must be restarted or dropped with it."""
+        self.restart()
+        self.reset()
+
+    def memory_usage(self) -> dict[str, int]:
+        outputs = list(self._encoder.outputs.values()) if self._encoder else []
+        return {
+            "mm_processor_cache_bytes": self._cache.stats().used_bytes,
+            "encoder_cache_bytes": sum(each.nbytes for each in outputs),
+        }
+
+    def _text_only(self, param: str) -> RequestError:
+        return RequestError(
+            f"{self._name} takes only text, and this request has {param}. Use a multimodal model.",
+            param,
+        )
+
+
+def _with_probe(
+    prepared: MediaPrompt, prompt: str | Sequence[int], languages: Mapping[str, int]
+) -> MediaPrompt:
+    """Marks a language token for detection if the processor put it in, and not the caller."""
+    token_ids = prepared.token_ids.tolist()
+    for token, token_id in languages.items():
+        written = token in prompt if isinstance(prompt, str) else token_id in prompt
+        if token_id in token_ids and not written:
+            probe = LanguageProbe(token_ids.index(token_id), sorted(languages.values()))
+            return replace(prepared, language_probe=probe)
+    return prepared

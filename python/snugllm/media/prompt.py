@@ -1,0 +1,289 @@
+"""Turns a prompt with media into tokens and undecoded items, or refuses it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import astuple, dataclass
+from typing import TYPE_CHECKING, Any
+
+from snugllm._native import MediaCache, media_key
+from snugllm.arrays import Array, Ints
+from snugllm.config.multimodal import MODALITIES, Modality, unknown_key
+from snugllm.errors import RequestError
+from snugllm.media.decoding.item import Item
+from snugllm.media.decoding.reader import Reader, listed
+from snugllm.media.errors import naming
+from snugllm.media.options import ReadOptions, merge_options, merge_read_options
+from snugllm.media.placeholders import Expander, TooLong, rotary_positions
+from snugllm.media.processors.interface import Header, Layout, Options
+from snugllm.media.settings import MediaSettings
+
+if TYPE_CHECKING:
+    from snugllm.text.tokenizer import Tokenizer
+
+_MAX_UUID_LENGTH = 1024
+_MAX_COUNTED_EXCESS = 1 << 16
+
+
+@dataclass(eq=False)
+class PromptItem:
+    """An image, a clip or a piece of audio, which is decoded only when a step needs it."""
+
+    name: str
+    """For messages, such as `Image 2`."""
+    header: Header
+    layout: Layout
+    source: Item | Array
+    """Or the cached payload of an item that was given by its uuid, pinned until it is done."""
+    key: bytes = b""
+    num_pieces: int = 1
+    borrowed_bytes: int = 0
+    """What it needs beyond the plan's item, which the preprocessing cache makes way for."""
+    looked_up: bool = False
+    """Whether it has counted as a hit or a miss of the preprocessing cache."""
+
+    def cache_header(self) -> bytes:
+        return json.dumps([self.num_pieces, *astuple(self.header)]).encode()
+
+    def slice_key(self, index: int) -> bytes:
+        # With the header, one uuid given to two different items cannot mix their shapes up.
+        return media_key(self.key, self.cache_header(), str(index).encode())
+
+
+@dataclass(frozen=True)
+class LanguageProbe:
+    """A speech model names the language itself: it is its first token after the start token."""
+
+    position: int
+    """Of the prompt's token that stands in for the language. The start token is just before it."""
+    token_ids: Sequence[int]
+
+
+@dataclass(frozen=True, eq=False)
+class MediaPrompt:
+    token_ids: Ints
+    held_bytes: int
+    """The files that it keeps in memory while it waits."""
+    slices: Sequence[tuple[PromptItem, int, Ints]] = ()
+    """In prompt order: an item, one of its slices, and the positions that take its output."""
+    bidirectional: bool = False
+    rotary_positions: Ints | None = None
+    pieces: Sequence[PromptItem] = ()
+    """For cross attention: what the encoder reads for each of the sequences, in turn."""
+    language_probe: LanguageProbe | None = None
+
+    @property
+    def num_pieces(self) -> int:
+        return max(1, len(self.pieces))
+
+    def scheduler_arguments(self, piece: int = 0) -> dict[str, Any]:
+        """For `Scheduler.add`."""
+        if self.pieces:
+            return {"cross_key": self.pieces[piece].slice_key(0)}
+        spans = [(item.slice_key(i), where, self.bidirectional) for item, i, where in self.slices]
+        return {"media": spans, "rotary_positions": self.rotary_positions}
+
+
+@dataclass(frozen=True)
+class MediaPreparer:
+    """Keeps no state of its own, so that any thread may call it."""
+
+    settings: MediaSettings
+    reader: Reader
+    cache: MediaCache
+    tokenizer: Tokenizer | None
+    max_model_len: int
+    num_position_axes: int
+    price: Callable[[PromptItem], int]
+    """An item's `borrowed_bytes`. Refuses one that cannot fit."""
+
+    def prepare(
+        self, prompt: str | Sequence[int], fields: Mapping[str, Any], add_special_tokens: bool
+    ) -> MediaPrompt | None:
+        settings = self.settings
+        options = merge_options(settings.options, fields.get("mm_processor_kwargs"))
+        reading = merge_read_options(settings.reading, fields.get("media_io_kwargs"))
+        given = given_items(fields)
+        for modality, entries in given.items():
+            self.check_count(modality, len(entries))
+        if not given:
+            return None
+        if self.tokenizer is None:
+            raise RequestError("Media need the tokenizer, which skip_tokenizer_init left out.")
+        expander = Expander(settings.processor, self.tokenizer, self.max_model_len)
+
+        items: dict[Modality, list[PromptItem]] = {}
+        held_bytes = num_embeddings = 0
+        for modality, entries in given.items():
+            for index, (data, uuid) in enumerate(entries):
+                name = f"{modality.capitalize()} {index + 1}"
+                identity = None if uuid is None else ascii((uuid, fields.get("cache_salt")))
+                with naming(name, modality):
+                    pieces, held = self._open(
+                        name, modality, data, identity, options[modality], reading
+                    )
+                items.setdefault(modality, []).extend(pieces)
+                held_bytes += held
+                num_embeddings += sum(each.layout.num_embeddings for each in pieces)
+                # Counting goes on past the context, for the message, but not without end.
+                if num_embeddings > self.max_model_len + _MAX_COUNTED_EXCESS:
+                    raise self._too_long([item for each in items.values() for item in each], None)
+        every = [item for each in items.values() for item in each]
+        if num_embeddings >= self.max_model_len:
+            raise self._too_long(every, None)
+        layouts = {m: [item.layout for item in each[: len(given[m])]] for m, each in items.items()}
+        try:
+            token_ids, order, positions = expander.expand(prompt, layouts, add_special_tokens)
+        except TooLong:
+            raise self._too_long(every, None) from None
+        if len(token_ids) >= self.max_model_len:
+            raise self._too_long(every, len(token_ids))
+        for item in every:
+            modality = item.header.modality
+            with naming(item.name, modality):
+                item.borrowed_bytes = self.price(item)
+                item.key = item.key or _content_key(item, options[modality], reading)
+        if settings.processor.window_samples:
+            return MediaPrompt(token_ids, held_bytes, pieces=every)
+        return self._placed([items[m][i] for m, i in order], token_ids, positions, held_bytes)
+
+    def _open(
+        self,
+        name: str,
+        modality: Modality,
+        data: object,
+        identity: str | None,
+        options: Options,
+        reading: ReadOptions,
+    ) -> tuple[list[PromptItem], int]:
+        """An item's pieces, and the bytes that they hold. A cached uuid saves even the download."""
+
+        def key(piece: int) -> bytes:
+            if identity is None:
+                return b""
+            return media_key(b"uuid", ascii((identity, modality, piece, options, reading)).encode())
+
+        def cached(piece: int) -> PromptItem | None:
+            found = self.cache.get(key(piece)) if key(piece) in self.cache else None
+            if found is None:
+                return None
+            count, *values = json.loads(found[1])
+            header = Header(*values)
+            layout = self.settings.processor.layout(header, options)
+            return PromptItem(name, header, layout, found[0], key(piece), count, looked_up=True)
+
+        if identity is not None and (first := cached(0)):
+            rest = [item for piece in range(1, first.num_pieces) if (item := cached(piece))]
+            if 1 + len(rest) == first.num_pieces:
+                return [first, *rest], 0
+        if data is None and identity is None:
+            raise RequestError("it is None and has no uuid. Give its data.")
+        if data is None:
+            raise RequestError("its uuid is not in the media cache. Send its data with the uuid.")
+        opened = self.reader.open(modality, data, reading)
+        pieces = []
+        for piece, source in enumerate(opened.pieces):
+            layout = self.settings.processor.layout(source.header, options)
+            pieces.append(
+                PromptItem(name, source.header, layout, source, key(piece), len(opened.pieces))
+            )
+        return pieces, opened.held_bytes
+
+    def _placed(
+        self, items: Sequence[PromptItem], token_ids: Ints, positions: Ints, held_bytes: int
+    ) -> MediaPrompt:
+        slices, spans = [], []
+        bidirectional = self.settings.processor.bidirectional
+        start = 0
+        for item in items:
+            spans.append((item.layout, positions[start : start + item.layout.num_embeddings]))
+            for index, each in enumerate(item.layout.slices):
+                slices.append((item, index, positions[start : start + each.num_embeddings]))
+                start += each.num_embeddings
+        rotary = rotary_positions(len(token_ids), spans, self.num_position_axes)
+        return MediaPrompt(token_ids, held_bytes, slices, bidirectional, rotary)
+
+    def check_count(self, modality: Modality, count: int) -> None:
+        processor = self.settings.processor
+        if modality not in processor.max_items:
+            takes = " and ".join(processor.max_items)
+            raise RequestError(f"This model takes no {modality}, only {takes}.", modality)
+        limit, own = self.settings.limits[modality].count, processor.max_items[modality]
+        if count <= limit:
+            return
+        cure = (
+            f'Send fewer, or start the engine with limit_mm_per_prompt={{"{modality}": {count}}}.'
+        )
+        if own is not None and count > own:
+            cure = f"The model itself takes at most {own}, so send them in separate prompts."
+        raise RequestError(
+            f"At most {limit} {modality}(s) may be provided in one prompt (limit_mm_per_prompt), "
+            f"and this one has {count}. {cure}",
+            modality,
+        )
+
+    def _too_long(self, items: Sequence[PromptItem], num_tokens: int | None) -> RequestError:
+        counts = [item.layout.num_embeddings for item in items]
+        total = (
+            f"{num_tokens}" if num_tokens else f"at least {max(sum(counts), self.max_model_len)}"
+        )
+        message = (
+            f"The prompt has {total} tokens, but the maximum context length (max_model_len) is "
+            f"{self.max_model_len} tokens, of which the output needs at least one."
+        )
+        if not any(counts):
+            return RequestError(f"{message} Shorten the prompt.", "prompt")
+        each = ", ".join(map(str, counts[:12])) + ", ..." * (len(counts) > 12)
+        keys = {key for item in items for key in self.settings.options[item.header.modality]}
+        return RequestError(
+            f"{message} Its media take {sum(counts)} ({each}). Raise max_model_len, send fewer or "
+            f"smaller items, or shrink them with mm_processor_kwargs ({', '.join(sorted(keys))}).",
+            "prompt",
+        )
+
+
+def given_items(fields: Mapping[str, Any]) -> dict[Modality, list[tuple[object, str | None]]]:
+    """Each modality that has items, with each item's data and uuid."""
+    data, uuids = (_by_modality(fields, name) for name in ("multi_modal_data", "multi_modal_uuids"))
+    given: dict[Modality, list[tuple[object, str | None]]] = {}
+    for modality in MODALITIES:
+        ids = uuids.get(modality)
+        ids = [] if ids is None else list(ids) if isinstance(ids, list | tuple) else [ids]
+        items = (
+            [None] * len(ids) if data.get(modality) is None else listed(modality, data[modality])
+        )
+        if ids and len(ids) != len(items):
+            raise RequestError(
+                f"multi_modal_uuids has {len(ids)} entries for {len(items)} {modality} item(s). "
+                "Give one for each item, with None where it has no uuid.",
+                "multi_modal_uuids",
+            )
+        for uuid in ids:
+            if uuid is not None and not (
+                isinstance(uuid, str) and 0 < len(uuid) <= _MAX_UUID_LENGTH
+            ):
+                raise RequestError(
+                    f"A uuid is a string of 1 to {_MAX_UUID_LENGTH} characters, not {uuid!r:.60}.",
+                    "multi_modal_uuids",
+                )
+        if items:
+            given[modality] = list(zip(items, ids or [None] * len(items), strict=True))
+    return given
+
+
+def _by_modality(fields: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    value = fields.get(name)
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping):
+        raise RequestError(f'{name} must be a mapping such as {{"image": ...}}.', name)
+    for key in value:
+        if key not in MODALITIES:
+            raise RequestError(unknown_key(name, key, MODALITIES), name)
+    return value
+
+
+def _content_key(item: PromptItem, options: Options, reading: ReadOptions) -> bytes:
+    assert hasattr(item.source, "digest")
+    return media_key(item.source.digest(), ascii((item.header, options, reading)).encode())

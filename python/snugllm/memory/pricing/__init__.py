@@ -1,0 +1,1 @@
+"""What a choice of sizes costs, in bytes."""

@@ -1,0 +1,190 @@
+"""Prices any choice of sizes for one model, one set of arguments and one device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import cast
+
+from snugllm.backends.interface import BackendSettings
+from snugllm.config import EngineArgs, ModelConfig
+from snugllm.config.compilation import resolve_compilation
+from snugllm.graph.footprint import KVType, kv_bytes_per_token
+from snugllm.graph.model import Shard
+from snugllm.media.footprint import MediaNeeds, active_modalities, media_needs
+from snugllm.memory.ledger import Ledger, Sizes
+from snugllm.memory.pricing import runtime
+from snugllm.memory.pricing.footprints import Footprint, NativeFootprint, TorchFootprint
+from snugllm.memory.pricing.tokenizer import reserve_for_tokenizer
+from snugllm.memory.probe.target import Site, choose_target, count_local_ranks
+from snugllm.memory.probe.threads import assign_threads
+from snugllm.models import build_model
+from snugllm.weights import STAGING_BYTES, choose_formats, column_alignment
+
+_BLOCK_SIZE = 16
+
+Traces = dict[tuple[object, ...], Sequence[Footprint]]
+"""Each rank's footprint, by the arguments that shape it. Re-planning then seldom traces."""
+
+
+class Costs:
+    def __init__(
+        self, args: EngineArgs, config: ModelConfig, site: Site, serving: bool, traces: Traces
+    ) -> None:
+        self.args, self.config, self.site, self.serving = args, config, site, serving
+        self.target = choose_target(args, site)
+        self.block_size = args.block_size or _BLOCK_SIZE
+        self.kv_type = self._choose_kv_type()
+        self.offload_bytes = int(args.cpu_offload_gb * (1 << 30)) if self.target.on_cuda else 0
+        self.threads = assign_threads(site.machine, args, self.target.on_cuda)
+        self.traces = traces
+        self.footprints = self._trace()
+        self.model = self.footprints[0].model
+        self.kv_bytes_per_token = [
+            [kv_bytes_per_token(group, self.kv_type) for group in each.model.kv_groups]
+            for each in self.footprints
+        ]
+        """By rank, then by KV group."""
+        self._tokenizer = reserve_for_tokenizer(args, config, self.model.vocab_size)
+        optional = not serving and not args.skip_tokenizer_init
+        self.grammar_bytes = runtime.grammar_bytes(self.model.vocab_size) if optional else 0
+        """What structured outputs would add to the peak. A server's peak includes them."""
+        self._media: dict[int, MediaNeeds | None] = {}
+
+    def media(self, max_model_len: int) -> MediaNeeds | None:
+        if max_model_len not in self._media:
+            needs = media_needs(self.args, self.config, self.model, max_model_len)
+            self._media[max_model_len] = needs
+        return self._media[max_model_len]
+
+    def kv_bytes(self, num_blocks: Sequence[int]) -> list[int]:
+        """For each rank."""
+        return [
+            self.block_size
+            * sum(
+                (count + each.spare_blocks) * token_bytes
+                for count, token_bytes in zip(num_blocks, groups, strict=True)
+            )
+            for each, groups in zip(self.footprints, self.kv_bytes_per_token, strict=True)
+        ]
+
+    def settings(self, sizes: Sizes, rank: int) -> BackendSettings:
+        target, threads = self.target, self.threads[rank]
+        compilation = None
+        if target.backend == "torch":
+            compilation = resolve_compilation(
+                self.args.compilation_config,
+                enforce_eager=self.args.enforce_eager,
+                device=target.device,
+                max_num_seqs=sizes.max_num_seqs,
+                max_num_batched_tokens=sizes.max_num_batched_tokens,
+            )
+        return BackendSettings(
+            backend=target.backend,
+            device=self._device(rank),
+            dtype=self.config.dtype,
+            kv_type=self.kv_type,
+            block_size=self.block_size,
+            num_blocks=sizes.num_blocks,
+            max_model_len=sizes.max_model_len,
+            max_num_seqs=sizes.max_num_seqs,
+            max_num_batched_tokens=sizes.max_num_batched_tokens,
+            logits_rows=sizes.logits_rows,
+            num_threads=threads.count,
+            cores=threads.cores,
+            spin=threads.spin,
+            compilation=compilation,
+            offload_bytes=self.offload_bytes,
+        )
+
+    def ledgers(self, sizes: Sizes) -> list[Ledger]:
+        kv_bytes = self.kv_bytes(sizes.num_blocks)
+        return [self._ledger(sizes, rank, each) for rank, each in enumerate(kv_bytes)]
+
+    def _ledger(self, sizes: Sizes, rank: int, kv_bytes: int) -> Ledger:
+        footprint, target = self.footprints[rank], self.target
+        media = self.media(sizes.max_model_len)
+        settings = self.settings(sizes, rank)
+        work = footprint.workspace(settings, media.encoder_rows if media else {})
+        process = runtime.process_bytes(self.args, settings, rank)
+        requests = parsing = 0
+        host_media = self._piped_media_bytes(media, sizes)
+        if rank == 0:
+            # The first rank's share includes the engine that drives them all.
+            process += runtime.server_bytes(self.model.vocab_size) if self.serving else 0
+            process += 0 if self.config.files.is_complete else runtime.HUB_BYTES
+            parsing = process + self._tokenizer.loading_bytes
+            process += self._tokenizer.resident_bytes
+            requests = runtime.request_bytes(sizes, self.block_size) + sizes.max_queued_bytes
+            if media:
+                host_media += media.encoder_cache_bytes + media.working_bytes
+                host_media += sizes.mm_processor_cache_bytes
+
+        host = loading = 0
+        if target.on_cuda:
+            from snugllm.backends.torch.footprint import reserve_bytes
+
+            busy = process + footprint.offloaded_bytes + max(requests + host_media, STAGING_BYTES)
+            host = max(busy, parsing)
+            process = reserve_bytes(target.context_bytes, len(self.footprints))
+            requests = host_media = 0
+        else:
+            loaded = process + footprint.weights_bytes
+            busy = loaded + kv_bytes + sum(vars(work).values()) + requests + host_media
+            loading = max(busy, parsing, loaded + STAGING_BYTES) - busy
+        return Ledger(
+            runtime_bytes=process,
+            weights_bytes=footprint.weights_bytes,
+            kv_cache_bytes=kv_bytes,
+            activation_bytes=work.activation_bytes,
+            logits_bytes=work.logits_bytes,
+            media_bytes=work.encoder_bytes + host_media,
+            graph_bytes=work.graph_bytes,
+            request_bytes=requests,
+            loading_bytes=loading,
+            host_bytes=host,
+        )
+
+    def _piped_media_bytes(self, media: MediaNeeds | None, sizes: Sizes) -> int:
+        """A worker's own copy of a step's media rows, and of one encoder run's inputs."""
+        workers = len(self.footprints) > 1 or self.args.distributed_executor_backend == "ray"
+        if media is None or not workers:
+            return 0
+        encoders = self.model.encoders
+        inputs = (
+            sum(rows[each.rows.name] * each.width for each in encoders[name].float_inputs.values())
+            for name, rows in media.encoder_rows.items()
+        )
+        step = sizes.max_num_batched_tokens * self.model.hidden_size
+        return 2 * 4 * (step + max(inputs, default=0))
+
+    def _device(self, rank: int) -> str:
+        device = self.target.device
+        if not self.target.on_cuda or count_local_ranks(self.args) == 1:
+            return device
+        return f"cuda:{int(device.partition(':')[2] or 0) + rank}"
+
+    def _choose_kv_type(self) -> KVType:
+        if self.args.kv_cache_dtype != "auto":
+            return cast(KVType, self.args.kv_cache_dtype)
+        # The native kernels widen either 16-bit type to float32, and float16 keeps 3 more bits.
+        native = self.target.backend == "native"
+        return "float16" if native and self.config.dtype != "float32" else self.config.dtype
+
+    def _trace(self) -> Sequence[Footprint]:
+        args, config = self.args, self.config
+        size, modalities = args.tensor_parallel_size, active_modalities(args, config)
+        backend = self.target.backend
+        key = (size, modalities, args.quantization, config.dtype, backend, self.offload_bytes)
+        if key not in self.traces:
+            alignment = column_alignment(config, args)
+            models = [
+                build_model(config, Shard(i, size, alignment), modalities) for i in range(size)
+            ]
+            formats = [choose_formats(model, config, args) for model in models]
+            self.traces[key] = [
+                NativeFootprint(model, forms)
+                if backend == "native"
+                else TorchFootprint(model, forms, config.dtype, self.offload_bytes)
+                for model, forms in zip(models, formats, strict=True)
+            ]
+        return self.traces[key]

@@ -1,0 +1,56 @@
+"""Predicts what a tokenizer takes from the shape of its file, without parsing it.
+
+The coefficients bound the `tokenizers` library's RSS on the vocabularies of SmolLM2, Whisper,
+Llama 3, Qwen2 and Gemma, with merges saved both as strings and as pairs.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from snugllm.config import EngineArgs, ModelConfig
+from snugllm.text.tokenizer import tokenizer_files
+
+_LIBRARY_BYTES = 7 << 20
+_TYPICAL_STRING_BYTES = 25
+
+
+@dataclass(frozen=True)
+class TokenizerReserve:
+    resident_bytes: int
+    loading_bytes: int
+    """The peak while its file is parsed, which is over before any weight is read."""
+
+
+def reserve_for_tokenizer(
+    args: EngineArgs, config: ModelConfig, vocab_size: int
+) -> TokenizerReserve:
+    if args.skip_tokenizer_init:
+        return TokenizerReserve(0, 0)
+    if path := tokenizer_files(args, config).path("tokenizer.json"):
+        status = path.stat()
+        file_bytes = status.st_size
+        strings, pairs = _count_values(path, status.st_mtime_ns, file_bytes)
+    else:
+        # As costly as any that is published: two merges for each token, saved as pairs.
+        strings, pairs = 5 * vocab_size, 2 * vocab_size
+        file_bytes = strings * _TYPICAL_STRING_BYTES
+    entries = max(0, strings - pairs)  # tokens and merges
+    return TokenizerReserve(
+        _LIBRARY_BYTES + 72 * entries + 150 * min(vocab_size, entries) + 12 * pairs,
+        _LIBRARY_BYTES + file_bytes + 212 * strings + 160 * pairs,
+    )
+
+
+@lru_cache(maxsize=4)
+def _count_values(path: Path, *version: int) -> tuple[int, int]:
+    """Roughly how many strings and how many lists a JSON file has."""
+    quotes = brackets = 0
+    try:
+        with path.open("rb") as file:
+            while chunk := file.read(1 << 16):
+                quotes += chunk.count(b'"')
+                brackets += chunk.count(b"[")
+    except OSError:
+        pass  # Loading the tokenizer explains it.
+    return quotes // 2, brackets

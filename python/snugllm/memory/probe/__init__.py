@@ -1,0 +1,1 @@
+"""Finds what the machine offers: its memory, its cores and its devices."""

@@ -1,0 +1,181 @@
+"""The requests of the API: OpenAI's fields and vLLM's additions."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
+
+from snugllm.errors import RequestError
+from snugllm.server.api.openai.other_fields import check_other_fields
+
+# FailFast keeps a long list of wrong values from becoming a longer list of errors.
+TokenIds = Annotated[list[Annotated[StrictInt, Field(ge=0, lt=2**31)]], Field(fail_fast=True)]
+Strings = Annotated[list[str], Field(fail_fast=True)]
+Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+
+class StreamOptions(Part):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class JsonSchema(Part):
+    schema_: dict[str, Any] = Field({"type": "object"}, alias="schema")
+
+
+class ResponseFormat(Part):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class StructuredOutputs(Part):
+    model_config = ConfigDict(extra="forbid")
+
+    json_: str | dict[str, Any] | None = Field(None, alias="json")
+    regex: str | None = None
+    choice: Strings | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+    disable_any_whitespace: bool = False
+    whitespace_pattern: str | None = None
+
+
+class Function(Part):
+    model_config = ConfigDict(extra="allow")
+
+    name: str = Field(min_length=1, max_length=256, pattern=r'^[^"\\\x00-\x1f]+$')
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class Tool(Part):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Message(Part):
+    model_config = ConfigDict(extra="allow")
+
+    role: str
+    content: str | Objects | Strings | None = None
+    tool_calls: Objects | None = None
+
+
+class ApiRequest(Part):
+    model: str | None = None
+
+
+class Sampled(ApiRequest):
+    """`SamplingParams` holds the ranges. A field left out takes the model's own default."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    max_completion_tokens: int | None = None
+    stream: bool = False
+
+
+class GenerationRequest(Sampled):
+    n: int = 1
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    stop: str | Strings | None = None
+    stop_token_ids: TokenIds | None = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    spaces_between_special_tokens: bool | None = None
+    logit_bias: dict[int, float] | None = None
+    allowed_token_ids: TokenIds | None = None
+    bad_words: Strings | None = None
+    prompt_logprobs: int | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: str | dict[str, Any] | None = None
+    guided_regex: str | None = None
+    guided_choice: Strings | None = None
+    guided_grammar: str | None = None
+    echo: bool = False
+    stream_options: StreamOptions | None = None
+    truncate_prompt_tokens: int | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    priority: int = Field(0, ge=-(2**31), lt=2**31)
+    cache_salt: str | None = None
+    request_id: str | None = Field(None, max_length=256)
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: str | TokenIds | Strings | Annotated[list[TokenIds], Field(fail_fast=True)]
+    logprobs: int | None = None
+    add_special_tokens: bool = True
+
+
+class Conversation(Part):
+    """What the chat template is given."""
+
+    tools: Annotated[list[Tool], Field(fail_fast=True)] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    documents: Objects | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+
+
+class ChatRequest(GenerationRequest, Conversation):
+    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    logprobs: bool = False
+    top_logprobs: int | None = None
+    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
+    parallel_tool_calls: bool = True
+    add_special_tokens: bool = False
+
+
+class TranscriptionRequest(Sampled):
+    language: str | None = None
+    prompt: str | None = None
+    response_format: Literal["json", "text"] = "json"
+
+
+class TokenizeRequest(ApiRequest, Conversation):
+    prompt: str | None = None
+    messages: list[Message] | None = Field(None, min_length=1, fail_fast=True)
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(ApiRequest):
+    tokens: TokenIds
+
+
+R = TypeVar("R", bound=ApiRequest)
+
+
+def validate(kind: type[R], body: dict[str, Any]) -> R:
+    """A null means the same as a field left out."""
+    given = {name: value for name, value in body.items() if value is not None}
+    check_other_fields(given, kind.model_fields)
+    try:
+        return kind.model_validate(given)
+    except ValidationError as error:
+        # A union reports once for each member. The one that got furthest is the one meant.
+        errors = error.errors(include_url=False, include_context=False, include_input=False)
+        param = errors[0]["loc"][0]
+        worst = max((e for e in errors if e["loc"][0] == param), key=lambda e: len(e["loc"]))
+        path = ".".join(str(step) for step in worst["loc"] if not _names_a_type(str(step)))
+        raise RequestError(f"{path}: {worst['msg']}.", str(param)) from None
+
+
+def _names_a_type(step: str) -> bool:
+    return step == "str" or "[" in step or step[:1].isupper()

@@ -1,0 +1,91 @@
+"""Wraps a route's choices in OpenAI's envelope, as a stream or as one document."""
+
+from __future__ import annotations
+
+import time
+import uuid
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any
+
+from snugllm.engine.request import Delta, Request
+from snugllm.server.admission import Ticket
+from snugllm.server.api.openai.documents import merge
+from snugllm.server.api.openai.protocol import GenerationRequest, StreamOptions
+from snugllm.server.exchange import Events
+from snugllm.server.service import Service
+
+Choice = dict[str, Any]
+
+# One logprob as Python objects, once in the engine's form and once in the reply's.
+_LOGPROB_BYTES = 600
+
+
+@dataclass
+class Generation:
+    """Prepared prompts, and how a route words their deltas."""
+
+    service: Service
+    request: GenerationRequest
+    prompts: Sequence[Request]
+    ticket: Ticket
+    id_prefix: str
+    word: Callable[[int, Request, Delta], Iterable[Choice]]
+    """From a choice's index, its prompt and a delta to the `choices` of some chunks."""
+
+    def __post_init__(self) -> None:
+        self._num_tokens = 0
+        self._cached: dict[int, int] = {}
+        self._num_prompt_tokens = sum(len(each.prompt_token_ids) for each in self.prompts)
+        if (num_top := self.prompts[0].params.prompt_logprobs) is not None:
+            # They arrive all at once, a prompt at a time.
+            longest = max(len(each.prompt_token_ids) for each in self.prompts)
+            self.ticket.require_room(longest * (num_top + 1) * _LOGPROB_BYTES)
+
+    async def stream(self, kind: str) -> Events:
+        options = self.request.stream_options or StreamOptions()
+        head = self._head(kind)
+        async with aclosing(self.service.generate(self.prompts, self.ticket)) as deltas:
+            async for position, delta in deltas:
+                for choice in self._choices(position, delta):
+                    event = head | {"choices": [choice]}
+                    if options.include_usage:
+                        event["usage"] = self._usage() if options.continuous_usage_stats else None
+                    yield event
+        if options.include_usage:
+            yield head | {"choices": [], "usage": self._usage()}
+
+    async def whole(self, kind: str) -> dict[str, Any]:
+        head = self._head(kind)
+        choices: list[Choice] = [{} for _ in range(len(self.prompts) * self.request.n)]
+        async with aclosing(self.service.generate(self.prompts, self.ticket)) as deltas:
+            async for position, delta in deltas:
+                for choice in self._choices(position, delta):
+                    self.ticket.hold_result(merge(choices[choice["index"]], choice))
+        return head | {"choices": choices, "usage": self._usage()}
+
+    def _choices(self, position: int, delta: Delta) -> Iterable[Choice]:
+        if self.request.max_tokens == 0 and self.request.max_completion_tokens is None:
+            # Only the prompt is wanted, but the engine samples a token all the same.
+            delta.text, delta.token_ids, delta.logprobs = "", (), ()
+            delta.finish_reason, delta.stop_reason = "length", None
+        self._num_tokens += len(delta.token_ids)
+        self._cached[position] = delta.num_cached_tokens
+        return self.word(position * self.request.n + delta.index, self.prompts[position], delta)
+
+    def _head(self, kind: str) -> dict[str, Any]:
+        return {
+            "id": f"{self.id_prefix}-{self.request.request_id or uuid.uuid4().hex}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": self.service.names[0],
+        }
+
+    def _usage(self) -> dict[str, Any]:
+        return {
+            "prompt_tokens": self._num_prompt_tokens,
+            "completion_tokens": self._num_tokens,
+            "total_tokens": self._num_prompt_tokens + self._num_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(self._cached.values())},
+        }

@@ -1,0 +1,264 @@
+"""The checkpoint's tokenizer, with the part of transformers' interface that scripts rely on."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from snugllm.config import EngineArgs, ModelConfig, ModelFiles
+from snugllm.errors import ModelError, RequestError
+from snugllm.text.chat_template import ChatTemplate, find_templates, read_template
+
+if TYPE_CHECKING:
+    import tokenizers
+
+_SPECIAL_NAMES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token")
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Encoding takes over 100 bytes a character, so a long text is first measured in pieces.
+_PIECE_CHARS = 1 << 15
+# The most tokens that cutting a text in two can add.
+_CUT_TOKENS = 8
+
+
+def _byte_level_alphabet() -> dict[int, int]:
+    """Byte-level BPE writes each unprintable byte as a character from U+0100 on, in order."""
+    hidden = [b for b in range(256) if b <= 0x20 or 0x7F <= b <= 0xA0 or b == 0xAD]
+    return {0x100 + index: byte for index, byte in enumerate(hidden)}
+
+
+_BYTES_BY_CHARACTER = _byte_level_alphabet()
+
+
+class Tokenizer:
+    """Safe to use from several threads."""
+
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        special_tokens: Mapping[str, str],
+        templates: Mapping[str, str],
+    ) -> None:
+        # The library's cache of words would grow by tens of MB that no plan counts.
+        if resize_cache := getattr(backend.model, "_resize_cache", None):
+            resize_cache(0)
+        self.backend = backend
+        self.template = ChatTemplate(templates, special_tokens)
+        self.bos_token = special_tokens.get("bos_token")
+        self.eos_token = special_tokens.get("eos_token")
+        self.pad_token = special_tokens.get("pad_token")
+        self.bos_token_id = self.token_to_id(self.bos_token) if self.bos_token else None
+        self.eos_token_id = self.token_to_id(self.eos_token) if self.eos_token else None
+        self.pad_token_id = self.token_to_id(self.pad_token) if self.pad_token else None
+        added = backend.get_added_tokens_decoder()
+        self.added_ids = frozenset(added)
+        named = (self.bos_token_id, self.eos_token_id, self.pad_token_id)
+        self.special_ids = frozenset(
+            [i for i, token in added.items() if token.special] + [i for i in named if i in added]
+        )
+        self.vocab_size: int = backend.get_vocab_size(with_added_tokens=False)
+        self._size = max(self.vocab_size, max(added, default=-1) + 1)
+        decoder = repr(backend.decoder)
+        self._byte_level = "ByteLevel" in decoder
+        self._byte_fallback = "ByteFallback" in decoder
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __call__(self, text: str | Sequence[str], add_special_tokens: bool = True) -> Encoded:
+        if isinstance(text, str):
+            return Encoded(input_ids=self.encode(text, add_special_tokens))
+        return Encoded(input_ids=[self.encode(each, add_special_tokens) for each in text])
+
+    @property
+    def chat_template(self) -> str | None:
+        return self.template.source()
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            # Unlike `encode`, this releases the GIL and tracks no offsets.
+            (encoding,) = self.backend.encode_batch_fast(
+                [text], add_special_tokens=add_special_tokens
+            )
+        except (TypeError, UnicodeError):
+            raise RequestError(
+                "The text is not valid Unicode: it holds half of a surrogate pair. "
+                "Check how it was decoded or cut.",
+                "prompt",
+            ) from None
+        return list(encoding.ids)
+
+    def encode_within(self, text: str, limit: int, add_special_tokens: bool) -> list[int] | None:
+        """Like `encode`, but gives None, cheaply, for a text that is clearly over `limit`."""
+        if len(text) > _PIECE_CHARS and any(n > limit for _, n in self._suffix_sizes(text)):
+            return None
+        return self.encode(text, add_special_tokens)
+
+    def encode_end(self, text: str, limit: int, add_special_tokens: bool) -> list[int]:
+        """The last `limit` tokens."""
+        start = next((i for i, n in self._suffix_sizes(text) if n > limit), 0)
+        return self.encode(text[start:], add_special_tokens)[-limit:]
+
+    def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
+        ids = [int(i) for i in token_ids] if isinstance(token_ids, Iterable) else [token_ids]
+        if skip_special_tokens:
+            ids = [i for i in ids if i not in self.special_ids]
+        return str(self.backend.decode(ids, skip_special_tokens=False))
+
+    def batch_decode(
+        self, sequences: Iterable[Iterable[int]], skip_special_tokens: bool = False
+    ) -> list[str]:
+        return [self.decode(each, skip_special_tokens) for each in sequences]
+
+    def token_to_id(self, token: str) -> int | None:
+        token_id: int | None = self.backend.token_to_id(token)
+        return token_id
+
+    def id_to_token(self, token_id: int) -> str | None:
+        token: str | None = self.backend.id_to_token(token_id)
+        return token
+
+    def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
+        if isinstance(tokens, str):
+            return self.token_to_id(tokens)
+        return [self.token_to_id(each) for each in tokens]
+
+    def convert_ids_to_tokens(self, token_ids: int | Iterable[int]) -> Any:
+        if isinstance(token_ids, Iterable):
+            return [self.id_to_token(each) for each in token_ids]
+        return self.id_to_token(token_ids)
+
+    def get_vocab(self) -> dict[str, int]:
+        return dict(self.backend.get_vocab())
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token adds in the middle of a text, which may be part of a character."""
+        token = self.id_to_token(token_id)
+        if token is None:
+            return b""
+        if self._byte_level:
+            if token_id not in self.added_ids:
+                try:
+                    return token.translate(_BYTES_BY_CHARACTER).encode("latin-1")
+                except UnicodeEncodeError:
+                    pass
+            return token.encode()
+        if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(token)):
+            return bytes.fromhex(match[1])
+        # Decoders treat the first token differently, so decode this one after another.
+        anchor, anchor_text = self._anchor
+        return self.decode((anchor, token_id))[len(anchor_text) :].encode()
+
+    def apply_chat_template(
+        self,
+        conversation: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        tokenize: bool = True,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = False,
+        continue_final_message: bool = False,
+        **variables: Any,
+    ) -> Any:
+        """The conversation's token ids, or with `tokenize=False` its text."""
+        text = self.template.render(
+            conversation,
+            source=chat_template,
+            tools=tools,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            variables=variables,
+        )
+        return self.encode(text, add_special_tokens=False) if tokenize else text
+
+    @cached_property
+    def _anchor(self) -> tuple[int, str]:
+        anchor = self.token_to_id("a") or self.encode("a", add_special_tokens=False)[-1]
+        return anchor, self.decode(anchor)
+
+    def _suffix_sizes(self, text: str) -> Iterator[tuple[int, int]]:
+        """Starts of ever longer suffixes, each with a lower bound on its number of tokens."""
+        total = 0
+        for stop in range(len(text), 0, -_PIECE_CHARS):
+            start = max(stop - _PIECE_CHARS, 0)
+            total += len(self.encode(text[start:stop], add_special_tokens=False)) - _CUT_TOKENS
+            yield start, total
+
+
+class Encoded(dict[str, Any]):
+    """What calling a tokenizer gives: `input_ids`, as a key and as an attribute."""
+
+    @property
+    def input_ids(self) -> Any:
+        return self["input_ids"]
+
+
+def tokenizer_files(args: EngineArgs, config: ModelConfig) -> ModelFiles:
+    if args.tokenizer in (None, args.model) and args.tokenizer_revision is None:
+        return config.files
+    name = args.tokenizer or args.model
+    return ModelFiles(name, args.tokenizer_revision, args.hf_token, args.download_dir)
+
+
+def load_tokenizer(args: EngineArgs, config: ModelConfig) -> Tokenizer:
+    files = tokenizer_files(args, config)
+    backend = _load_backend(files)
+    settings = files.json("tokenizer_config.json") or {}
+    _add_missing_tokens(backend, settings.get("added_tokens_decoder") or {})
+    named = settings
+    if "added_tokens_decoder" not in settings:
+        named = {**settings, **(files.json("special_tokens_map.json") or {})}
+    contents = {name: named.get(name) for name in _SPECIAL_NAMES}
+    contents = {n: c.get("content") if isinstance(c, dict) else c for n, c in contents.items()}
+    special_tokens = {name: each for name, each in contents.items() if isinstance(each, str)}
+    if args.chat_template is not None:
+        return Tokenizer(backend, special_tokens, {"default": read_template(args.chat_template)})
+    return Tokenizer(backend, special_tokens, find_templates(files, settings))
+
+
+def _load_backend(files: ModelFiles) -> tokenizers.Tokenizer:
+    # One text is encoded at a time, so the library's thread pool would only take memory.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    import tokenizers
+
+    path = files.first("tokenizer.json", "tokenizer.model")
+    if path is None:
+        raise ModelError(
+            f"{files.name} has neither tokenizer.json nor tokenizer.model. "
+            f"{files.missing_file_advice()} To take one from elsewhere, set tokenizer; to work "
+            "with token ids alone, set skip_tokenizer_init=True."
+        )
+    if path.name == "tokenizer.model":
+        from snugllm.text.sentencepiece import load_sentencepiece
+
+        return load_sentencepiece(files)
+    try:
+        try:
+            backend = tokenizers.Tokenizer.from_file(str(path))
+        except Exception:  # The library raises nothing narrower, and reads only plain UTF-8.
+            from snugllm.config.text_files import read_text
+
+            backend = tokenizers.Tokenizer.from_str(read_text(path))
+    except Exception as error:
+        raise ModelError(f"{path} is damaged ({error}). Download or copy it again.") from None
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
+def _add_missing_tokens(backend: tokenizers.Tokenizer, listed: Mapping[str, Any]) -> None:
+    """Some checkpoints list their last tokens only in tokenizer_config.json."""
+    from tokenizers import AddedToken
+
+    missing = [
+        AddedToken(
+            token["content"], **{flag: token[flag] for flag in _TOKEN_FLAGS if flag in token}
+        )
+        for index, token in sorted(listed.items(), key=lambda item: int(item[0]))
+        if backend.id_to_token(int(index)) is None
+    ]
+    if missing:
+        backend.add_tokens(missing)

@@ -11,8 +11,9 @@ import torch
 import triton
 import triton.language as tl
 
-from snugllm.backends.torch import attention, matrix
 from snugllm.backends.torch.kernels import fp8, kv_write, paged_attention, quantized_matmul
+from snugllm.backends.torch.ops import attention
+from snugllm.backends.torch.storage import matrix
 from snugllm.graph.model import KVGroup
 from tests.torch_backend.operands import attention_operands, quantized_matrix
 from tests.torch_backend.rig import FORMATS

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from snugllm.backends.torch import attention
 from snugllm.backends.torch.devices import Device
-from snugllm.backends.torch.kv_cache import KVCache
-from snugllm.backends.torch.paging import Paging, paging_arrays
-from snugllm.backends.torch.weights import Weights
+from snugllm.backends.torch.ops import attention
+from snugllm.backends.torch.step.paging import Paging, paging_arrays
+from snugllm.backends.torch.storage.kv_cache import KVCache
+from snugllm.backends.torch.storage.weights import Weights
 from snugllm.graph.model import TOKENS, Model
 from snugllm.graph.tracer import Tracer
 from snugllm.graph.weights import WeightSpec

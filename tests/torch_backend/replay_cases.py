@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import InterpretedFunction
 
 from snugllm.backends.interface import Step
-from snugllm.backends.torch import graphs
 from snugllm.backends.torch.devices import Device
 from snugllm.backends.torch.kernels import paged_attention
+from snugllm.backends.torch.step import graphs
 from snugllm.config.compilation import CompilationConfig
 from tests.torch_backend.rig import FORMATS, batch, generate, loaded, prompts_of, sampling, trace
 

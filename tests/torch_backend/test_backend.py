@@ -9,7 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from snugllm.backends.interface import Scoring, Step
-from snugllm.backends.torch import footprint, matrix
+from snugllm.backends.torch import footprint
+from snugllm.backends.torch.storage import matrix
 from snugllm.config.compilation import CompilationConfig
 from snugllm.errors import EngineError
 from snugllm.graph.footprint import kv_bytes_per_token

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 from torch import distributed
 
-from snugllm.backends.torch import collectives
+from snugllm.backends.torch.ops import collectives
 from snugllm.graph import ops
 from tests.torch_backend.rig import generate, loaded, prompts_of, trace
 

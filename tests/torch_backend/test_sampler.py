@@ -6,9 +6,9 @@ import torch
 
 from snugllm._native import Sampler
 from snugllm.backends.torch.devices import Device
-from snugllm.backends.torch.history import History, sampling_arrays
-from snugllm.backends.torch.packing import upload
-from snugllm.backends.torch.sampler import sample, top_logprobs
+from snugllm.backends.torch.sampling.history import History, sampling_arrays
+from snugllm.backends.torch.sampling.sampler import sample, top_logprobs
+from snugllm.backends.torch.step.packing import upload
 from tests.torch_backend.rig import SETTINGS, sampling
 
 VOCAB = 37

@@ -11,18 +11,19 @@ from torch import Tensor
 
 from snugllm.arrays import Array, Floats, Ints
 from snugllm.backends.interface import BackendSettings, SamplerSettings, Step, StepResult
-from snugllm.backends.torch import collectives, footprint
+from snugllm.backends.torch import footprint
 from snugllm.backends.torch.devices import Device, open_device
-from snugllm.backends.torch.executor import Executor
-from snugllm.backends.torch.graphs import DecodeGraphs
-from snugllm.backends.torch.history import History
-from snugllm.backends.torch.kv_cache import KVCache
 from snugllm.backends.torch.layout import declared_inputs
-from snugllm.backends.torch.packing import Packing, upload
-from snugllm.backends.torch.paging import TABLES
-from snugllm.backends.torch.readout import Readout
-from snugllm.backends.torch.step_arrays import blank_step, decoder_arrays
-from snugllm.backends.torch.weights import Weights
+from snugllm.backends.torch.ops import collectives
+from snugllm.backends.torch.ops.executor import Executor
+from snugllm.backends.torch.sampling.history import History
+from snugllm.backends.torch.sampling.readout import Readout
+from snugllm.backends.torch.step.arrays import blank_step, decoder_arrays
+from snugllm.backends.torch.step.graphs import DecodeGraphs
+from snugllm.backends.torch.step.packing import Packing, upload
+from snugllm.backends.torch.step.paging import TABLES
+from snugllm.backends.torch.storage.kv_cache import KVCache
+from snugllm.backends.torch.storage.weights import Weights
 from snugllm.config.compilation import CompilationConfig
 from snugllm.errors import ConfigError, EngineError
 from snugllm.graph.model import Model

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm.backends.torch.kernels import fp8
-from snugllm.backends.torch.kv_cache import KVLayer
+from snugllm.backends.torch.storage.kv_cache import KVLayer
 
 
 def write_kv(layer: KVLayer, keys: Tensor, vals: Tensor, slots: Tensor) -> None:

@@ -14,8 +14,8 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm.backends.torch.kernels import fp8
-from snugllm.backends.torch.kv_cache import KVLayer
-from snugllm.backends.torch.paging import TILE_ROWS, Paging
+from snugllm.backends.torch.step.paging import TILE_ROWS, Paging
+from snugllm.backends.torch.storage.kv_cache import KVLayer
 
 # Enough programs for about four to each multiprocessor of a large GPU.
 _TARGET_PROGRAMS = 512

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm.backends.torch.kernels import fp8
-from snugllm.backends.torch.matrix import Matrix
+from snugllm.backends.torch.storage.matrix import Matrix
 
 # With few rows the product is bound by reading the weights, and the outputs alone make too few
 # programs to keep the memory busy. The inputs are then split too, and the shares summed.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from snugllm.arrays import Array
-from snugllm.backends.torch.history import RANDOM_BITS
+from snugllm.backends.torch.sampling.history import RANDOM_BITS
 
 # Probabilities are summed as integers, in units of 2**-40 of the largest. A GPU's float prefix
 # sum varies from run to run and need not rise, so it could land on a token of probability 0.

@@ -13,8 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from snugllm.arrays import Ints
 from snugllm.backends.torch.footprint import PLAIN_QUERY_ROWS
-from snugllm.backends.torch.kv_cache import KVLayer
-from snugllm.backends.torch.paging import Paging
+from snugllm.backends.torch.step.paging import Paging
+from snugllm.backends.torch.storage.kv_cache import KVLayer
 
 _FP8 = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 # Not cuDNN, which builds a plan for every new shape, and each image brings new shapes.

@@ -10,7 +10,7 @@ from torch import Tensor
 from snugllm.arrays import Array
 from snugllm.backends.torch import layout
 from snugllm.backends.torch.devices import Device
-from snugllm.backends.torch.matrix import Matrix
+from snugllm.backends.torch.storage.matrix import Matrix
 from snugllm.graph import ops
 from snugllm.graph.model import Model
 from snugllm.graph.weights import FloatType, Slab, WeightFormat, WeightReader, WeightSpec

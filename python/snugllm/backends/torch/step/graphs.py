@@ -9,8 +9,8 @@ from torch import Tensor
 
 from snugllm.backends.interface import BackendSettings, Step
 from snugllm.backends.torch.devices import Device
-from snugllm.backends.torch.packing import Packing
-from snugllm.backends.torch.step_arrays import blank_step, decoder_arrays
+from snugllm.backends.torch.step.arrays import blank_step, decoder_arrays
+from snugllm.backends.torch.step.packing import Packing
 from snugllm.graph.model import Model
 
 

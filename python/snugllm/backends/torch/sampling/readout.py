@@ -8,10 +8,11 @@ from torch import Tensor
 
 from snugllm.arrays import Array
 from snugllm.backends.interface import Step, StepResult, TokenLogprobs
-from snugllm.backends.torch import collectives, sampler
 from snugllm.backends.torch.devices import Device
 from snugllm.backends.torch.footprint import SAMPLER_ROWS
-from snugllm.backends.torch.history import History, sampling_arrays
+from snugllm.backends.torch.ops import collectives
+from snugllm.backends.torch.sampling import sampler
+from snugllm.backends.torch.sampling.history import History, sampling_arrays
 
 
 class Readout:

@@ -8,12 +8,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from snugllm.arrays import Array
-from snugllm.backends.torch import attention, collectives, matrix
 from snugllm.backends.torch.devices import Device
-from snugllm.backends.torch.elementwise import Elementwise
-from snugllm.backends.torch.kv_cache import KVCache
-from snugllm.backends.torch.paging import Paging
-from snugllm.backends.torch.weights import Product, Weights
+from snugllm.backends.torch.ops import attention, collectives
+from snugllm.backends.torch.ops.elementwise import Elementwise
+from snugllm.backends.torch.step.paging import Paging
+from snugllm.backends.torch.storage import matrix
+from snugllm.backends.torch.storage.kv_cache import KVCache
+from snugllm.backends.torch.storage.weights import Product, Weights
 from snugllm.graph import ops
 from snugllm.graph.placement import lifetimes
 from snugllm.graph.program import Program

@@ -9,7 +9,7 @@ from snugllm.backends.inputs import decoder_inputs
 from snugllm.backends.interface import BackendSettings, Step
 from snugllm.backends.torch.footprint import table_widths
 from snugllm.backends.torch.layout import declared_inputs
-from snugllm.backends.torch.paging import padded, paging_arrays
+from snugllm.backends.torch.step.paging import padded, paging_arrays
 from snugllm.graph.model import TOKENS, Model
 
 

@@ -1,0 +1,1 @@
+"""A torch function for each op, and the executor that calls them."""

@@ -1,0 +1,1 @@
+"""What stays on the device between steps: the weights and the KV cache."""

@@ -145,7 +145,7 @@ class LLM:
 
         The weights are streamed from the checkpoint again, so the engine serves meanwhile.
         """
-        from snugllm.weights.sharded_writer import save_sharded_state
+        from snugllm.weights.sharded.writer import save_sharded_state
 
         engine = self._open_engine()
         save_sharded_state(

@@ -17,7 +17,7 @@ from snugllm.graph.footprint import kv_bytes_per_token, scratch_bytes, weight_by
 from snugllm.graph.placement import place
 from snugllm.graph.weights import WeightFormat
 from snugllm.memory import make_plan
-from snugllm.weights.dummy import DummyReader
+from snugllm.weights.sources.dummy import DummyReader
 
 PROMPT = {"prompt_token_ids": list(range(10, 58))}
 ONE_TOKEN = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=0)

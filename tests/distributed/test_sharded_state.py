@@ -13,7 +13,7 @@ from safetensors import safe_open
 import snugllm
 from snugllm.cli import main
 from snugllm.errors import ConfigError, ModelError
-from snugllm.weights import sharded_writer
+from snugllm.weights.sharded import writer as sharded_writer
 from tests.distributed.scoring import assert_close, engine, scores, scores_from, usage_by_rank
 from tests.media.asking import prompt
 from tests.models.samples import picture

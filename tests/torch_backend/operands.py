@@ -13,7 +13,7 @@ from snugllm.backends.torch.weights import Weights
 from snugllm.graph.model import TOKENS, Model
 from snugllm.graph.tracer import Tracer
 from snugllm.graph.weights import WeightSpec
-from snugllm.weights.dummy import DummyReader
+from snugllm.weights.sources.dummy import DummyReader
 from tests.torch_backend.rig import BLOCKS_EACH, SETTINGS, batch
 
 

@@ -11,7 +11,7 @@ from snugllm.config.model_config import load_model_config
 from snugllm.graph.model import Shard
 from snugllm.graph.weights import WeightFormat
 from snugllm.models import build_model
-from snugllm.weights.dummy import DummyReader
+from snugllm.weights.sources.dummy import DummyReader
 
 SETTINGS = BackendSettings(
     backend="torch",

@@ -22,7 +22,7 @@ def run(options: argparse.Namespace) -> int:
     from snugllm.config import EngineArgs, load_model_config
     from snugllm.memory.probe.machine import probe_machine
     from snugllm.memory.probe.threads import assign_threads
-    from snugllm.weights.sharded_writer import save_sharded_state
+    from snugllm.weights.sharded.writer import save_sharded_state
 
     args = EngineArgs.create(**engine_arguments(options))
     (threads,) = assign_threads(probe_machine(), args.replace(tensor_parallel_size=1), on_cuda=True)

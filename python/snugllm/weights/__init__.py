@@ -6,12 +6,12 @@ from typing import Protocol
 from snugllm.config import EngineArgs, ModelConfig
 from snugllm.graph.model import Model
 from snugllm.graph.weights import WeightFormat, WeightReader
-from snugllm.weights.dummy import DummyReader
 from snugllm.weights.loading import open_checkpoint
 from snugllm.weights.reader import STAGING_BYTES
 from snugllm.weights.recipe import Recipe
-from snugllm.weights.sharded_manifest import find_manifest
-from snugllm.weights.sharded_reader import open_sharded_state, saved_formats
+from snugllm.weights.sharded.manifest import find_manifest
+from snugllm.weights.sharded.reader import open_sharded_state, saved_formats
+from snugllm.weights.sources.dummy import DummyReader
 
 __all__ = ["STAGING_BYTES", "WeightSource", "choose_formats", "column_alignment", "open_weights"]
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 from snugllm.errors import ModelError
 from snugllm.graph.model import Model
 from snugllm.graph.weights import WeightSpec
-from snugllm.weights.checkpoint import Checkpoint
 from snugllm.weights.schemes import Scheme
+from snugllm.weights.sources.checkpoint import Checkpoint
+from snugllm.weights.sources.tensor_file import StoredTensor
 from snugllm.weights.storage import FLOAT_TYPES, Part, Storage, bad_tensor, module_name
-from snugllm.weights.tensor_file import StoredTensor
 
 # Activations and the KV cache are scaled at run time, so their calibrated scales go unused.
 _CALIBRATION = re.compile(r"\.(input|output|prob|[qkv]|kv)_(scale|zero_point)$")

@@ -11,11 +11,11 @@ from snugllm.graph.footprint import weight_bytes
 from snugllm.graph.model import Model
 from snugllm.graph.weights import WeightFormat
 from snugllm.weights.accounting import account, find_tied_embedding, settle_storages
-from snugllm.weights.checkpoint import Checkpoint
 from snugllm.weights.progress import Progress
 from snugllm.weights.quantizer import Quantizer
 from snugllm.weights.reader import CheckpointReader
 from snugllm.weights.recipe import Recipe
+from snugllm.weights.sources.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import Literal
 from snugllm.graph import ops
 from snugllm.graph.model import Model
 from snugllm.graph.weights import Role, WeightSpec
-from snugllm.weights.checkpoint import published_name
+from snugllm.weights.sources.checkpoint import published_name
 from snugllm.weights.storage import module_name
 
 # transformers 5 names modules differently in memory than in the files that it writes, and a

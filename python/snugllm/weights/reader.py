@@ -9,12 +9,12 @@ import numpy as np
 from snugllm.arrays import Floats, Ints
 from snugllm.graph.weights import FloatType, Slab, WeightFormat, WeightSpec
 from snugllm.weights import storage
-from snugllm.weights.checkpoint import Checkpoint
 from snugllm.weights.floats import convert, widen
 from snugllm.weights.progress import Progress
 from snugllm.weights.quantizer import Quantizer
+from snugllm.weights.sources.checkpoint import Checkpoint
+from snugllm.weights.sources.tensor_file import StoredTensor
 from snugllm.weights.storage import Storage, StoredMatrix
-from snugllm.weights.tensor_file import StoredTensor
 
 STAGING_BYTES = 16 << 20
 """The most that loading holds beside the weights: half for reads, half for decoding them."""

@@ -11,7 +11,7 @@ from snugllm.arrays import Array, Floats, Ints
 from snugllm.errors import ModelError
 from snugllm.graph.weights import Slab, WeightFormat, WeightSpec
 from snugllm.weights.floats import widen
-from snugllm.weights.tensor_file import StoredTensor
+from snugllm.weights.sources.tensor_file import StoredTensor
 
 FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 ROW_STEP = 16

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from snugllm.graph.weights import WeightFormat
-from snugllm.weights.column_major import ColumnMajor
+from snugllm.weights.schemes.column_major import ColumnMajor
 from snugllm.weights.schemes.scheme import (
     Scheme,
     Settings,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from snugllm.graph.weights import WeightFormat
 from snugllm.weights.modules import Module
-from snugllm.weights.row_major import RowMajor
+from snugllm.weights.schemes.row_major import RowMajor
 from snugllm.weights.schemes.scheme import (
     Scheme,
     Settings,

@@ -1,7 +1,7 @@
 """`quant_method: fp8`: E4M3 weights with a scale per tensor or per block."""
 
 from snugllm.graph.weights import WeightFormat
-from snugllm.weights.row_major import RowMajor
+from snugllm.weights.schemes.row_major import RowMajor
 from snugllm.weights.schemes.scheme import Scheme, Settings, UnsupportedError, all_but, block_shape
 
 

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from snugllm.config import ModelConfig
 from snugllm.errors import ModelError
-from snugllm.weights.locate import INDEX, locate
-from snugllm.weights.tensor_file import StoredTensor, TensorFile
+from snugllm.weights.sources.locate import INDEX, locate
+from snugllm.weights.sources.tensor_file import StoredTensor, TensorFile
 
 
 def published_name(name: str, renames: Sequence[tuple[str, str]]) -> str:

@@ -20,8 +20,8 @@ from snugllm.graph.weights import WeightReader, WeightSpec
 from snugllm.models import build_model
 from snugllm.weights import column_alignment, open_weights
 from snugllm.weights.schemes import stated_method
-from snugllm.weights.sharded_folder import copy_small_files, shard_name, staged
-from snugllm.weights.sharded_manifest import (
+from snugllm.weights.sharded.folder import copy_small_files, shard_name, staged
+from snugllm.weights.sharded.manifest import (
     NUMPY_TYPES,
     Entry,
     Manifest,

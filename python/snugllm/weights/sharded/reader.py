@@ -16,8 +16,8 @@ from snugllm.graph.weights import Slab, WeightFormat, WeightSpec
 from snugllm.weights import storage
 from snugllm.weights.progress import Progress
 from snugllm.weights.reader import STAGING_BYTES
-from snugllm.weights.sharded_manifest import CURE, Entry, Manifest, checksum, parts_of, zero_steps
-from snugllm.weights.tensor_file import StoredTensor, TensorFile
+from snugllm.weights.sharded.manifest import CURE, Entry, Manifest, checksum, parts_of, zero_steps
+from snugllm.weights.sources.tensor_file import StoredTensor, TensorFile
 
 
 def saved_formats(model: Model, entries: Mapping[str, Entry]) -> dict[str, WeightFormat]:

@@ -8,8 +8,8 @@ import numpy as np
 from snugllm.arrays import Array, Floats, Ints
 from snugllm.graph.weights import Slab, WeightFormat, WeightSpec
 from snugllm.weights import storage
+from snugllm.weights.sources.tensor_file import StoredTensor
 from snugllm.weights.storage import FLOAT_TYPES, Part, StoredMatrix
-from snugllm.weights.tensor_file import StoredTensor
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Sharded state: weights saved for each rank, already cut and quantized."""

@@ -13,7 +13,7 @@ from unittest import mock
 import snugllm
 from snugllm import config, errors, sampling_params
 from snugllm.cli import COMMANDS, command_parser
-from snugllm.server.app import build_app
+from snugllm.server.http.app import build_app
 from snugllm.server.settings import HttpSettings
 
 RECORD = Path(__file__).with_name("surface.txt")

@@ -17,7 +17,7 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from snugllm import AsyncLLM
-from snugllm.server.launch import HttpServer
+from snugllm.server.http.launch import HttpServer
 from snugllm.server.service import Service
 from snugllm.server.settings import ApiSettings, HttpSettings
 

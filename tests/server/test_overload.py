@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from snugllm.server import connections, exchange
+from snugllm.server.http import connections, exchange
 from tests.server.servers import ThreadServer, answer_on, assert_error, events_of, wait_until
 
 SHORT = {"prompt": "Hi", "max_tokens": 4}

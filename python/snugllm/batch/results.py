@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
 from snugllm.errors import ConfigError
-from snugllm.server.api.openai.documents import encode
+from snugllm.server.documents import encode
 from snugllm.server.failures import ApiError
 
 Mode = Literal["new", "resume", "overwrite"]

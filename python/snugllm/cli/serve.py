@@ -61,7 +61,7 @@ def run(options: argparse.Namespace) -> int:
     # Until the server takes this signal over, it stops the load. As a container's first process,
     # we would otherwise not get it at all.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    from snugllm.server.launch import serve
+    from snugllm.server.http.launch import serve
 
     return serve(args, settings_from(ApiSettings, options), http)
 

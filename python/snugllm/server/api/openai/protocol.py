@@ -15,25 +15,25 @@ Strings = Annotated[list[str], Field(fail_fast=True)]
 Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
 
 
-class Part(BaseModel):
+class Schema(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
 
-class StreamOptions(Part):
+class StreamOptions(Schema):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
 
-class JsonSchema(Part):
+class JsonSchema(Schema):
     schema_: dict[str, Any] = Field({"type": "object"}, alias="schema")
 
 
-class ResponseFormat(Part):
+class ResponseFormat(Schema):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
 
-class StructuredOutputs(Part):
+class StructuredOutputs(Schema):
     model_config = ConfigDict(extra="forbid")
 
     json_: str | dict[str, Any] | None = Field(None, alias="json")
@@ -45,7 +45,7 @@ class StructuredOutputs(Part):
     whitespace_pattern: str | None = None
 
 
-class Function(Part):
+class Function(Schema):
     model_config = ConfigDict(extra="allow")
 
     name: str = Field(min_length=1, max_length=256, pattern=r'^[^"\\\x00-\x1f]+$')
@@ -53,12 +53,12 @@ class Function(Part):
     parameters: dict[str, Any] | None = None
 
 
-class Tool(Part):
+class Tool(Schema):
     type: Literal["function"] = "function"
     function: Function
 
 
-class Message(Part):
+class Message(Schema):
     model_config = ConfigDict(extra="allow")
 
     role: str
@@ -66,7 +66,7 @@ class Message(Part):
     tool_calls: Objects | None = None
 
 
-class ApiRequest(Part):
+class ApiRequest(Schema):
     model: str | None = None
 
 
@@ -121,7 +121,7 @@ class CompletionRequest(GenerationRequest):
     add_special_tokens: bool = True
 
 
-class Conversation(Part):
+class Conversation(Schema):
     """What the chat template is given."""
 
     tools: Annotated[list[Tool], Field(fail_fast=True)] | None = None

@@ -17,7 +17,7 @@ from snugllm.errors import RequestError
 from snugllm.server.admission import Ticket
 from snugllm.server.api.openai.protocol import TranscriptionRequest
 from snugllm.server.api.openai.sampling import sampling_params
-from snugllm.server.exchange import Events, Reply
+from snugllm.server.http.exchange import Events, Reply
 from snugllm.server.service import Service, reserve_request
 
 _PARSE_BYTES = 64 << 10

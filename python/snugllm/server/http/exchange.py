@@ -14,8 +14,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from snugllm.server.admission import RequestQueue, Ticket
-from snugllm.server.api.openai.documents import encode
 from snugllm.server.bodies import reserve_body
+from snugllm.server.documents import encode
 from snugllm.server.failures import ApiError
 
 Events = AsyncGenerator[dict[str, Any], None]

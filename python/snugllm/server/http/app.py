@@ -23,9 +23,9 @@ from snugllm.server.api.openai.chat import chat
 from snugllm.server.api.openai.completions import complete
 from snugllm.server.api.openai.tokens import detokenize, tokenize
 from snugllm.server.api.openai.transcriptions import transcribe
-from snugllm.server.api_key import ApiKeyGuard
-from snugllm.server.exchange import Answer, Exchange, Reply
 from snugllm.server.failures import ApiError
+from snugllm.server.http.api_key import ApiKeyGuard
+from snugllm.server.http.exchange import Answer, Exchange, Reply
 from snugllm.server.service import Service
 from snugllm.server.settings import HttpSettings
 

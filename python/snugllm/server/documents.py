@@ -10,7 +10,7 @@ from pydantic_core import to_json
 _GROWING_TEXT = ("text", "content", "arguments")
 
 
-class _Encoded:
+class _GrowingJson:
     """A string or an array that is kept as JSON, at a tenth of the size of its Python objects."""
 
     def __init__(self, brackets: bytes, separator: bytes) -> None:
@@ -44,7 +44,7 @@ def merge(whole: dict[str, Any], chunk: dict[str, Any]) -> int:
         elif isinstance(value, list) or key in _GROWING_TEXT:
             if whole.get(key) is None:
                 is_list = isinstance(value, list)
-                whole[key] = _Encoded(b"[]", b",") if is_list else _Encoded(b'""', b"")
+                whole[key] = _GrowingJson(b"[]", b",") if is_list else _GrowingJson(b'""', b"")
             added += whole[key].extend(value)
         else:
             whole[key] = value
@@ -52,12 +52,12 @@ def merge(whole: dict[str, Any], chunk: dict[str, Any]) -> int:
 
 
 def is_empty(value: object) -> bool:
-    return not (value.inside if isinstance(value, _Encoded) else value)
+    return not (value.inside if isinstance(value, _GrowingJson) else value)
 
 
 def encode(value: object) -> Iterator[bytes | bytearray]:
     """The JSON of a document that `merge` built, in pieces, without copying the long ones."""
-    if isinstance(value, _Encoded):
+    if isinstance(value, _GrowingJson):
         yield from (value.brackets[:1], value.inside, value.brackets[1:])
     elif isinstance(value, dict) and value:
         for position, (key, each) in enumerate(value.items()):

@@ -20,8 +20,8 @@ from snugllm.config import EngineArgs
 from snugllm.config.sizes import format_size
 from snugllm.engine.async_llm import AsyncLLM
 from snugllm.errors import ConfigError
-from snugllm.server.app import build_app
-from snugllm.server.connections import bounded_protocol
+from snugllm.server.http.app import build_app
+from snugllm.server.http.connections import bounded_protocol
 from snugllm.server.service import Service
 from snugllm.server.settings import ApiSettings, HttpSettings
 

@@ -1,0 +1,1 @@
+"""The plumbing: sockets, connections, the API key, and bytes on the wire."""

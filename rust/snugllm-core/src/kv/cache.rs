@@ -22,7 +22,14 @@ pub(crate) struct Holding {
 
 impl Holding {
     pub fn table(&self, group: usize) -> &[BlockId] {
-        &self.tables[group].blocks
+        self.tables.get(group).map_or(&[], |table| &table.blocks)
+    }
+
+    /// Each block that it holds, after its group.
+    pub fn blocks(&self) -> impl Iterator<Item = (usize, BlockId)> {
+        self.tables.iter().enumerate().flat_map(|(group, table)| {
+            table.blocks[table.first_held..].iter().map(move |&id| (group, id))
+        })
     }
 }
 
@@ -187,6 +194,11 @@ impl KvCache {
                 }
             }
         }
+    }
+
+    /// Makes sure that no lookup finds a block, whoever holds it.
+    pub fn withdraw(&mut self, group: usize, id: BlockId) {
+        self.groups[group].pool.unpublish(id);
     }
 
     /// Lets go of the blocks that no query from `position` onwards sees.

@@ -124,10 +124,15 @@ impl BlockPool {
         }
     }
 
-    /// For a block that is not in `cached`.
+    /// Stops `find` from returning a block. One that only the cache held becomes free.
     pub fn unpublish(&mut self, id: BlockId) {
-        if let Some(hash) = self.blocks[id as usize].hash.take() {
+        let block = &mut self.blocks[id as usize];
+        if let Some(hash) = block.hash.take() {
             self.by_hash.remove(&hash);
+            if block.references == 0 {
+                self.cached.remove(&block.tick);
+                self.free.insert(id);
+            }
         }
     }
 
@@ -169,9 +174,8 @@ impl BlockPool {
     }
 
     fn evict_oldest(&mut self) {
-        if let Some((_, id)) = self.cached.pop_first() {
+        if let Some((_, &id)) = self.cached.first_key_value() {
             self.unpublish(id);
-            self.free.insert(id);
         }
     }
 }

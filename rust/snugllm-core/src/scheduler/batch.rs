@@ -27,7 +27,7 @@ pub struct Batch {
     pub last_visible: Vec<i32>,
     /// `[T]` for each group: `block * block_size + offset`. Empty for cross attention.
     pub slots: Vec<Vec<i32>>,
-    /// One for each group.
+    /// One for each group, unless the batch was scheduled in place.
     pub block_tables: Vec<BlockTable>,
     /// The rows from which to sample a token.
     pub sample_rows: Vec<i32>,

@@ -6,6 +6,7 @@ mod encoder_cache;
 mod queue;
 mod report;
 mod request;
+mod rollback;
 mod sequence;
 mod step;
 mod store;
@@ -19,20 +20,13 @@ pub use config::SchedulerConfig;
 pub use report::{FinishReason, Finished, Released, SchedulerStats};
 pub use request::{MediaItem, Request, SequenceId};
 
+use crate::kv::NO_BLOCK;
 use crate::{Digest, Error};
 use config::MAX_INDEX;
 use queue::{Rank, WaitingQueue};
+use rollback::InFlight;
 use sequence::Sequence;
 use store::Store;
-
-/// What is needed to confirm a batch, or to take it back.
-#[derive(Debug, Default)]
-struct InFlight {
-    /// The id and arrival of each sampled sequence.
-    samples: Vec<(SequenceId, u64)>,
-    /// The id and arrival of each scored sequence, and its first scored row.
-    scored: Vec<(SequenceId, u64, usize)>,
-}
 
 /// Decides what each step computes, and owns the KV blocks and the prefix cache.
 ///
@@ -163,10 +157,45 @@ impl Scheduler {
     /// # Errors
     /// [`Error::TooManyInFlight`] if two batches are unconfirmed.
     pub fn schedule(&mut self) -> Result<Option<Batch>, Error> {
+        Ok(self.schedule_in_place()?.map(|batch| self.with_block_tables(batch)))
+    }
+
+    /// Like [`schedule`](Self::schedule), but leaves [`Batch::block_tables`] empty.
+    ///
+    /// Its cost does not rise with the sequences' lengths. Read each table where it lies, through
+    /// [`block_table`](Self::block_table), and run the batch before any other call.
+    ///
+    /// # Errors
+    /// [`Error::TooManyInFlight`] if two batches are unconfirmed.
+    pub fn schedule_in_place(&mut self) -> Result<Option<Batch>, Error> {
         if self.in_flight.len() == 2 {
             return Err(Error::TooManyInFlight);
         }
         Ok(self.step())
+    }
+
+    /// A running sequence's blocks in one group. Empty if there is no such sequence or group.
+    pub fn block_table(&self, id: SequenceId, group: usize) -> &[i32] {
+        let index = |rank| self.running.binary_search_by_key(rank, |each| each.rank).ok();
+        let index = self.ranks.get(&id).and_then(index);
+        index.map_or(&[], |index| self.running[index].holding.table(group))
+    }
+
+    /// Copies the block tables into the batch that was just scheduled in place.
+    pub fn with_block_tables(&self, mut batch: Batch) -> Batch {
+        let copy = |group| {
+            let tables: Vec<_> =
+                batch.sequences.iter().map(|&id| self.block_table(id, group)).collect();
+            let width = tables.iter().map(|table| table.len()).max().unwrap_or(0);
+            let mut blocks = Vec::with_capacity(tables.len() * width);
+            for table in tables {
+                blocks.extend_from_slice(table);
+                blocks.resize(blocks.len() + width - table.len(), NO_BLOCK);
+            }
+            BlockTable { blocks, width }
+        };
+        batch.block_tables = (0..self.config().groups.len()).map(copy).collect();
+        batch
     }
 
     /// Confirms the oldest batch in flight, and returns the sequences that it finished.
@@ -193,30 +222,6 @@ impl Scheduler {
             }
         }
         Ok(finished)
-    }
-
-    /// Forgets the batches in flight, all KV contents and all encoder outputs.
-    ///
-    /// Sequences keep their confirmed tokens and are recomputed. Call it when a batch did not run
-    /// to its end, or the KV memory was lost.
-    pub fn restart(&mut self) {
-        while let Some(mut sequence) = self.running.pop() {
-            self.store.vacate(&mut sequence);
-            self.waiting.push(sequence);
-        }
-        while let Some(batch) = self.in_flight.pop_back() {
-            for (id, arrival) in batch.samples {
-                if let Some(sequence) = self.find(id, arrival) {
-                    sequence.num_unconfirmed = 0;
-                }
-            }
-            for (id, arrival, first_row) in batch.scored {
-                if let Some(sequence) = self.find(id, arrival) {
-                    sequence.unscored.start = first_row;
-                }
-            }
-        }
-        self.store.forget();
     }
 
     /// Gives up the blocks and encoder outputs that nothing has used after the time `cutoff`.

@@ -43,7 +43,7 @@ impl Store {
     /// Offers the prefix cache the sequence's full blocks.
     ///
     /// They need only be scheduled, not computed, since batches run in order. That is what lets
-    /// the sequences of one step share a prompt.
+    /// the sequences of one step share a prompt. A batch that is rolled back withdraws its own.
     pub fn publish(&mut self, sequence: &mut Sequence) {
         let num_blocks = sequence.hash_blocks(sequence.num_scheduled, &self.config);
         let (hashes, holding) = sequence.hashed(num_blocks);

@@ -82,6 +82,10 @@ impl<'a> Driver<'a> {
             self.disturb();
             let progressed = self.submit();
             assert!(progressed || !self.submitted.is_empty() || self.live.is_empty(), "stuck");
+            if self.submitted.len() == 2 && self.rng.u8(..40) == 0 {
+                self.note("rollback of two batches", true);
+                self.fail_in_flight();
+            }
             let keep = usize::from(progressed && self.rng.u8(..100) < overlap_percent);
             while self.submitted.len() > keep {
                 self.confirm();
@@ -148,7 +152,31 @@ impl<'a> Driver<'a> {
                 self.submitted.clear();
                 self.model = Paged::new(&self.config);
             }
+            14..20 => self.fail_in_flight(),
             _ => {}
+        }
+    }
+
+    /// The batches in flight leave rubbish wherever they were to write.
+    fn fail_in_flight(&mut self) {
+        self.note("rollback", !self.submitted.is_empty());
+        let mut expected = BTreeSet::new();
+        for Submitted { batch, jobs, cross_keys, .. } in std::mem::take(&mut self.submitted) {
+            for (keys, slots) in self.model.keys.iter_mut().zip(&batch.slots) {
+                let cross_slots = cross_keys.iter().filter(|_| slots.is_empty()).map(|it| &it.0);
+                slots.iter().chain(cross_slots).for_each(|&slot| keys[slot as usize] = GARBAGE);
+            }
+            for run in &batch.encoder_runs {
+                self.outputs.entry(run.output).and_modify(|rows| rows.fill(GARBAGE));
+            }
+            let is_live = |id: &&u64| self.live.get(id) == Some(&jobs[id]);
+            expected.extend(batch.sequences.iter().filter(is_live).copied());
+        }
+        assert!(self.scheduler.roll_back().iter().eq(&expected));
+        for id in expected {
+            if self.rng.u8(..4) == 0 {
+                assert!(self.scheduler.abort(id) && self.live.remove(&id).is_some());
+            }
         }
     }
 

@@ -28,7 +28,7 @@ impl Scheduler {
         if self.continue_running(&mut builder, &mut budget) {
             while self.admit_next(&mut builder, &mut budget.prefill) {}
         }
-        let built = builder.finish(&self.running);
+        let built = builder.finish(self.config());
         if self.running.len() > num_continuing {
             self.running.sort_by_key(|sequence| sequence.rank);
         }
@@ -60,7 +60,7 @@ impl Scheduler {
             let end = chunk_end(sequence, *budget, &self.store.config);
             if self.store.kv.can_grow(&sequence.holding, end) {
                 *budget -= end - sequence.num_scheduled;
-                all_served &= builder.push(&mut self.store, sequence, index, end);
+                all_served &= builder.push(&mut self.store, sequence, end);
                 index += 1;
             } else {
                 // The last is this sequence or a later one, so it is not in the batch.
@@ -121,7 +121,7 @@ impl Scheduler {
         // The chunk may be empty. The sequence then has first claim on the next step's budget.
         let end = chunk_end(&sequence, *budget, self.config());
         *budget -= end - sequence.num_scheduled;
-        let sampled = builder.push(&mut self.store, &mut sequence, self.running.len(), end);
+        let sampled = builder.push(&mut self.store, &mut sequence, end);
         self.ranks.insert(sequence.id, sequence.rank);
         self.running.push(sequence);
         sampled

@@ -2,18 +2,15 @@
 
 use std::ops::Range;
 
-use crate::kv::NO_BLOCK;
-use crate::scheduler::InFlight;
 use crate::scheduler::encoder_cache::{EncoderCache, OutputKey};
+use crate::scheduler::rollback::InFlight;
 use crate::scheduler::sequence::Sequence;
 use crate::scheduler::store::Store;
-use crate::{Batch, BlockTable, EncoderRun, MediaSlice, SchedulerConfig, ScoreRun};
+use crate::{Batch, EncoderRun, MediaSlice, SchedulerConfig, ScoreRun};
 
 pub(super) struct BatchBuilder {
     pub batch: Batch,
     in_flight: InFlight,
-    /// Where each of the batch's sequences is among the running ones.
-    members: Vec<usize>,
 }
 
 impl BatchBuilder {
@@ -31,18 +28,11 @@ impl BatchBuilder {
                 ..Batch::default()
             },
             in_flight: InFlight::default(),
-            members: Vec::with_capacity(num_running),
         }
     }
 
     /// Schedules a sequence up to `end`, or as far as its encoder outputs fit. True if it samples.
-    pub fn push(
-        &mut self,
-        store: &mut Store,
-        sequence: &mut Sequence,
-        index: usize,
-        end: usize,
-    ) -> bool {
+    pub fn push(&mut self, store: &mut Store, sequence: &mut Sequence, end: usize) -> bool {
         let start = sequence.num_scheduled;
         let end = self.push_media(&mut store.encoder_cache, sequence, start..end);
         if end == start {
@@ -54,7 +44,7 @@ impl BatchBuilder {
         (store.kv).grow(&mut sequence.holding, start..end, &mut batch.slots);
         batch.sequences.push(sequence.id);
         batch.query_starts.push(batch.token_ids.len() as i32);
-        self.members.push(index);
+        self.in_flight.members.push((sequence.id, sequence.rank.arrival));
         sequence.num_scheduled = end;
         store.publish(sequence);
 
@@ -71,19 +61,15 @@ impl BatchBuilder {
     }
 
     /// `None` if the batch is empty.
-    pub fn finish(mut self, running: &[Sequence]) -> Option<(Batch, InFlight)> {
-        for group in 0..self.batch.slots.len() {
-            let members = self.members.iter();
-            let tables = members.map(|&index| running[index].holding.table(group));
-            let width = tables.clone().map(<[i32]>::len).max()?;
-            let mut blocks = Vec::with_capacity(self.members.len() * width);
-            for table in tables {
-                blocks.extend_from_slice(table);
-                blocks.resize(blocks.len() + width - table.len(), NO_BLOCK);
-            }
-            self.batch.block_tables.push(BlockTable { blocks, width });
+    pub fn finish(mut self, config: &SchedulerConfig) -> Option<(Batch, InFlight)> {
+        let written = &mut self.in_flight.written;
+        for (index, (group, slots)) in config.groups.iter().zip(&self.batch.slots).enumerate() {
+            let cross_runs = self.batch.cross_runs.iter().filter(|_| group.attention.is_cross());
+            let slots = slots.iter().chain(cross_runs.flat_map(|run| &run.slots));
+            written.extend(slots.map(|slot| (index, slot / config.block_size as i32)));
         }
-        Some((self.batch, self.in_flight))
+        written.dedup();
+        (!self.batch.sequences.is_empty()).then_some((self.batch, self.in_flight))
     }
 
     /// Pins the chunk's encoder outputs. Returns its end, cut before the first that has no room.
@@ -115,6 +101,7 @@ impl BatchBuilder {
                 new_pins.push(pin);
             }
             if must_encode {
+                self.in_flight.encoded.push(key);
                 self.batch.encoder_runs.push(EncoderRun {
                     output,
                     sequence: sequence.id,

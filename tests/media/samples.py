@@ -93,11 +93,12 @@ def wav(samples, rate=16_000, channels=1, width=2):
     return file.getvalue()
 
 
-def compressed(samples, rate, form, codec):
+def compressed(samples, rate, form, codec, codec_options=None, **options):
     """In stereo."""
     file = io.BytesIO()
-    with av.open(file, "w", format=form) as container:
-        stream = container.add_stream(codec, rate, {"strict": "experimental"}, layout="stereo")
+    with av.open(file, "w", format=form, options=options) as container:
+        settings = {"strict": "experimental", **(codec_options or {})}
+        stream = container.add_stream(codec, rate, settings, layout="stereo")
         frame = av.AudioFrame.from_ndarray(np.stack([samples] * 2), format="fltp", layout="stereo")
         frame.sample_rate, frame.pts = rate, 0
         container.mux(stream.encode(frame))

@@ -1,12 +1,14 @@
 """Any recording arrives as mono at the model's rate, with its length, pitch and level."""
 
+import re
+
 import numpy as np
 import pytest
 
 from snugllm.errors import RequestError
 from snugllm.media.decoding import limits
 from snugllm.media.decoding.audio import open_audio
-from snugllm.media.decoding.encoded import Encoded
+from snugllm.media.decoding.file import MediaFile
 from tests.media.samples import clip, compressed, numbered, tone, wav
 
 RATE = 16_000
@@ -22,7 +24,7 @@ CODECS = [
 
 
 def pieces(data, window=30 * RATE):
-    return open_audio(Encoded.from_bytes(data) if isinstance(data, bytes) else data, RATE, window)
+    return open_audio(MediaFile.from_bytes(data) if isinstance(data, bytes) else data, RATE, window)
 
 
 def assert_is_the_tone(data, slack=1):
@@ -86,6 +88,33 @@ def test_truncated_audio_is_refused(form, codec, rate):
     for length in (20, len(data) // 2, len(data) * 9 // 10):
         with pytest.raises(RequestError, match="truncated"):
             pieces(data[:length])
+
+
+@pytest.mark.parametrize(
+    ("form", "codec", "options"),
+    [
+        ("wav", "pcm_s16le", {}),
+        ("webm", "libopus", {}),
+        ("ogg", "libopus", {}),
+        ("mp4", "aac", {"movflags": "empty_moov", "frag_duration": "100000"}),
+    ],
+)
+def test_a_cut_in_a_header_is_noticed_too(form, codec, options):
+    data = compressed(tone(1.5, 48_000), 48_000, form, codec, **options)
+    marks = [each.start() for each in re.finditer(rb"data|moof|mdat|OggS|\x1fC\xb6u", data)]
+    assert marks
+    for mark in marks:
+        with pytest.raises(RequestError, match="truncated"):
+            pieces(data[: mark + 24])
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_mp3_whose_length_can_only_be_guessed_is_heard_whole(order):
+    """Its bit rate varies, and no Xing frame says so."""
+    sound = np.concatenate([tone(1, 48_000, level=0), tone(1, 48_000, pitch=7000)][::order])
+    varying = {"flags": "+qscale", "global_quality": "236"}
+    [piece] = pieces(compressed(sound, 48_000, "mp3", "libmp3lame", varying, write_xing="0"))
+    assert piece.header.num_samples >= 2 * RATE
 
 
 @pytest.mark.parametrize(

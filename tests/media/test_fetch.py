@@ -74,8 +74,8 @@ def site(monkeypatch):
 
 
 def fetch(url, domains=("media.test",), root=None, serving=True):
-    encoded = Fetcher(root, domains, serving).load(url, "image")
-    with encoded.open() as file:
+    source = Fetcher(root, domains, serving).load(url, "image")
+    with source.open() as file:
         return file.read()
 
 
@@ -161,9 +161,9 @@ def test_a_server_counts_downloads_and_offline_calls_keep_them_on_disk(site, tmp
     assert sum(counted) == len(BODY)
 
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    encoded = Fetcher(None, ["media.test"], serving=False).load(site.url("/"), "image")
-    assert (encoded.held_bytes, len(list(tmp_path.iterdir()))) == (0, 1)
-    del encoded
+    source = Fetcher(None, ["media.test"], serving=False).load(site.url("/"), "image")
+    assert (source.held_bytes, len(list(tmp_path.iterdir()))) == (0, 1)
+    del source
     with pytest.raises(RequestError):
         fetch(site.url("/short"), serving=False)
     gc.collect()

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image, ImageCms, ImageFile
 
 from snugllm.errors import RequestError
-from snugllm.media.decoding.encoded import Encoded
+from snugllm.media.decoding.file import MediaFile
 from snugllm.media.decoding.image import open_image
 from snugllm.media.processors.interface import Layout
 from tests.media.samples import CORNERS, corners, noise, quadrants, saved
@@ -33,7 +33,7 @@ STORED = {
 
 
 def opened(data, background=WHITE):
-    return open_image(Encoded.from_bytes(data) if isinstance(data, bytes) else data, background)
+    return open_image(MediaFile.from_bytes(data) if isinstance(data, bytes) else data, background)
 
 
 def shown(data, background=WHITE):
@@ -231,7 +231,7 @@ def test_a_huge_jpeg_is_decoded_smaller():
 def test_a_file_that_changes_while_queued_is_refused(tmp_path):
     path = tmp_path / "picture.png"
     noise(0).save(path)
-    item = opened(Encoded.from_path(path))
+    item = opened(MediaFile.from_path(path))
     noise(1, 70, 70).save(path)
     with pytest.raises(RequestError, match="changed"):
         list(item.decode(LAYOUT))

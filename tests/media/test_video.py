@@ -10,7 +10,7 @@ from PIL import Image
 
 from snugllm.errors import RequestError
 from snugllm.media.decoding import limits
-from snugllm.media.decoding.encoded import Encoded
+from snugllm.media.decoding.file import MediaFile
 from snugllm.media.decoding.frames import VideoFrames
 from snugllm.media.decoding.video import VideoFile
 from snugllm.media.processors.interface import Header, Layout
@@ -30,7 +30,7 @@ WHITE = (255, 255, 255)
 
 
 def opened(data, max_frames=None):
-    return VideoFile(Encoded.from_bytes(data), WHITE, max_frames)
+    return VideoFile(MediaFile.from_bytes(data), WHITE, max_frames)
 
 
 def frames(item, *indices):
@@ -72,7 +72,7 @@ def test_a_trimmed_clip_spans_only_what_its_edit_list_shows():
     _, start = struct.unpack_from(">II", data, at)
     (scale,) = struct.unpack_from(">I", data, data.index(b"mdhd") + 16)
     trimmed = data[:at] + struct.pack(">II", 1500, start + scale * 13 // 10) + data[at + 8 :]
-    assert av.open(Encoded.from_bytes(trimmed).open()).streams.video[0].frames == 40
+    assert av.open(MediaFile.from_bytes(trimmed).open()).streams.video[0].frames == 40
     item = opened(trimmed)
     assert (item.header.num_frames, item.header.fps) == (15, 10)
     assert numbers(item) == list(range(13, 28))

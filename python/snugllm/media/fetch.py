@@ -14,7 +14,7 @@ from urllib.parse import unquote_to_bytes, urlsplit
 
 from snugllm.config.multimodal import Modality
 from snugllm.errors import ConfigError, RequestError
-from snugllm.media.decoding.encoded import Encoded, decode_base64
+from snugllm.media.decoding.file import MediaFile, decode_base64
 
 on_hold: ContextVar[Callable[[int], None] | None] = ContextVar("on_hold", default=None)
 """Told the size of each downloaded chunk before it is kept in memory. It may raise to refuse."""
@@ -41,7 +41,7 @@ class Fetcher:
         self._domains = [domains] if isinstance(domains, str) else list(domains or ())
         self._serving = serving
 
-    def load(self, url: str, modality: Modality) -> Encoded:
+    def load(self, url: str, modality: Modality) -> MediaFile:
         scheme = url[:8].partition(":")[0].lower()
         if scheme == "data":
             # Offline, the caller keeps the string anyway. Audio is read in many goes.
@@ -57,7 +57,7 @@ class Fetcher:
         with closing(download(url, modality, self._domains)) as chunks:
             return _in_memory(chunks) if self._serving else _on_disk(chunks)
 
-    def _file_url(self, url: str) -> Encoded:
+    def _file_url(self, url: str) -> MediaFile:
         from urllib.request import url2pathname
 
         if self._root is None:
@@ -73,42 +73,42 @@ class Fetcher:
             path = None
         if path is None or not path.is_relative_to(self._root):
             raise RequestError(f"{url!r:.200} is not a file under allowed_local_media_path.")
-        return Encoded.from_path(path)
+        return MediaFile.from_path(path)
 
 
-def _data_url(url: str, lazily: bool) -> Encoded:
+def _data_url(url: str, lazily: bool) -> MediaFile:
     start = url.find(",", 0, 1024) + 1
     if not start:
         raise RequestError("its data: URL must have the form data:<type>;base64,<bytes>.")
     in_base64 = url[:start].lower().endswith(";base64,")
     if in_base64 and "%" not in url:
         if lazily:
-            return Encoded.from_base64(url, start)
-        return Encoded.from_bytes(decode_base64(url[start:]))
+            return MediaFile.from_base64(url, start)
+        return MediaFile.from_bytes(decode_base64(url[start:]))
     data = unquote_to_bytes(url[start:].encode(errors="replace"))
-    return Encoded.from_bytes(decode_base64(data) if in_base64 else data)
+    return MediaFile.from_bytes(decode_base64(data) if in_base64 else data)
 
 
-def _in_memory(chunks: Iterator[bytes]) -> Encoded:
+def _in_memory(chunks: Iterator[bytes]) -> MediaFile:
     hold = on_hold.get()
     body = BytesIO()
     for chunk in chunks:
         if hold:
             hold(len(chunk))
         body.write(chunk)
-    return Encoded.from_bytes(body.getvalue())
+    return MediaFile.from_bytes(body.getvalue())
 
 
-def _on_disk(chunks: Iterator[bytes]) -> Encoded:
+def _on_disk(chunks: Iterator[bytes]) -> MediaFile:
     import tempfile
 
     descriptor, path = tempfile.mkstemp(prefix="snugllm-media-")
     try:
         with open(descriptor, "wb") as file:
             file.writelines(chunks)
-        encoded = Encoded.from_path(path)
+        source = MediaFile.from_path(path)
     except BaseException:
         os.unlink(path)
         raise
-    weakref.finalize(encoded, Path(path).unlink, missing_ok=True)
-    return encoded
+    weakref.finalize(source, Path(path).unlink, missing_ok=True)
+    return source

@@ -11,7 +11,7 @@ from snugllm.config import EngineArgs, ModelConfig
 from snugllm.config.multimodal import MediaLimit, Modality
 from snugllm.errors import ConfigError, RequestError
 from snugllm.graph.model import Model
-from snugllm.media.decoding import costs
+from snugllm.media.decoding import item
 from snugllm.media.processors.interface import Header, Layout, Slice
 from snugllm.media.settings import MediaSettings, load_settings
 
@@ -193,14 +193,14 @@ def _decoding(header: Header, limit: MediaLimit) -> tuple[int, int]:
     """
     hinted = limit.width or limit.height
     if header.modality == "audio":
-        return costs.AUDIO_DECODER_BYTES + 8 * header.num_samples, 0
+        return item.audio_bytes(header), 0
     if header.modality == "video":
         if hinted:
-            return costs.video_bytes(header, costs.WORST_VIDEO_BITS_PER_PIXEL), header.height
-        return costs.video_bytes(Header("video", *costs.CLIP_SIZE)), max(costs.CLIP_SIZE)
+            return item.video_bytes(header, item.WORST_VIDEO_BITS_PER_PIXEL), header.height
+        return item.video_bytes(Header("video", *item.CLIP_SIZE)), max(item.CLIP_SIZE)
     if hinted:
-        return costs.HINTED_BYTES_PER_PIXEL * header.width * header.height, header.height
-    return costs.PHOTO_BYTES_PER_PIXEL * math.prod(costs.PHOTO_SIZE), max(costs.PHOTO_SIZE)
+        return item.HINTED_BYTES_PER_PIXEL * header.width * header.height, header.height
+    return item.PHOTO_BYTES_PER_PIXEL * math.prod(item.PHOTO_SIZE), max(item.PHOTO_SIZE)
 
 
 def _within(piece: Slice, max_model_len: int) -> Slice:

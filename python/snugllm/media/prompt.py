@@ -14,10 +14,9 @@ from snugllm.errors import RequestError
 from snugllm.media.decoding.item import Item
 from snugllm.media.decoding.reader import Reader, listed
 from snugllm.media.errors import naming
-from snugllm.media.options import ReadOptions, merge_options, merge_read_options
 from snugllm.media.placeholders import Expander, TooLong, rotary_positions
 from snugllm.media.processors.interface import Header, Layout, Options
-from snugllm.media.settings import MediaSettings
+from snugllm.media.settings import MediaSettings, ReadOptions, merge_options, merge_read_options
 
 if TYPE_CHECKING:
     from snugllm.text.tokenizer import Tokenizer

@@ -22,15 +22,8 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _PIECE_CHARS = 1 << 15
 # The most tokens that cutting a text in two can add.
 _CUT_TOKENS = 8
-
-
-def _byte_level_alphabet() -> dict[int, int]:
-    """Byte-level BPE writes each unprintable byte as a character from U+0100 on, in order."""
-    hidden = [b for b in range(256) if b <= 0x20 or 0x7F <= b <= 0xA0 or b == 0xAD]
-    return {0x100 + index: byte for index, byte in enumerate(hidden)}
-
-
-_BYTES_BY_CHARACTER = _byte_level_alphabet()
+# Byte-level BPE writes each unprintable byte as a character from U+0100 on, in order.
+_BYTES_BY_CHARACTER = dict(enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD], start=0x100))
 
 
 class Tokenizer:
@@ -68,10 +61,10 @@ class Tokenizer:
     def __len__(self) -> int:
         return self._size
 
-    def __call__(self, text: str | Sequence[str], add_special_tokens: bool = True) -> Encoded:
+    def __call__(self, text: str | Sequence[str], add_special_tokens: bool = True) -> BatchEncoding:
         if isinstance(text, str):
-            return Encoded(input_ids=self.encode(text, add_special_tokens))
-        return Encoded(input_ids=[self.encode(each, add_special_tokens) for each in text])
+            return BatchEncoding(input_ids=self.encode(text, add_special_tokens))
+        return BatchEncoding(input_ids=[self.encode(each, add_special_tokens) for each in text])
 
     @property
     def chat_template(self) -> str | None:
@@ -188,7 +181,7 @@ class Tokenizer:
             yield start, total
 
 
-class Encoded(dict[str, Any]):
+class BatchEncoding(dict[str, Any]):
     """What calling a tokenizer gives: `input_ids`, as a key and as an attribute."""
 
     @property

@@ -16,9 +16,8 @@ import numpy as np
 from snugllm.arrays import Array, Floats
 from snugllm.errors import RequestError
 from snugllm.media.decoding.container import open_container
-from snugllm.media.decoding.costs import AUDIO_DECODER_BYTES
-from snugllm.media.decoding.encoded import Encoded
-from snugllm.media.decoding.item import array_digest, as_array
+from snugllm.media.decoding.file import MediaFile
+from snugllm.media.decoding.item import array_digest, as_array, audio_bytes
 from snugllm.media.decoding.limits import check_seconds
 from snugllm.media.errors import damaged
 from snugllm.media.processors.interface import Header, Layout
@@ -47,7 +46,7 @@ class Recording:
     """
 
     def __init__(self, data: object, sample_rate: int, window_samples: int) -> None:
-        if isinstance(data, Encoded):
+        if isinstance(data, MediaFile):
             self._open: Callable[[], Chunks] = lambda: _file_chunks(data, sample_rate)
             self._identify = data.digest
         else:
@@ -89,7 +88,7 @@ class Piece:
         return hashlib.sha256(self.recording.digest() + str(self.start).encode()).digest()
 
     def decode_bytes(self, layout: Layout) -> int:
-        return AUDIO_DECODER_BYTES + 8 * self.header.num_samples
+        return audio_bytes(self.header)
 
     def decode(self, layout: Layout) -> Array:
         return self.recording.read(self.start, self.header.num_samples)
@@ -131,8 +130,8 @@ def _find_cuts(chunks: Chunks, sample_rate: int, window: int) -> list[int]:
     return [*cuts, cuts[-1] + len(ahead)]
 
 
-def _file_chunks(encoded: Encoded, sample_rate: int) -> Chunks:
-    with open_container(encoded, "audio") as container:
+def _file_chunks(source: MediaFile, sample_rate: int) -> Chunks:
+    with open_container(source, "audio") as container:
         if not container.streams.audio:
             raise RequestError("it holds no audio stream.")
         stream = container.streams.audio[0]

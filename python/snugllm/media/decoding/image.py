@@ -14,9 +14,14 @@ from PIL import GifImagePlugin, Image, ImageFile
 
 from snugllm.errors import RequestError
 from snugllm.media.decoding.color import Color, array_white_level, channels_last, from_array, to_rgb
-from snugllm.media.decoding.costs import BUFFERED_BYTES_PER_PIXEL, PHOTO_SIZE
-from snugllm.media.decoding.encoded import Encoded
-from snugllm.media.decoding.item import Item, array_digest, as_array
+from snugllm.media.decoding.file import MediaFile
+from snugllm.media.decoding.item import (
+    BUFFERED_BYTES_PER_PIXEL,
+    PHOTO_SIZE,
+    Item,
+    array_digest,
+    as_array,
+)
 from snugllm.media.decoding.limits import check_pixels
 from snugllm.media.errors import damaged
 from snugllm.media.processors.interface import Header, Layout
@@ -45,7 +50,7 @@ _HASH_STEP_PIXELS = 1 << 18
 
 
 def open_image(data: object, background: Color) -> Item:
-    if isinstance(data, Encoded):
+    if isinstance(data, MediaFile):
         return _FileImage(data, background)
     if isinstance(data, Image.Image):
         return _as_file(data, background) or _LoadedImage(data, background)
@@ -62,10 +67,10 @@ def upright_size(size: tuple[int, int], orientation: int) -> tuple[int, int]:
 
 
 class _FileImage:
-    def __init__(self, encoded: Encoded, background: Color) -> None:
-        self._encoded = encoded
+    def __init__(self, source: MediaFile, background: Color) -> None:
+        self._source = source
         self._background = background
-        with encoded.open() as file, _reading():
+        with source.open() as file, _reading():
             image = _read_header(file)
             check_pixels("image", *image.size)
             self._orientation = _orientation(image)
@@ -77,21 +82,19 @@ class _FileImage:
         self._coefficient_bytes = 2 * len(image.getbands()) if "progressive" in image.info else 0
 
     def digest(self) -> bytes:
-        return self._encoded.digest()
+        return self._source.digest()
 
     def decode_bytes(self, layout: Layout) -> int:
         num_pixels = self.header.width * self.header.height
         if self._format in BUFFERED_BYTES_PER_PIXEL:
-            taken = (
-                BUFFERED_BYTES_PER_PIXEL[self._format] * num_pixels + 2 * self._encoded.num_bytes
-            )
+            taken = BUFFERED_BYTES_PER_PIXEL[self._format] * num_pixels + 2 * self._source.num_bytes
         else:
             copy = 4 * num_pixels // self._reduction(layout) ** 2
             taken = copy + max(copy * self._copied, self._coefficient_bytes * num_pixels)
-        return taken + self._encoded.open_bytes
+        return taken + self._source.open_bytes
 
     def decode(self, layout: Layout) -> Iterator[Image.Image]:
-        with self._encoded.open() as file, _reading():
+        with self._source.open() as file, _reading():
             image: Image.Image = _read_header(file)
             if (reduction := self._reduction(layout)) > 1:
                 image.draft(None, (image.width // reduction, image.height // reduction))
@@ -186,12 +189,12 @@ def _as_file(image: Image.Image, background: Color) -> Item | None:
         return None
     try:
         if isinstance(image.fp, io.BytesIO):
-            encoded = Encoded.from_bytes(image.fp.getvalue())
+            source = MediaFile.from_bytes(image.fp.getvalue())
         elif image.fp and os.path.samestat(os.fstat(image.fp.fileno()), os.stat(image.filename)):
-            encoded = Encoded.from_path(os.fsdecode(image.filename))
+            source = MediaFile.from_path(os.fsdecode(image.filename))
         else:
             return None
-        item = _FileImage(encoded, background)
+        item = _FileImage(source, background)
     except (OSError, ValueError, AttributeError):
         return None
     seen = (image.size, image.mode, _orientation(image), image.info.get("icc_profile"))

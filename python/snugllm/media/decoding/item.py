@@ -1,4 +1,4 @@
-"""What the engine needs of an image, a clip or a piece of audio, whatever form it came in."""
+"""An image, a clip or a piece of audio in any form, and the memory that decoding it takes."""
 
 from __future__ import annotations
 
@@ -15,6 +15,20 @@ from snugllm.media.processors.interface import Header, Layout
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+PHOTO_SIZE = (4096, 3072)
+CLIP_SIZE = (1920, 1080)
+"""The sources that are planned for when there is no size hint."""
+
+PHOTO_BYTES_PER_PIXEL = 8
+"""Pillow keeps 4 bytes a pixel, and turning or converting a picture makes a second copy."""
+BUFFERED_BYTES_PER_PIXEL = {"WEBP": 16, "TIFF": 12}
+"""These formats pass through whole-picture buffers of their own, and hold the file too."""
+HINTED_BYTES_PER_PIXEL = 20
+
+WORST_VIDEO_BITS_PER_PIXEL = 32
+
+_DECODER_BYTES = 8 << 20
+_REFERENCE_FRAMES = 18
 _HASH_STEP_BYTES = 1 << 20
 
 
@@ -31,6 +45,17 @@ class Item(Protocol):
 
     def decode(self, layout: Layout) -> Iterator[Image] | Array:
         """What `Processor.preprocess` takes."""
+
+
+def video_bytes(header: Header, bits_per_pixel: int = 12) -> int:
+    """A codec's reference frames, and one frame on its way to upright RGB."""
+    per_pixel = _REFERENCE_FRAMES * bits_per_pixel // 8 + 16
+    return _DECODER_BYTES + per_pixel * header.width * header.height
+
+
+def audio_bytes(header: Header) -> int:
+    """The decoder, and a piece's samples while they are joined."""
+    return _DECODER_BYTES + 8 * header.num_samples
 
 
 def as_array(data: object, expected: str) -> Array:

@@ -13,12 +13,12 @@ from typing import Any, BinaryIO, cast
 
 from snugllm.config.multimodal import Modality
 from snugllm.errors import RequestError
-from snugllm.media.decoding.encoded import Encoded
+from snugllm.media.decoding.file import MediaFile
 from snugllm.media.decoding.item import Item
 from snugllm.media.decoding.limits import MAX_BYTES, check_bytes
 from snugllm.media.fetch import Fetcher, MediaURL
-from snugllm.media.options import ReadOptions
 from snugllm.media.processors.interface import Processor
+from snugllm.media.settings import ReadOptions
 
 _URL = re.compile(r"data:|[a-z]{2,8}://", re.IGNORECASE)
 
@@ -45,7 +45,7 @@ class Reader:
             data = data[0]
         held_bytes = 0
         if _is_file(data):
-            data = self._encoded(data, modality)
+            data = self._file(data, modality)
             check_bytes(modality, data.num_bytes)
             held_bytes = data.held_bytes
         return Opened(self._pieces(modality, data, options), held_bytes)
@@ -59,7 +59,7 @@ class Reader:
             from snugllm.media.decoding.audio import open_audio
 
             return open_audio(data, self._processor.sample_rate, self._processor.window_samples)
-        if isinstance(data, Encoded):
+        if isinstance(data, MediaFile):
             from snugllm.media.decoding.video import VideoFile
 
             with self._opening_clip:
@@ -69,13 +69,13 @@ class Reader:
         frames, metadata = data if isinstance(data, tuple) and has_metadata(data) else (data, None)
         return [VideoFrames(frames, metadata, options.background, options.max_frames)]
 
-    def _encoded(self, data: Any, modality: Modality) -> Encoded:
+    def _file(self, data: Any, modality: Modality) -> MediaFile:
         if isinstance(data, MediaURL):
             return self._fetcher.load(data.url, modality)
         if isinstance(data, str) and (self._serving or _URL.match(data)):
             return self._fetcher.load(data, modality)
         if isinstance(data, str | os.PathLike):
-            return Encoded.from_path(data)
+            return MediaFile.from_path(data)
         if isinstance(data, io.BytesIO):
             data = data.getvalue()
         elif isinstance(data, io.IOBase):
@@ -86,7 +86,7 @@ class Reader:
                 chunks.append(chunk)
                 size += len(chunk)
             data = b"".join(chunks)
-        return Encoded.from_bytes(data)
+        return MediaFile.from_bytes(data)
 
 
 def listed(modality: Modality, data: Any) -> list[Any]:

@@ -17,11 +17,11 @@ from snugllm.arrays import Array
 from snugllm.errors import RequestError
 from snugllm.media.decoding.color import Color, to_rgb
 from snugllm.media.decoding.container import open_container
-from snugllm.media.decoding.costs import CLIP_SIZE, video_bytes
-from snugllm.media.decoding.encoded import Encoded
+from snugllm.media.decoding.file import MediaFile
 from snugllm.media.decoding.frames import thin
 from snugllm.media.decoding.hdr import HLG, PQ, tone_map
 from snugllm.media.decoding.image import upright, upright_size
+from snugllm.media.decoding.item import CLIP_SIZE, video_bytes
 from snugllm.media.decoding.limits import MAX_FRAMES, check_pixels, check_seconds
 from snugllm.media.errors import damaged
 from snugllm.media.processors.interface import Header, Layout
@@ -57,10 +57,10 @@ class _Timeline:
 class VideoFile:
     """Presents any clip as frames at a steady rate: each is what a player shows at that time."""
 
-    def __init__(self, encoded: Encoded, background: Color, max_frames: int | None) -> None:
-        self._encoded = encoded
+    def __init__(self, source: MediaFile, background: Color, max_frames: int | None) -> None:
+        self._source = source
         self._background = background
-        with open_container(encoded, "video") as container:
+        with open_container(source, "video") as container:
             stream = _video_stream(container)
             width, height = stream.codec_context.width, stream.codec_context.height
             check_pixels("video", width or 1, height or 1)
@@ -70,7 +70,7 @@ class VideoFile:
             timeline = _read_timeline(container, stream)
             seconds = timeline.duration * float(stream.time_base or 0)
         # FFmpeg reports rotation only on a decoded frame.
-        with open_container(encoded, "video") as container:
+        with open_container(source, "video") as container:
             stream = _video_stream(container, self._max_pixels)
             first = next(container.decode(stream), None)
             if first is None:
@@ -85,19 +85,19 @@ class VideoFile:
         self.header = thin(Header("video", *size, count, round(count / seconds, 6)), max_frames)
 
     def digest(self) -> bytes:
-        return self._encoded.digest()
+        return self._source.digest()
 
     def decode_bytes(self, layout: Layout) -> int:
-        return video_bytes(self.header, self._bits_per_pixel) + self._encoded.open_bytes
+        return video_bytes(self.header, self._bits_per_pixel) + self._source.open_bytes
 
     def decode(self, layout: Layout) -> Iterator[Image.Image]:
-        with open_container(self._encoded, "video") as container:
+        with open_container(self._source, "video") as container:
             timeline = _read_timeline(container, _video_stream(container))
         shown = timeline.shown
         times = np.asarray(layout.frames) * (timeline.duration / self.header.num_frames)
         times += shown[0] + _JITTER * np.diff(shown).min(initial=math.ceil(timeline.duration))
         wanted = shown[np.searchsorted(shown, times, side="right") - 1]
-        with open_container(self._encoded, "video") as container:
+        with open_container(self._source, "video") as container:
             reformatter = VideoReformatter()
             stream = _video_stream(container, self._max_pixels)
             try:

@@ -12,6 +12,7 @@ from snugllm.config import EngineArgs, ModelConfig
 from snugllm.text.tokenizer import tokenizer_files
 
 _LIBRARY_BYTES = 7 << 20
+_SENTENCEPIECE_BYTES = 7 << 20
 _TYPICAL_STRING_BYTES = 25
 
 
@@ -35,10 +36,11 @@ def reserve_for_tokenizer(
         # As costly as any that is published: two merges for each token, saved as pairs.
         strings, pairs = 5 * vocab_size, 2 * vocab_size
         file_bytes = strings * _TYPICAL_STRING_BYTES
+    library_bytes = _LIBRARY_BYTES + (0 if path else _SENTENCEPIECE_BYTES)
     entries = max(0, strings - pairs)  # tokens and merges
     return TokenizerReserve(
-        _LIBRARY_BYTES + 72 * entries + 150 * min(vocab_size, entries) + 12 * pairs,
-        _LIBRARY_BYTES + file_bytes + 212 * strings + 160 * pairs,
+        library_bytes + 72 * entries + 150 * min(vocab_size, entries) + 12 * pairs,
+        library_bytes + file_bytes + 212 * strings + 160 * pairs,
     )
 
 

@@ -19,7 +19,7 @@ _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
 @dataclass(frozen=True, eq=False)
-class Encoded:
+class MediaFile:
     open: Callable[[], BinaryIO]
     num_bytes: int
     held_bytes: int = 0
@@ -28,12 +28,12 @@ class Encoded:
     """The memory that `open` takes."""
 
     @classmethod
-    def from_bytes(cls, data: bytes | bytearray | memoryview) -> Encoded:
+    def from_bytes(cls, data: bytes | bytearray | memoryview) -> MediaFile:
         kept = bytes(data)
         return cls(lambda: io.BytesIO(kept), len(kept), held_bytes=len(kept))
 
     @classmethod
-    def from_base64(cls, text: str, start: int = 0) -> Encoded:
+    def from_base64(cls, text: str, start: int = 0) -> MediaFile:
         """Decodes at each use, so that the caller's string is the only lasting copy."""
         return cls(
             lambda: io.BytesIO(decode_base64(text[start:])),
@@ -43,7 +43,7 @@ class Encoded:
         )
 
     @classmethod
-    def from_path(cls, path: str | os.PathLike[str]) -> Encoded:
+    def from_path(cls, path: str | os.PathLike[str]) -> MediaFile:
         try:
             path = os.path.abspath(os.path.expanduser(path))
             found = os.stat(path)

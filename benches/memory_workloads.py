@@ -55,9 +55,12 @@ def serve_job(workloads):
     print(json.dumps({**figures, "peak_rss_bytes": status_bytes("VmHWM")}))
 
 
-def status_bytes(field):
+def status_bytes(field, pid="self"):
     # Unlike getrusage's peak, this one does not start from the parent's.
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+    found = re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
+    if found is None:
+        raise ProcessLookupError(f"process {pid} has ended")
+    return int(found[1]) << 10
 
 
 def start(engine_args):

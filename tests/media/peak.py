@@ -2,22 +2,12 @@
 
 import json
 import sys
-import threading
 
-import psutil
-
+from benches.memory_workloads import status_bytes
 from snugllm import LLM
 
 
 def main(model, arguments, placeholder, modality, batches):
-    process, done, peak = psutil.Process(), threading.Event(), 0
-
-    def watch():
-        nonlocal peak
-        while not done.wait(0.002):
-            peak = max(peak, process.memory_info().rss)
-
-    threading.Thread(target=watch, daemon=True).start()
     resident, cached = [], []
     with LLM(model, **arguments) as llm:
         params = llm.get_default_sampling_params()
@@ -28,10 +18,9 @@ def main(model, arguments, placeholder, modality, batches):
             ]
             for output in llm.generate(prompts, params, use_tqdm=False):
                 assert output.outputs[0].finish_reason != "error", output.outputs[0].stop_reason
-            resident.append(process.memory_info().rss)
+            resident.append(status_bytes("VmRSS"))
             cached.append(llm.memory_usage()["mm_processor_cache_bytes"])
-    done.set()
-    planned = llm.memory_plan.peak_bytes
+    peak, planned = status_bytes("VmHWM"), llm.memory_plan.peak_bytes
     print(json.dumps({"peak": peak, "planned": planned, "resident": resident, "cached": cached}))
 
 

@@ -11,15 +11,16 @@ from PIL import Image
 from tests.media.samples import clip, noise, numbered, saved, tone, wav
 
 MIB = 1 << 20
+ROOT = Path(__file__).parents[2]
 SMALL = {"max_model_len": 2048, "max_num_seqs": 2}
 
 
 def measure(model, batches, placeholder="<image>", modality="image", **arguments):
     job = {"model": model, "arguments": SMALL | arguments, "placeholder": placeholder}
     job |= {"modality": modality, "batches": batches}
-    script = [sys.executable, Path(__file__).with_name("peak.py")]
+    script = [sys.executable, "-m", "tests.media.peak"]
     done = subprocess.run(
-        script, input=json.dumps(job, default=str), capture_output=True, text=True
+        script, input=json.dumps(job, default=str), capture_output=True, text=True, cwd=ROOT
     )
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)

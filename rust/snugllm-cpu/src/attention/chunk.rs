@@ -79,23 +79,28 @@ impl Chunk<'_> {
                 }
             };
         }
-        match (rows, rows.is_multiple_of(6)) {
-            (1, _) => tiled!(1, 4),
-            (2, _) if const { S::WIDE } => tiled!(2, 4),
-            (3, _) if const { S::WIDE } => tiled!(3, 4),
-            (2, _) => tiled!(2, 2),
-            (3, _) => tiled!(3, 2),
-            (_, true) if const { S::WIDE } => tiled!(6, 4),
-            (_, false) if const { S::WIDE } => tiled!(4, 4),
-            (_, true) => {
-                if const { !S::WIDE } {
-                    tiled!(6, 1)
-                }
+        // Only the branch that these constants pick is compiled.
+        if const { S::LANE_LOOPS } {
+            match rows {
+                1 => tiled!(1, 1),
+                _ if rows.is_multiple_of(3) => tiled!(3, 1),
+                _ => tiled!(2, 1),
             }
-            (_, false) => {
-                if const { !S::WIDE } {
-                    tiled!(4, 1)
-                }
+        } else if const { S::WIDE } {
+            match rows {
+                1 => tiled!(1, 4),
+                2 => tiled!(2, 4),
+                3 => tiled!(3, 4),
+                _ if rows.is_multiple_of(6) => tiled!(6, 4),
+                _ => tiled!(4, 4),
+            }
+        } else {
+            match rows {
+                1 => tiled!(1, 4),
+                2 => tiled!(2, 2),
+                3 => tiled!(3, 2),
+                _ if rows.is_multiple_of(6) => tiled!(6, 1),
+                _ => tiled!(4, 1),
             }
         }
     }

@@ -58,7 +58,7 @@ pub(crate) unsafe fn accumulate<S: Simd, E: Element, const R: usize, const P: us
     // SAFETY: every `k` is below `depth`.
     unsafe {
         let mut k = 0;
-        while k + 8 <= depth {
+        while const { !S::LANE_LOOPS } && k + 8 <= depth {
             macro_rules! four {
                 ($k:expr) => {
                     for p in 0..P {

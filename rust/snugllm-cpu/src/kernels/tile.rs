@@ -9,6 +9,8 @@ const MOST_ROWS: usize = 8;
 /// The same without `Simd::WIDE`.
 pub(super) const NARROW_FLOAT_ROWS: usize = 6;
 pub(super) const NARROW_INTEGER_ROWS: usize = 4;
+/// The same with `Simd::LANE_LOOPS`.
+pub(super) const LANE_LOOP_ROWS: usize = 3;
 /// The next panels are fetched during this many tiles, so that no one of them waits on RAM.
 const FETCHING_TILES: usize = 4;
 
@@ -21,12 +23,16 @@ pub(super) struct Tile(pub [[[f32; LANES]; 2]; MOST_ROWS]);
 pub(super) fn most_rows<S: Simd>(_: S, kind: Kind) -> usize {
     match kind {
         _ if S::WIDE => MOST_ROWS,
+        _ if S::LANE_LOOPS => LANE_LOOP_ROWS,
         Kind::Int8 | Kind::Int4 => NARROW_INTEGER_ROWS,
         _ => NARROW_FLOAT_ROWS,
     }
 }
 
 /// Runs `$call` with constants for the row count and for how many panels fit beside it.
+///
+/// Each shape is compiled for each instruction set and element, and `const` conditions leave out
+/// the shapes that a set never runs.
 macro_rules! for_shape {
     ($simd:ty, $rows:expr, $most:expr, $r:ident, $p:ident, $half:ident => $call:expr) => {
         for_shape!($simd, $rows, $most, [1 2 3 4 5 6 7 8], $r, $p, $half => $call)
@@ -35,7 +41,9 @@ macro_rules! for_shape {
         match $rows {
             $($count => {
                 const $r: usize = $count;
-                if const { <$simd>::WIDE || $count <= 2 } {
+                if const { <$simd>::LANE_LOOPS && $count > $crate::kernels::tile::LANE_LOOP_ROWS } {
+                    unreachable!("the tile has too many rows")
+                } else if const { <$simd>::WIDE || $count <= 2 && !<$simd>::LANE_LOOPS } {
                     const $p: usize = 2;
                     let $half = 0;
                     $call

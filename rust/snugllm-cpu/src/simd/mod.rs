@@ -27,6 +27,9 @@ pub(crate) trait Simd: Copy + Send + Sync {
     type I: Copy;
     /// Whether 24 vectors fit in registers, rather than 8.
     const WIDE: bool = false;
+    /// Whether methods are loops over lanes. Each is some 16 times the code of an instruction, so
+    /// tiles are small and loops stay rolled. Otherwise this fallback takes most of the build.
+    const LANE_LOOPS: bool = false;
     /// Whether `dot_quads` keeps its sums in 16 bits.
     const SHORT_QUADS: bool = false;
     /// Whether `winograd` can be true, and so its kernels are worth compiling.

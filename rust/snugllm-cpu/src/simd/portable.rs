@@ -1,8 +1,4 @@
 //! Plain arrays, for any CPU. This is also the plainest statement of what each method does.
-//!
-//! Lane loops are left to the inliner: forcing them into every kernel slows the build severalfold.
-
-use std::array::from_fn;
 
 use half::f16;
 
@@ -29,13 +25,28 @@ fn dot_fields<const BITS: u32>(sum: i32, a: i32, b: i32) -> i32 {
     (0..32 / BITS).fold(sum, |sum, index| sum.wrapping_add(field(a, index) * field(b, index)))
 }
 
+/// `f16::to_f32` without its branches, which keep the compiler from using vector registers.
+#[inline]
+fn widen(half: u16) -> f32 {
+    // With this exponent, a float's last place is the smallest subnormal f16.
+    const HALF: f32 = 0.5;
+    let (sign, size) = (u32::from(half & 0x8000) << 16, u32::from(half & 0x7FFF));
+    let subnormal = (f32::from_bits(HALF.to_bits() | size) - HALF).to_bits();
+    let rebias = if size < 0x7C00 { 127 - 15 } else { 255 - 31 };
+    f32::from_bits(sign | if size < 0x400 { subnormal } else { (size << 13) + (rebias << 23) })
+}
+
 macro_rules! lanewise {
     ($i:ident; $($(@$marker:tt)? fn $name:ident($($arg:ident: $kind:ty),*) -> $out:ty = $lane:expr;)*) => {$(
         #[inline]
-        #[allow(unused_unsafe)]
+        #[allow(unused_unsafe, clippy::needless_range_loop)]
         $($marker)? fn $name(self, $($arg: $kind),*) -> $out {
-            // SAFETY: callers vouch for pointers.
-            from_fn(|$i| unsafe { $lane })
+            let mut all = <$out>::default();
+            for $i in 0..LANES {
+                // SAFETY: callers vouch for pointers.
+                all[$i] = unsafe { $lane };
+            }
+            all
         }
     )*};
 }
@@ -43,8 +54,7 @@ macro_rules! lanewise {
 impl Simd for Portable {
     type F = F;
     type I = I;
-    /// The compiler decides what stays in registers. This way every CPU tests AVX-512's tiles.
-    const WIDE: bool = true;
+    const LANE_LOOPS: bool = true;
 
     #[inline(never)]
     fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
@@ -88,10 +98,9 @@ impl Simd for Portable {
         fn dot_pairs(sum: I, a: I, b: I) -> I = dot_fields::<16>(sum[i], a[i], b[i]);
         fn dot_quads(sum: I, a: I, b: I) -> I = dot_fields::<8>(sum[i], a[i], b[i]);
 
-        @unsafe fn load_f16(at: *const u16) -> F =
-            f16::from_bits(at.add(i).read_unaligned()).to_f32();
+        @unsafe fn load_f16(at: *const u16) -> F = widen(at.add(i).read_unaligned());
         @unsafe fn load_short_floats(at: *const u8, bits: i32, mask: u16) -> F =
-            f16::from_bits((*at.add(i) as i8 as u16) << bits & mask).to_f32();
+            widen((*at.add(i) as i8 as u16) << bits & mask);
         @unsafe fn load_u16(at: *const u16) -> I = at.add(i).read_unaligned().into();
         @unsafe fn load_i8(at: *const i8) -> I = (*at.add(i)).into();
         @unsafe fn load_i8_pairs(at: *const i8) -> I =
@@ -111,5 +120,13 @@ impl Simd for Portable {
     unsafe fn store_i8(self, at: *mut i8, a: I) {
         // SAFETY: the caller vouches for 16 elements.
         unsafe { at.cast::<[i8; LANES]>().write_unaligned(a.map(|x| x as i8)) }
+    }
+}
+
+#[test]
+fn every_f16_widens_exactly() {
+    for bits in 0..=u16::MAX {
+        let (ours, theirs) = (widen(bits), f16::from_bits(bits).to_f32());
+        assert!(ours.to_bits() == theirs.to_bits() || ours.is_nan() && theirs.is_nan(), "{bits:x}");
     }
 }

@@ -1,5 +1,7 @@
 //! Builds and runs programs of one or two ops.
 
+use std::time::{Duration, Instant};
+
 use snugllm_cpu::program::{Buffer, Home, Indices, Op, Program, Value};
 use snugllm_cpu::{Batch, Executor, Inputs, Isa, KvGroup, Pool, Result};
 
@@ -83,11 +85,17 @@ impl Rig {
         value
     }
 
-    pub fn try_run(
+    pub fn try_run(self, executor: &mut Executor, ops: &[Op], batch: Batch) -> Result<Vec<f32>> {
+        self.repeat(executor, ops, batch, |_| false)
+    }
+
+    /// Runs until `again`, which is told how long each run took, says no.
+    pub fn repeat(
         mut self,
         executor: &mut Executor,
         ops: &[Op],
         batch: Batch,
+        mut again: impl FnMut(Duration) -> bool,
     ) -> Result<Vec<f32>> {
         self.program.ops = ops.to_vec();
         let program = executor.add_program(self.program)?;
@@ -95,8 +103,13 @@ impl Rig {
         let indices: Vec<_> = self.indices.iter().map(Vec::as_slice).collect();
         let inputs = Inputs { row_counts: &self.counts, floats: &floats, indices: &indices, batch };
         let mut out = vec![f32::NAN; self.output_len];
-        executor.run(program, inputs, &mut out, &mut ())?;
-        Ok(out)
+        loop {
+            let started = Instant::now();
+            executor.run(program, inputs, &mut out, &mut ())?;
+            if !again(started.elapsed()) {
+                return Ok(out);
+            }
+        }
     }
 
     pub fn run(self, executor: &mut Executor, op: Op) -> Vec<f32> {

@@ -22,7 +22,7 @@ def llm(tiny):
 @pytest.fixture
 def run(capsys, monkeypatch):
     def run_(*words, stdin=b""):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(stdin))))
         return main([str(each) for each in words]), *capsys.readouterr()
 
     return run_
@@ -55,6 +55,13 @@ def test_text_goes_to_stdout_and_logs_to_stderr(tiny, llm):
 def test_generate_from_stdin_and_through_the_template(run, tiny, llm):
     words = ("generate", tiny("llama"), "--chat", "--prompt", "-", *FLAGS)
     assert run(*words, stdin="café".encode("utf-16"))[:2] == (0, reply(llm, "café") + "\n")
+
+
+@pytest.mark.parametrize("words", [("generate", "--prompt", "-"), ("chat",)])
+def test_stdin_that_is_not_unicode_is_refused(run, tiny, words):
+    status, out, err = run(*words, tiny("llama"), *FLAGS, stdin="café\n".encode("cp1252"))
+    assert (status, out) == (2, "")
+    assert "is not UTF-8 text. Save it as UTF-8." in err
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

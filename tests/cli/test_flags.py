@@ -9,13 +9,13 @@ from snugllm.errors import ConfigError
 YAML = """\
 model: org/from-file
 max-model-len: 32K
-max_num_seqs:\xa04
+max_num_seqs: 4
 enable-prefix-caching: false
 enforce-eager: true
 memory-budget: 1.5 GiB
 cudagraph-capture-sizes: [1, 2]
 limit-mm-per-prompt:
-\timage: 3
+  image: 3
 stop: [é, "-x"]
 revision:
 pipeline-parallel-size: 1
@@ -71,7 +71,7 @@ def test_values_stay_as_typed(prompt):
     assert command_parser("generate").parse_args(["m", "--prompt", prompt]).prompt == prompt
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_config_file_and_what_overrides_it(tmp_path, encoding):
     path = tmp_path / "options.yaml"
     path.write_bytes(YAML.replace("\n", "\r\n").encode(encoding))
@@ -94,6 +94,17 @@ def test_a_config_file_and_what_overrides_it(tmp_path, encoding):
     assert overridden == expected.replace(
         model="org/m", max_num_seqs=8, enforce_eager=False, limit_mm_per_prompt={"video": 0}
     )
+
+
+def test_a_config_file_that_is_not_unicode_is_refused(tmp_path):
+    (path := tmp_path / "options.yaml").write_bytes(YAML.encode("cp1252"))
+    with pytest.raises(ConfigError, match=r"options.yaml is not UTF-8 text. Save it as UTF-8"):
+        parse("--config", str(path))
+
+
+def test_a_block_of_text_in_a_config_file_keeps_its_tabs(tmp_path):
+    (path := tmp_path / "options.yaml").write_bytes("chat-template: |\n  a:\xa0\n  \tb".encode())
+    assert parse("m", "--config", str(path)).chat_template == "a:\xa0\n\tb"
 
 
 @pytest.mark.parametrize(
@@ -123,6 +134,8 @@ def test_bad_usage(words, message):
         ("max-num-seq: 1", "Did you mean 'max-num-seqs'"),
         ("- a list", "must map options"),
         ("a: 1\n\tb: 2", "not valid YAML on line 2"),
+        ("hf-overrides:\n\ta: 2", "line 2.*no tabs"),
+        ("seed:\xa01", "no-break spaces"),
         ("enforce-eager: perhaps", "true or false"),
         ("seed: !!python/name:os.sep", "not valid YAML"),
     ],

@@ -61,11 +61,17 @@ def test_overrides_merge_sections_and_replace_other_values(tmp_path):
     assert config.hf["rope_scaling"] == {"rope_type": "default"}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_config_as_editors_save_it(tmp_path, encoding):
     text = json.dumps({**BASE, "note": "café"}, indent=1, ensure_ascii=False)
     (tmp_path / "config.json").write_bytes(text.replace("\n", "\r\n").encode(encoding))
     assert load_model_config(EngineArgs(model=tmp_path)).hf == {**BASE, "note": "café"}
+
+
+def test_a_config_that_is_not_unicode_is_refused(tmp_path):
+    (tmp_path / "config.json").write_bytes('{"note": "café"}'.encode("cp1252"))
+    with pytest.raises(ModelError, match=r"config.json is not UTF-8 text. Save it as UTF-8"):
+        load_model_config(EngineArgs(model=tmp_path))
 
 
 @pytest.mark.parametrize(

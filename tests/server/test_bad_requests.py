@@ -77,11 +77,18 @@ def test_a_body_that_is_no_request(server, body, saying):
     assert_error(server.http.post(COMPLETE, content=body), 400, saying=saying)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_body_as_windows_saves_it(server, encoding):
     body = json.dumps({"prompt": "café"}, ensure_ascii=False)
     reply = server.http.post("/tokenize", content=body.encode(encoding))
     assert reply.json() == server.http.post("/tokenize", content=body.encode()).json()
+
+
+@pytest.mark.parametrize("start", [b"", b"\xef\xbb\xbf"])
+@pytest.mark.parametrize("text", ["café".encode("cp1252"), "café".encode() + b"\xff"])
+def test_a_body_that_is_not_unicode_is_refused(server, start, text):
+    reply = server.http.post("/tokenize", content=start + b'{"prompt": "%b"}' % text)
+    assert_error(reply, 400, saying="Send it as UTF-8")
 
 
 def test_a_large_body_is_refused_before_it_is_sent(server):

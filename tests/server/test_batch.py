@@ -84,6 +84,16 @@ def test_each_kind_of_bad_request_says_what_is_wrong(batch):
     assert [each["custom_id"] for each in batch.results()].count("a") == 1
 
 
+def test_a_run_with_the_wrong_encoding_resumes_with_the_right_one(batch):
+    batch.input.write_bytes(line("NAME", prompt="Hi").replace("NAME", "강").encode("cp949"))
+    assert batch.run("--encoding=korean-ish") == 2
+    assert batch.run() == 1
+    assert batch.run("--resume", "--encoding=cp949") == 0
+    refused, answered = batch.results()
+    assert "--encoding" in refused["error"]["message"]
+    assert (answered["custom_id"], answered["error"]) == ("강", None)
+
+
 def test_requests_that_crowd_a_small_queue_all_finish(batch):
     wordy = {"prompt": "Hi", "max_tokens": 400, "ignore_eos": True, "logprobs": 20}
     batch.write([line(f"{i}", user="x" * 30_000, **wordy) for i in range(12)])

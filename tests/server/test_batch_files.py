@@ -6,9 +6,9 @@ from contextlib import closing
 
 import pytest
 
-from snugllm.batch.requests import read_entries
+from snugllm.batch.requests import ENCODING_CURE, read_entries
 from snugllm.batch.results import ResultFile
-from snugllm.errors import ConfigError
+from snugllm.errors import ConfigError, RequestError
 from snugllm.server.admission import RequestQueue
 from snugllm.server.bodies import parse_object
 from snugllm.server.failures import ApiError
@@ -17,14 +17,13 @@ ROWS = [{"custom_id": name, "body": {"prompt": ["café\u00a0“x” }"]}} for na
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
 TEXT = "\n".join(LINES) + "\n"
 SAVED = {
-    **{name: TEXT.encode(name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252")},
+    **{name: TEXT.encode(name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-32")},
     **{name: TEXT.encode(name) for name in ("utf-16-le", "utf-16-be", "utf-32-be")},
     "crlf": TEXT.replace("\n", "\r\n").encode(),
     "cr": TEXT.replace("\n", "\r").encode(),
     "no last newline": TEXT.rstrip().encode(),
     "blank lines": ("\n \n" + TEXT.replace("\n", " \t\n\n") + "\x1a").encode(),
     "joined files": b"".join(f"{line}\r\n".encode("utf-8-sig") for line in LINES),
-    "mixed encodings": b"\n".join([LINES[0].encode("cp1252"), *map(str.encode, LINES[1:])]),
     "indented": "\n".join(json.dumps(row, indent=2) for row in ROWS).encode(),
     "indented array": json.dumps(ROWS, indent="\t").encode("utf-16"),
     "array of lines": ("[\n" + ",\n".join(LINES) + "\n]").encode(),
@@ -33,18 +32,39 @@ SAVED = {
 }
 
 
-def entries(tmp_path, data, max_bytes=1000):
+def entries(tmp_path, data, encoding=None):
     (tmp_path / "in").write_bytes(data)
-    return list(read_entries(str(tmp_path / "in"), max_bytes))
+    return list(read_entries(str(tmp_path / "in"), encoding, 1000))
 
 
 def parse(entry):
-    return parse_object(entry.data, RequestQueue(1, 1 << 20).admit())
+    return parse_object(entry.data, RequestQueue(1, 1 << 20).admit(), ENCODING_CURE)
 
 
 @pytest.mark.parametrize("how", SAVED)
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, how):
     assert [parse(each) for each in entries(tmp_path, SAVED[how])] == ROWS
+
+
+@pytest.mark.parametrize(
+    ("encoding", "word"), [("cp1252", "café"), ("cp949", "강"), ("cp1251", "я")]
+)
+def test_other_encodings_are_read_only_when_named(tmp_path, encoding, word):
+    data = f'{{"prompt": "{word}"}}'.encode(encoding)
+    with pytest.raises(RequestError, match=r"not UTF-8 text.*--encoding"):
+        parse(*entries(tmp_path, data))
+    assert parse(*entries(tmp_path, data, encoding)) == {"prompt": word}
+
+
+@pytest.mark.parametrize(
+    ("encoding", "damage"), [("utf-8", b"\xe9"), ("utf-16-le", b"\x00\xd8"), ("cp1252", b"\x81")]
+)
+def test_bytes_that_do_not_decode_fail_only_their_line(tmp_path, encoding, damage):
+    data = TEXT.encode(encoding).replace("é".encode(encoding), damage, 1)
+    first, *others = entries(tmp_path, data, encoding if encoding == "cp1252" else None)
+    with pytest.raises(RequestError, match=r"not UTF-8 text.*--encoding"):
+        parse(first)
+    assert [parse(each) for each in others] == ROWS[1:]
 
 
 def test_only_real_line_ends_end_a_line(tmp_path):

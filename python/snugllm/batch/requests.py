@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import codecs
 import gzip
-import io
 import sys
 import zlib
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
+from snugllm.config.text_files import open_text
 from snugllm.errors import ConfigError
+
+ENCODING_CURE = "Save the file as UTF-8, or name its encoding, as in --encoding cp1252."
+# Bytes that do not decode reach the JSON parser as 0xFF, so that only their own request fails.
+codecs.register_error("snugllm.spoil", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
 
 # Blanks, the marks that joined files leave behind, and JSON text sequences' record separator.
 _PADDING = " \t\n\f\v\0\x1a\x1e\xa0\u200b\ufeff"
@@ -28,38 +32,19 @@ class Entry:
     """Its JSON. One that is too long is cut off just past the limit."""
 
 
-def read_entries(source: str, max_bytes: int) -> Generator[Entry, None, None]:
+def read_entries(source: str, encoding: str | None, max_bytes: int) -> Generator[Entry, None, None]:
     """An entry is a line, or an indented object that spans several. They may sit in an array."""
+    target = sys.stdin.fileno() if source == "-" else Path(source).expanduser()
     try:
-        with _open(source) as text:
+        with ExitStack() as stack:
+            file: Any = stack.enter_context(open(target, "rb", closefd=source != "-"))
+            if file.peek(2).startswith(b"\x1f\x8b"):
+                file = gzip.GzipFile(fileobj=file)
+            text = stack.enter_context(open_text(file, encoding, "snugllm.spoil"))
             yield from _entries(_lines(text, max_bytes), max_bytes)
-    except (OSError, EOFError, zlib.error) as error:
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
         raise ConfigError(f"Cannot read the batch file {source}: {reason}.") from None
-
-
-@contextmanager
-def _open(source: str) -> Iterator[TextIO]:
-    with ExitStack() as stack:
-        target = sys.stdin.fileno() if source == "-" else Path(source).expanduser()
-        file: io.BufferedReader | gzip.GzipFile
-        file = stack.enter_context(open(target, "rb", closefd=source != "-"))
-        if file.peek(2).startswith(b"\x1f\x8b"):
-            file = stack.enter_context(gzip.GzipFile(fileobj=file))
-        encoding = _encoding(file.peek(4)[:4])
-        # A line that is not UTF-8 keeps its bytes, and is decoded by itself when it is parsed.
-        errors = "surrogateescape" if encoding == "utf-8" else "replace"
-        yield stack.enter_context(io.TextIOWrapper(file, encoding, errors, newline=None))
-
-
-def _encoding(start: bytes) -> str:
-    if start == codecs.BOM_UTF32_LE or start[1:] == b"\0\0\0":
-        return "utf-32-le"
-    if start.startswith(b"\0\0"):
-        return "utf-32-be"
-    if start.startswith(codecs.BOM_UTF16_LE) or start[1:2] == b"\0":
-        return "utf-16-le"
-    return "utf-16-be" if start.startswith((codecs.BOM_UTF16_BE, b"\0")) else "utf-8"
 
 
 def _lines(text: TextIO, max_length: int) -> Iterator[str]:
@@ -71,6 +56,7 @@ def _lines(text: TextIO, max_length: int) -> Iterator[str]:
 
 
 def _entries(lines: Iterator[str], max_bytes: int) -> Iterator[Entry]:
+    """Objects are framed by indentation: a parser cannot find the one after a damaged one."""
     block = bytearray()  # An object that spans lines, while it is open.
     block_line = block_indent = 0
     for number, line in enumerate(lines, 1):

@@ -11,7 +11,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from snugllm.batch.requests import Entry, read_entries
+from snugllm.batch.requests import ENCODING_CURE, Entry, read_entries
 from snugllm.batch.results import CustomId, Mode, ResultFile
 from snugllm.batch.signals import CancelOnSignal
 from snugllm.config import EngineArgs
@@ -37,9 +37,11 @@ _ROUTES: dict[str, tuple[type[GenerationRequest], _Handler]] = {
 _REGROWTH = 1 / 16
 
 
-def run_batch(args: EngineArgs, api: ApiSettings, source: str, target: str, mode: Mode) -> int:
+def run_batch(
+    args: EngineArgs, api: ApiSettings, source: str, encoding: str | None, target: str, mode: Mode
+) -> int:
     """The exit status: 1 if every request that it tried failed."""
-    total = _check_files(source, target)
+    total = _check_files(source, encoding, target)
     with closing(ResultFile(target, mode)) as results:
         llm = AsyncLLM.from_engine_args(args)
         try:
@@ -47,7 +49,7 @@ def run_batch(args: EngineArgs, api: ApiSettings, source: str, target: str, mode
             results.begin()
             with (
                 tqdm(total=total, unit="request", disable=None, smoothing=0.05) as progress,
-                closing(read_entries(source, service.queue.max_body_bytes)) as entries,
+                closing(read_entries(source, encoding, service.queue.max_body_bytes)) as entries,
             ):
                 batch = _Batch(service, results, progress.update)
                 asyncio.run(batch.run(entries))
@@ -64,7 +66,7 @@ def run_batch(args: EngineArgs, api: ApiSettings, source: str, target: str, mode
     return int(batch.num_failed > 0 and batch.num_answered + batch.num_skipped == 0)
 
 
-def _check_files(source: str, target: str) -> int | None:
+def _check_files(source: str, encoding: str | None, target: str) -> int | None:
     """How many requests there are, unless the source can be read only once."""
     for name in (source, target):
         if name.startswith(("http://", "https://")):
@@ -72,7 +74,7 @@ def _check_files(source: str, target: str) -> int | None:
     path, output = Path(source).expanduser(), Path(target).expanduser()
     if source == "-" or (path.exists() and not path.is_file() and not path.is_dir()):
         return None
-    total = sum(1 for _ in read_entries(source, max_bytes=1 << 16))
+    total = sum(1 for _ in read_entries(source, encoding, max_bytes=1 << 16))
     if output.exists() and output.samefile(path):
         raise ConfigError(f"{target} is the input file. Write the results to another.")
     if total == 0:
@@ -130,7 +132,7 @@ class _Batch:
         """None if an earlier run has answered it."""
         line, data = job.entry.line, job.entry.data
         reserve_body(ticket, len(data), len(data))
-        fields = parse_object(data, ticket)
+        fields = parse_object(data, ticket, ENCODING_CURE)
         custom_id = fields.get("custom_id")
         if not isinstance(custom_id, CustomId) or isinstance(custom_id, bool):
             raise RequestError("Each request needs a custom_id, which is a string.", "custom_id")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from snugllm.cli.engine_flags import add_engine_flags
 from snugllm.cli.media import add_media_flags, media_parts
 from snugllm.cli.session import Session, add_sampling_flags
-from snugllm.config.text_files import decode_text
+from snugllm.config.text_files import read_lines
 from snugllm.errors import RequestError
 
 if TYPE_CHECKING:
@@ -35,7 +35,8 @@ def run(options: argparse.Namespace) -> int:
     interactive = sys.stdin.isatty()
     with Session(options, max_tokens=None) as session:
         session.require_chat()
-        for line in _typed_lines() if interactive else _piped_lines():
+        piped = (line.removesuffix("\n") for line in read_lines(sys.stdin.buffer, "The input"))
+        for line in _typed_lines() if interactive else piped:
             if line.strip() in ("/exit", "/quit"):
                 break
             if line.strip() == "/reset":
@@ -62,11 +63,3 @@ def _typed_lines() -> Iterator[str]:
             if not sys.stdout.isatty():
                 print("> ", end="", file=sys.stderr, flush=True)
             yield input("> " if sys.stdout.isatty() else "")
-
-
-def _piped_lines() -> Iterator[str]:
-    """Line by line, so that a program can hold a conversation. A UTF-16 file is read whole."""
-    for data in sys.stdin.buffer:
-        if b"\0" in data or data.startswith((b"\xff\xfe", b"\xfe\xff")):
-            data += sys.stdin.buffer.read()
-        yield from decode_text(data).split("\n")

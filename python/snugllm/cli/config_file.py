@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,11 @@ from typing import Any
 import yaml
 
 from snugllm.config.spelling import did_you_mean
-from snugllm.config.text_files import read_text
+from snugllm.config.text_files import NOT_UNICODE
 from snugllm.config.unsupported import UNSUPPORTED, refusal
 from snugllm.errors import ConfigError
+
+_FORM = "Write lines such as `max-model-len: 4096`, with plain spaces: no tabs or no-break spaces."
 
 
 def config_file_flags(
@@ -57,22 +58,18 @@ def _text(value: Any) -> str:
     return json.dumps(value, default=str) if isinstance(value, dict | list | bool) else str(value)
 
 
-def _with_plain_spaces(text: str) -> str:
-    """YAML refuses to indent with tabs, or with the no-break spaces that web pages paste."""
-    layout = re.compile(r"^[ \t\xa0]+|(?<=:)\xa0", re.MULTILINE)
-    return layout.sub(lambda found: found[0].replace("\xa0", " ").expandtabs(), text)
-
-
 def _load(path: str) -> dict[Any, Any]:
     try:
-        settings = yaml.safe_load(_with_plain_spaces(read_text(Path(path).expanduser())))
+        settings = yaml.safe_load(Path(path).expanduser().read_bytes())
     except OSError as error:
         raise ConfigError(f"Cannot read the config file {path}: {error.strerror}.") from None
+    except yaml.reader.ReaderError:
+        raise ConfigError(f"{path} {NOT_UNICODE}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         line = f" on line {mark.line + 1}" if mark else ""
         problem = getattr(error, "problem", None) or " ".join(str(error).split())
-        raise ConfigError(f"{path} is not valid YAML{line}: {problem}.") from None
+        raise ConfigError(f"{path} is not valid YAML{line}: {problem}. {_FORM}") from None
     if not isinstance(settings, dict | None):
-        raise ConfigError(f"{path} must map options to values, as in `max-model-len: 4096`.")
+        raise ConfigError(f"{path} must map options to values. {_FORM}")
     return settings or {}

@@ -8,7 +8,7 @@ import sys
 from snugllm.cli.engine_flags import add_engine_flags
 from snugllm.cli.media import add_media_flags, media_parts
 from snugllm.cli.session import Session, add_sampling_flags
-from snugllm.config.text_files import decode_text
+from snugllm.config.text_files import read_lines
 from snugllm.errors import RequestError
 
 _DEFAULT_MAX_TOKENS = 256
@@ -30,7 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     parts = media_parts(options)
-    text = decode_text(sys.stdin.buffer.read()) if options.prompt == "-" else options.prompt
+    if (text := options.prompt) == "-":
+        text = "".join(read_lines(sys.stdin.buffer, "The prompt on stdin"))
     if not text and not parts:
         problem = "No prompt is given" if text is None else "The prompt is empty"
         raise RequestError(f"{problem}. Give one with --prompt TEXT, or --prompt - to read stdin.")

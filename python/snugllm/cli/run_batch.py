@@ -19,6 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     files.add_argument(
         "-o", "--output-file", required=True, metavar="FILE", help="The results. - is stdout."
     )
+    files.add_argument(
+        "--encoding",
+        type=_encoding,
+        help="That of the requests, such as cp1252 or cp949. Unset is UTF-8, UTF-16 or UTF-32.",
+    )
     existing = files.add_mutually_exclusive_group()
     existing.add_argument(
         "--resume", action="store_true", help="Keep the results in the file, and add the rest."
@@ -28,6 +33,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_api_flags(parser)
     add_engine_flags(parser)
+
+
+def _encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"{name!r} is no encoding, as cp1252 is") from None
+    return name
 
 
 def run(options: argparse.Namespace) -> int:
@@ -41,6 +54,7 @@ def run(options: argparse.Namespace) -> int:
         args,
         settings_from(ApiSettings, options),
         options.input_file,
+        options.encoding,
         options.output_file,
         "resume" if options.resume else "overwrite" if options.overwrite else "new",
     )

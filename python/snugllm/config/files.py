@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from snugllm.config import hub
-from snugllm.config.text_files import read_text
+from snugllm.config.text_files import NOT_UNICODE
 from snugllm.errors import ModelError
 
 _REPOSITORY_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -102,9 +102,11 @@ class ModelFiles:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(read_text(path))
+        content = json.loads(path.read_bytes())
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeError:
+        raise ModelError(f"{path} {NOT_UNICODE}") from None
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{path} is not valid JSON ({error}). Mend or replace it.") from None
     if not isinstance(content, dict):

@@ -1,26 +1,28 @@
-"""Reads small text files however an editor or a shell saved them."""
+"""Reads Unicode text. Other encodings cannot be told apart, so they are refused."""
 
-import codecs
+import json
+from collections.abc import Iterator
+from io import TextIOWrapper
 from pathlib import Path
+from typing import Any
 
-# UTF-32 comes first, since its little-endian mark begins with UTF-16's.
-_BY_MARK = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
+from snugllm.errors import ConfigError
+
+NOT_UNICODE = "is not UTF-8 text. Save it as UTF-8."
 
 
-def decode_text(data: bytes) -> str:
-    """Text with Unix line ends, from UTF-8, UTF-16, UTF-32 or, failing those, Windows-1252."""
-    encoding = next((name for marks, name in _BY_MARK if data.startswith(marks)), "utf-8-sig")
-    if encoding == "utf-8-sig" and len(data) >= 2 and (data[0] == 0) != (data[1] == 0):
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+def open_text(stream: Any, encoding: str | None = None, errors: str = "strict") -> TextIOWrapper:
+    """Over a buffered binary stream: UTF-8, unless its first bytes mark it as UTF-16 or UTF-32."""
+    return TextIOWrapper(stream, encoding or json.detect_encoding(stream.peek(4)[:4]), errors)
+
+
+def read_lines(stream: Any, name: object) -> Iterator[str]:
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.decode("cp1252" if encoding == "utf-8-sig" else encoding, errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+        with open_text(stream) as text:
+            yield from text
+    except UnicodeError:
+        raise ConfigError(f"{name} {NOT_UNICODE}") from None
 
 
 def read_text(path: Path) -> str:
-    return decode_text(path.read_bytes())
+    return "".join(read_lines(path.open("rb"), path))

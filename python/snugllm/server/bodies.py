@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import sys
 from typing import Any
 
 import pydantic_core
 
 from snugllm.config.sizes import format_size
-from snugllm.config.text_files import decode_text
 from snugllm.errors import RequestError
 from snugllm.server.admission import Ticket
 from snugllm.server.failures import ApiError
@@ -32,9 +31,10 @@ def reserve_body(ticket: Ticket, num_bytes: int, total_bytes: int) -> None:
     ticket.reserve(int(num_bytes * _COPIES))
 
 
-def parse_object(data: bytes | bytearray, ticket: Ticket) -> dict[str, Any]:
+def parse_object(data: bytes | bytearray, ticket: Ticket, cure: str) -> dict[str, Any]:
+    """`cure` tells the sender what to do about bytes that are not Unicode."""
     ticket.reserve(sum(data.count(mark) * size for mark, size in _VALUE_BYTES.items()))
-    value = _parse(data)
+    value = _parse(data, cure)
     if not isinstance(value, dict):
         kind = {list: "an array", str: "a string", type(None): "null"}.get(type(value), "a value")
         raise RequestError(f"The request must be a JSON object, not {kind}.")
@@ -43,31 +43,19 @@ def parse_object(data: bytes | bytearray, ticket: Ticket) -> dict[str, Any]:
     return value
 
 
-def _parse(data: bytes | bytearray) -> object:
+def _parse(data: bytes | bytearray, cure: str) -> object:
+    encoding = json.detect_encoding(data)
     try:
-        try:
-            return _from_json(data)
-        except ValueError:
-            if _is_plain_utf8(data):
-                raise
-            return _from_json(decode_text(bytes(data)))
+        # The parser reads UTF-8 in place, which saves a copy of the body.
+        source = data if encoding == "utf-8" else data.decode(encoding)
+        return pydantic_core.from_json(source, allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
-        if "recursion limit" in str(error):
-            raise _too_deep() from None
         problem = str(error).replace("line 1 column", "column")
+        if "recursion limit" in problem:
+            raise _too_deep() from None
+        if isinstance(error, UnicodeError) or "invalid unicode" in problem:
+            raise RequestError(f"The request is not UTF-8 text ({problem}). {cure}") from None
         raise RequestError(f"The request is not valid JSON: {problem}.") from None
-
-
-def _from_json(data: str | bytes | bytearray) -> object:
-    return pydantic_core.from_json(data, allow_inf_nan=False, cache_strings=False)
-
-
-def _is_plain_utf8(data: bytes | bytearray) -> bool:
-    try:
-        data.decode()
-    except UnicodeDecodeError:
-        return False
-    return not data.startswith(codecs.BOM_UTF8) and 0 not in data[:2]
 
 
 def _text_bytes(document: dict[str, Any]) -> int:

@@ -50,7 +50,7 @@ class Service:
         """Parses and checks a body, and empties it."""
 
         def work() -> _Request:
-            fields = parse_object(body, ticket)
+            fields = parse_object(body, ticket, "Send it as UTF-8.")
             body.clear()
             return self.check(kind, fields)
 

@@ -121,6 +121,8 @@ def read_template(text_or_path: str | os.PathLike[str]) -> str:
         return given
     try:
         text = read_text(Path(given).expanduser())
+    except ConfigError:
+        raise
     except (OSError, ValueError) as error:
         raise ConfigError(
             f"chat_template {given[:200]!r} is neither a Jinja template nor a file that can be "

@@ -5,15 +5,15 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from snugllm.backends.torch import attention
 from snugllm.backends.torch.devices import Device
-from snugllm.backends.torch.kv_cache import KVCache
-from snugllm.backends.torch.paging import Paging, paging_arrays
-from snugllm.backends.torch.weights import Weights
+from snugllm.backends.torch.ops import attention
+from snugllm.backends.torch.step.paging import Paging, paging_arrays
+from snugllm.backends.torch.storage.kv_cache import KVCache
+from snugllm.backends.torch.storage.weights import Weights
 from snugllm.graph.model import TOKENS, Model
 from snugllm.graph.tracer import Tracer
 from snugllm.graph.weights import WeightSpec
-from snugllm.weights.dummy import DummyReader
+from snugllm.weights.sources.dummy import DummyReader
 from tests.torch_backend.rig import BLOCKS_EACH, SETTINGS, batch
 
 

@@ -12,13 +12,13 @@ use snugllm_cpu::{
 
 use crate::program::{Lowered, unknown};
 
-type Floats<'py> = PyReadonlyArrayDyn<'py, f32>;
-type Ints<'py> = PyReadonlyArrayDyn<'py, i32>;
+pub type Floats<'py> = PyReadonlyArrayDyn<'py, f32>;
+pub type Ints<'py> = PyReadonlyArrayDyn<'py, i32>;
 
 /// Runs `work` without the GIL, and turns its errors and panics into exceptions.
-pub fn detached<T: Send>(
+pub fn detached<T: Send, E: Into<snugllm::Error> + Send>(
     py: Python,
-    work: impl FnOnce() -> snugllm_cpu::Result<T> + Send,
+    work: impl FnOnce() -> Result<T, E> + Send,
 ) -> PyResult<T> {
     match py.detach(|| catch_unwind(AssertUnwindSafe(work))) {
         Ok(result) => result.map_err(exception),
@@ -26,20 +26,25 @@ pub fn detached<T: Send>(
     }
 }
 
-/// The fault of an op carries the op's number as its second argument.
-fn exception(error: Error) -> PyErr {
-    match error {
-        Error::Op { op, reason } => PyValueError::new_err((reason, op)),
-        Error::System { .. } => PyMemoryError::new_err(error.to_string()),
-        _ => PyValueError::new_err(error.to_string()),
+/// The fault of an op carries the op's number, and then the program's if the caller cannot know it.
+fn exception(error: impl Into<snugllm::Error>) -> PyErr {
+    use snugllm::Error::{Cpu, Program};
+    match error.into() {
+        Cpu(Error::Op { op, reason }) => PyValueError::new_err((reason, op)),
+        Program { program, source: Error::Op { op, reason } } => {
+            PyValueError::new_err((reason, op, program))
+        }
+        Program { source, .. } => exception(source),
+        Cpu(error @ Error::System { .. }) => PyMemoryError::new_err(error.to_string()),
+        other => PyValueError::new_err(other.to_string()),
     }
 }
 
-fn flat<'a, T: Element>(array: &'a PyReadonlyArrayDyn<T>) -> PyResult<&'a [T]> {
+pub fn flat<'a, T: Element>(array: &'a PyReadonlyArrayDyn<T>) -> PyResult<&'a [T]> {
     array.as_array().to_slice().ok_or_else(|| PyValueError::new_err("arrays must be C-contiguous"))
 }
 
-fn all_flat<'a, T: Element>(arrays: &'a [PyReadonlyArrayDyn<T>]) -> PyResult<Vec<&'a [T]>> {
+pub fn all_flat<'a, T: Element>(arrays: &'a [PyReadonlyArrayDyn<T>]) -> PyResult<Vec<&'a [T]>> {
     arrays.iter().map(flat).collect()
 }
 
@@ -59,7 +64,8 @@ fn instruction_sets() -> Vec<&'static str> {
 fn measure_ceilings(py: Python, num_threads: usize) -> PyResult<(f64, f64)> {
     detached(py, || {
         let (isa, mut pool) = (Isa::best(), Pool::new(num_threads, &[], true)?);
-        Ok((ceilings::read_bandwidth(isa, &mut pool)?, ceilings::fma_rate(isa, &mut pool)))
+        let bandwidth = ceilings::read_bandwidth(isa, &mut pool);
+        bandwidth.map(|bandwidth| (bandwidth, ceilings::fma_rate(isa, &mut pool)))
     })
 }
 
@@ -81,20 +87,45 @@ struct FormatFields {
 }
 
 #[derive(FromPyObject)]
-struct BatchFields<'py> {
+pub struct BatchFields<'py> {
     positions: Ints<'py>,
     last_visible: Ints<'py>,
     query_starts: Ints<'py>,
     block_tables: Vec<Ints<'py>>,
 }
 
-struct Callbacks {
+impl BatchFields<'_> {
+    /// Each sequence's row of the padded tables, group by group.
+    pub fn table_rows(&self) -> PyResult<Vec<&[i32]>> {
+        let count = flat(&self.query_starts)?.len().saturating_sub(1);
+        let tables = all_flat(&self.block_tables)?;
+        let rows = tables.into_iter().flat_map(|table| {
+            (0..count).map(move |row| &table[row * (table.len() / count)..][..table.len() / count])
+        });
+        Ok(rows.collect())
+    }
+
+    pub fn view<'a>(&'a self, block_tables: &'a [&'a [i32]]) -> PyResult<Batch<'a>> {
+        Ok(Batch {
+            positions: flat(&self.positions)?,
+            last_visible: flat(&self.last_visible)?,
+            query_starts: flat(&self.query_starts)?,
+            block_tables,
+        })
+    }
+}
+
+pub struct Callbacks {
     exchange: Option<Py<PyAny>>,
     observe: Option<Py<PyAny>>,
-    failure: Option<PyErr>,
+    pub failure: Option<PyErr>,
 }
 
 impl Callbacks {
+    pub fn new(exchange: Option<Py<PyAny>>, observe: Option<Py<PyAny>>) -> Self {
+        Self { exchange, observe, failure: None }
+    }
+
     fn keep<T>(&mut self, result: PyResult<T>) -> snugllm_cpu::Result<T> {
         result.map_err(|error| {
             self.failure = Some(error);
@@ -244,24 +275,15 @@ impl Executor {
         exchange: Option<Py<PyAny>>,
         observe: Option<Py<PyAny>>,
     ) -> PyResult<()> {
-        let block_tables = all_flat(batch.as_ref().map_or(&[], |batch| &batch.block_tables))?;
-        let batch = match &batch {
-            Some(batch) => Batch {
-                positions: flat(&batch.positions)?,
-                last_visible: flat(&batch.last_visible)?,
-                query_starts: flat(&batch.query_starts)?,
-                block_tables: &block_tables,
-            },
-            None => Batch::default(),
-        };
+        let block_tables = batch.as_ref().map_or(Ok(Vec::new()), BatchFields::table_rows)?;
+        let batch = batch.as_ref().map_or(Ok(Batch::default()), |it| it.view(&block_tables))?;
         let inputs = Inputs {
             row_counts: &row_counts,
             floats: &all_flat(&floats)?,
             indices: &all_flat(&indices)?,
             batch,
         };
-        let (out, mut callbacks) =
-            (out.as_slice_mut()?, Callbacks { exchange, observe, failure: None });
+        let (out, mut callbacks) = (out.as_slice_mut()?, Callbacks::new(exchange, observe));
         let result = detached(py, || self.0.run(program, inputs, out, &mut callbacks));
         callbacks.failure.map_or(result, Err)
     }

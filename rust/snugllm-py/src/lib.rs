@@ -3,11 +3,13 @@
 mod checksum;
 mod convert;
 mod executor;
+mod ledger;
 mod media_cache;
 mod program;
 mod quantize;
 mod sampler;
 mod scheduler;
+mod step;
 
 use pyo3::prelude::*;
 
@@ -16,9 +18,10 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     checksum::register(module)?;
     executor::register(module)?;
+    ledger::register(module)?;
     media_cache::register(module)?;
     quantize::register(module)?;
     sampler::register(module)?;
     scheduler::register(module)?;
-    Ok(())
+    step::register(module)
 }

@@ -5,13 +5,13 @@ use std::collections::HashMap;
 use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1, PyReadonlyArray2, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 use pyo3::types::PyMapping;
-use snugllm_cpu::{Isa, Logprobs, Pool, SamplerSettings};
+use snugllm_cpu::{Isa, Logprobs, Pool, Sample, SamplerSettings};
 
 use crate::convert::{Int, contiguous, indices, value_error, values};
 use crate::executor::{Executor, detached};
 
 type Ints<'py> = PyReadonlyArray1<'py, i32>;
-type TokenLogprobs<'py> = (Bound<'py, PyArray1<i32>>, Bound<'py, PyArray1<f32>>, usize);
+pub type TokenLogprobs<'py> = (Bound<'py, PyArray1<i32>>, Bound<'py, PyArray1<f32>>, usize);
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Sampler>()
@@ -51,8 +51,8 @@ impl<'py> Settings<'py> {
 }
 
 #[pyclass(module = "snugllm._native")]
-struct Sampler {
-    inner: snugllm_cpu::Sampler,
+pub struct Sampler {
+    pub inner: snugllm_cpu::Sampler,
     /// The calling thread alone, for when no executor lends its threads.
     serial: Pool,
 }
@@ -100,13 +100,7 @@ impl Sampler {
             masks.insert(row.0, bytemuck::cast_slice(contiguous(words, "a token mask")?));
         }
         let pool = executor.map_or(&mut self.serial, |executor| executor.0.pool());
-        let samples = detached(py, || self.inner.sample(pool, logits, &sequences, &masks))?;
-
-        let token_ids =
-            samples.iter().map(|each| each.as_ref().map_or(-1, |it| it.token_id.into())).collect();
-        let rows = samples.into_iter().enumerate();
-        let logprobs = rows.filter_map(|(row, each)| Some((row, to_python(py, each?.logprobs?))));
-        Ok((token_ids, logprobs.collect()))
+        Ok(samples(py, detached(py, || self.inner.sample(pool, logits, &sequences, &masks))?))
     }
 
     #[pyo3(signature = (logits, targets, num_logprobs, executor = None))]
@@ -121,13 +115,28 @@ impl Sampler {
         let targets = indices(&targets, "targets")?;
         let counts = indices(&num_logprobs, "num_logprobs")?;
         let pool = executor.map_or(&mut self.serial, |executor| executor.0.pool());
-        let scores = detached(py, || self.inner.score(pool, logits, &targets, &counts))?;
-        Ok(scores.into_iter().map(|each| to_python(py, each)).collect())
+        Ok(scores(py, detached(py, || self.inner.score(pool, logits, &targets, &counts))?))
     }
 
     fn trim(&mut self) {
         self.inner.trim();
     }
+}
+
+/// Each row's token, or -1, and the logprobs by row.
+pub fn samples(
+    py: Python<'_>,
+    samples: Vec<Option<Sample>>,
+) -> (Vec<i64>, HashMap<usize, TokenLogprobs<'_>>) {
+    let token_ids =
+        samples.iter().map(|each| each.as_ref().map_or(-1, |it| it.token_id.into())).collect();
+    let rows = samples.into_iter().enumerate();
+    let logprobs = rows.filter_map(|(row, each)| Some((row, to_python(py, each?.logprobs?))));
+    (token_ids, logprobs.collect())
+}
+
+pub fn scores(py: Python<'_>, scores: Vec<Logprobs>) -> Vec<TokenLogprobs<'_>> {
+    scores.into_iter().map(|each| to_python(py, each)).collect()
 }
 
 fn to_python(py: Python<'_>, logprobs: Logprobs) -> TokenLogprobs<'_> {

@@ -50,7 +50,7 @@ fn blocks_needed(
 }
 
 #[pyclass(module = "snugllm._native")]
-struct Scheduler(core::Scheduler);
+pub struct Scheduler(pub core::Scheduler);
 
 #[pymethods]
 impl Scheduler {
@@ -144,21 +144,18 @@ impl Scheduler {
     }
 
     fn schedule(&mut self, py: Python<'_>) -> PyResult<Option<Batch>> {
-        let num_axes = self.0.config().num_position_axes;
         let batch = self.0.schedule().map_err(value_error)?;
-        batch.map(|each| Batch::new(py, each, num_axes)).transpose()
+        batch.map(|each| Batch::new(py, each)).transpose()
     }
 
     #[pyo3(signature = (token_ids, now = 0.0))]
     fn update(&mut self, token_ids: Vec<Int<i32>>, now: f64) -> PyResult<Vec<(u64, &'static str)>> {
         let samples: Vec<_> = token_ids.iter().map(|id| id.0.try_into().ok()).collect();
-        let finished = self.0.update(&samples, now).map_err(value_error)?;
-        let name = |reason| match reason {
-            FinishReason::Stop => "stop",
-            FinishReason::Length => "length",
-            _ => "error",
-        };
-        Ok(each(finished, |it| (it.sequence, name(it.reason))))
+        self.0.update(&samples, now).map(endings).map_err(value_error)
+    }
+
+    fn roll_back(&mut self) -> Vec<u64> {
+        self.0.roll_back()
     }
 
     fn restart(&mut self) {
@@ -211,7 +208,7 @@ impl Scheduler {
 
 /// The fields that are read row by row are Python objects already, so that a read copies nothing.
 #[pyclass(module = "snugllm._native", frozen, get_all)]
-struct Batch {
+pub struct Batch {
     token_ids: Py<PyArray1<i32>>,
     positions: Py<PyArray1<i32>>,
     rotary_positions: Py<PyArrayDyn<i32>>,
@@ -235,7 +232,9 @@ struct Batch {
 }
 
 impl Batch {
-    fn new(py: Python<'_>, batch: core::Batch, num_axes: usize) -> PyResult<Self> {
+    pub fn new(py: Python<'_>, batch: core::Batch) -> PyResult<Self> {
+        let admitted = admissions(&batch);
+        let num_axes = batch.rotary_positions.len() / batch.token_ids.len();
         let array = |values: Vec<i32>| values.into_pyarray(py).unbind();
         let rotary_shape = match (batch.token_ids.len(), num_axes) {
             (num_tokens, 1) => vec![num_tokens],
@@ -259,7 +258,7 @@ impl Batch {
             sample_rows: array(batch.sample_rows),
             sample_sequences: PyList::new(py, batch.sample_sequences)?.unbind(),
             sequences: PyList::new(py, batch.sequences)?.unbind(),
-            admitted: each(batch.admitted, |it| (it.sequence, it.num_cached_tokens)),
+            admitted,
             preempted: batch.preempted,
             score_rows: array(batch.score_rows),
             score_targets: array(batch.score_targets),
@@ -307,6 +306,19 @@ struct SchedulerStats {
     generation_tokens: u64,
     prefix_cache_queries: u64,
     prefix_cache_hits: u64,
+}
+
+pub fn admissions(batch: &core::Batch) -> Vec<(u64, usize)> {
+    each(&batch.admitted, |it| (it.sequence, it.num_cached_tokens))
+}
+
+pub fn endings(finished: Vec<core::Finished>) -> Vec<(u64, &'static str)> {
+    let name = |reason| match reason {
+        FinishReason::Stop => "stop",
+        FinishReason::Length => "length",
+        _ => "error",
+    };
+    each(finished, |it| (it.sequence, name(it.reason)))
 }
 
 fn each<T, U>(items: impl IntoIterator<Item = T>, convert: impl FnMut(T) -> U) -> Vec<U> {

@@ -16,7 +16,7 @@ pub struct Batch<'a> {
     pub last_visible: &'a [i32],
     /// Where each sequence's rows start, and the last one's end.
     pub query_starts: &'a [i32],
-    /// For each KV group: `[sequences, widest]`.
+    /// Each sequence's blocks in the first KV group, then each one's in the second, and so on.
     pub block_tables: &'a [&'a [i32]],
 }
 
@@ -38,9 +38,12 @@ impl<'a> Batch<'a> {
             self.positions.len() == rows && self.last_visible.len() == rows,
             "the batch does not have {rows} rows"
         );
-        ensure!(index < self.block_tables.len(), "KV group {index} has no block table");
-        let (sequences, table) = (runs(self.query_starts, rows)?, self.block_tables[index]);
-        let width = table.len() / (self.query_starts.len() - 1).max(1);
+        let (sequences, count) = (runs(self.query_starts, rows)?, self.query_starts.len() - 1);
+        ensure!(
+            (index + 1) * count <= self.block_tables.len(),
+            "KV group {index} has no block table"
+        );
+        let tables = &self.block_tables[index * count..][..count];
         let mut keys = Vec::with_capacity(rows);
         for (sequence, tokens) in sequences.enumerate().filter(|(_, tokens)| !tokens.is_empty()) {
             let (mut first, mut end) = (usize::MAX, 0);
@@ -56,8 +59,8 @@ impl<'a> Batch<'a> {
                 (first, end) = (first.min(seen.start), end.max(seen.end));
                 keys.push(seen);
             }
-            let blocks = table[sequence * width..][..width]
-                .get(first / group.block_size..end.div_ceil(group.block_size));
+            let blocks =
+                tables[sequence].get(first / group.block_size..end.div_ceil(group.block_size));
             let held = blocks.is_some_and(|blocks| {
                 blocks.iter().all(|&block| (block as usize) < group.num_blocks)
             });
@@ -65,9 +68,9 @@ impl<'a> Batch<'a> {
         }
         let tiles = group.block_size / LANES;
         let locate: Box<dyn Fn(usize, usize) -> usize + Sync> = match tiles {
-            1 => Box::new(move |sequence, tile| table[sequence * width + tile] as usize),
+            1 => Box::new(move |sequence, tile| tables[sequence][tile] as usize),
             _ => Box::new(move |sequence, tile| {
-                table[sequence * width + tile / tiles] as usize * tiles + tile % tiles
+                tables[sequence][tile / tiles] as usize * tiles + tile % tiles
             }),
         };
         Ok(Visibility { query_starts: self.query_starts, keys, locate })

@@ -125,7 +125,7 @@ fn step(executor: &mut Executor, runs: &[(&Sequence, Range<usize>)]) -> Vec<f32>
         positions: &positions,
         last_visible: &last_visible,
         query_starts: &query_starts,
-        block_tables: &[&table],
+        block_tables: &table.chunks(table.len() / runs.len()).collect::<Vec<_>>(),
     };
     rig.try_run(executor, &ops, batch).unwrap()
 }

@@ -1,0 +1,39 @@
+//! The table of cosines and sines that the `rope` op reads.
+
+use crate::{Error, Result};
+
+/// One kind of rotary embedding.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Rotary {
+    /// The angle, in radians, by which each pair turns from one position to the next.
+    pub inverse_frequencies: Vec<f32>,
+    /// Multiplies the whole table.
+    pub amplitude: f64,
+    /// With several position axes: which one drives each frequency. Otherwise empty.
+    pub axes: Vec<usize>,
+}
+
+impl Rotary {
+    /// For each row of `[rows, num_axes]` positions: its cosines, then its sines.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] if the positions lack an axis that drives a frequency.
+    pub fn table(&self, positions: &[i32], num_axes: usize) -> Result<Vec<f32>> {
+        let needed = self.axes.iter().max().unwrap_or(&0);
+        if *needed >= num_axes || !positions.len().is_multiple_of(num_axes) {
+            return Err(Error::Invalid(format!("the positions have no axis {needed}")));
+        }
+        let half = self.inverse_frequencies.len();
+        let mut table = vec![0.0; positions.len() / num_axes * 2 * half];
+        for (row, axes) in table.chunks_mut(2 * half.max(1)).zip(positions.chunks(num_axes)) {
+            for (index, frequency) in self.inverse_frequencies.iter().enumerate() {
+                let position = axes[self.axes.get(index).copied().unwrap_or(0)];
+                // The angle rounds to float32, as it did in training.
+                let (sine, cosine) = f64::from(position as f32 * frequency).sin_cos();
+                row[index] = (cosine * self.amplitude) as f32;
+                row[half + index] = (sine * self.amplitude) as f32;
+            }
+        }
+        Ok(table)
+    }
+}

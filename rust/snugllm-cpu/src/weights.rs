@@ -1,16 +1,12 @@
-//! All of a model's weights. Matrices share one reservation, so small ones get huge pages too.
-
-use std::sync::Arc;
+//! All of a model's weights: matrices in a store, and vectors.
 
 use crate::Result;
-use crate::matrix::{Format, Matrix};
-use crate::pages::Pages;
+use crate::matrix::{Format, Matrix, Store};
 
 pub(crate) struct Weights {
     pub matrices: Vec<Matrix>,
     pub vectors: Vec<Vec<f32>>,
-    pages: Arc<Pages>,
-    used: usize,
+    store: Store,
 }
 
 impl Weights {
@@ -18,8 +14,7 @@ impl Weights {
         Ok(Self {
             matrices: Vec::new(),
             vectors: Vec::new(),
-            pages: Arc::new(Pages::reserve(matrix_bytes)?),
-            used: 0,
+            store: Store::resident(matrix_bytes)?,
         })
     }
 
@@ -29,14 +24,12 @@ impl Weights {
         shape: [usize; 2],
         order: Option<Vec<u32>>,
     ) -> Result<usize> {
-        let matrix = Matrix::new(&self.pages, self.used, format, shape, order)?;
-        self.used += matrix.bytes();
-        self.matrices.push(matrix);
+        self.matrices.push(Matrix::new(&mut self.store, format, shape, order)?);
         Ok(self.matrices.len() - 1)
     }
 
     pub fn bytes(&self) -> usize {
         let orders = self.matrices.iter().filter_map(|matrix| matrix.order.as_ref().map(Vec::len));
-        self.used + 4 * self.vectors.iter().map(Vec::len).chain(orders).sum::<usize>()
+        self.store.used_bytes() + 4 * self.vectors.iter().map(Vec::len).chain(orders).sum::<usize>()
     }
 }

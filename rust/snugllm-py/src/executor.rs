@@ -6,10 +6,9 @@ use std::time::Duration;
 use numpy::{Element, IntoPyArray, PyReadonlyArray1, PyReadonlyArrayDyn, PyReadwriteArrayDyn};
 use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
-use snugllm_cpu::{
-    Batch, Error, Format, Hooks, Inputs, Isa, Kind, KvGroup, KvType, Pool, Slab, ceilings,
-};
+use snugllm_cpu::{Batch, Error, Hooks, Inputs, Isa, KvGroup, KvType, Pool, Slab, ceilings};
 
+use crate::formats::FormatFields;
 use crate::program::{Lowered, unknown};
 
 type Floats<'py> = PyReadonlyArrayDyn<'py, f32>;
@@ -70,14 +69,6 @@ struct GroupFields {
     head_size: usize,
     window: Option<usize>,
     cross_tokens: Option<usize>,
-}
-
-#[derive(FromPyObject)]
-struct FormatFields {
-    kind: String,
-    group_size: usize,
-    scale_type: String,
-    has_zeros: bool,
 }
 
 #[derive(FromPyObject)]
@@ -189,23 +180,8 @@ impl Executor {
         shape: [usize; 2],
         order: Option<Ints>,
     ) -> PyResult<usize> {
-        let kind = match form.kind.as_str() {
-            "float32" => Kind::F32,
-            "float16" => Kind::F16,
-            "bfloat16" => Kind::Bf16,
-            "fp8" => Kind::Fp8,
-            "int8" => Kind::Int8,
-            "int4" => Kind::Int4,
-            other => return Err(unknown("weight format", other)),
-        };
-        let format = Format {
-            kind,
-            group_size: form.group_size,
-            half_scales: form.scale_type == "float16",
-            has_zeros: form.has_zeros,
-        };
         let order = order.map(|order| order.as_array().iter().map(|&input| input as u32).collect());
-        self.0.add_matrix(format, shape, order).map_err(exception)
+        self.0.add_matrix(form.format()?, shape, order).map_err(exception)
     }
 
     fn write_rows(

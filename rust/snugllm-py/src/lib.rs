@@ -3,6 +3,7 @@
 mod checksum;
 mod convert;
 mod executor;
+mod formats;
 mod media_cache;
 mod program;
 mod quantize;
@@ -16,6 +17,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     checksum::register(module)?;
     executor::register(module)?;
+    formats::register(module)?;
     media_cache::register(module)?;
     quantize::register(module)?;
     sampler::register(module)?;

@@ -81,7 +81,7 @@ impl Matrix {
                 header[4 * lane..][..4].copy_from_slice(&slab.scales[entry].to_ne_bytes());
             }
             if format.has_zeros {
-                let steps = if format.kind == Kind::Int4 { 16.0 } else { 1.0 };
+                let steps = f32::from(format.kind.coding().zero_steps);
                 header[format.scale_bytes() + lane] =
                     (slab.zeros[entry] * steps + 0.5) as u8 ^ 0x80;
             }

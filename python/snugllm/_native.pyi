@@ -337,6 +337,12 @@ class Executor:
     def usage(self) -> tuple[int, int, int]:
         """The committed bytes of the weights, the KV cache and the arena."""
 
+def weight_codings() -> list[tuple[str, int, bool, int, int]]:
+    """The table of weight formats: each kind's name, then the fields of its `Coding`."""
+
+def matrix_bytes(form: WeightFormat, shape: Sequence[int]) -> int:
+    """What an `Executor` takes for a matrix, with its column order if it has one."""
+
 @final
 class Quantizer:
     """Quantizes float weights on threads of its own, with the GIL released."""

@@ -10,7 +10,7 @@ from snugllm.config import EngineArgs, load_model_config
 from snugllm.graph.model import Shard
 from snugllm.models import build_model
 from snugllm.weights import column_alignment, open_weights
-from snugllm.weights.sources.tensor_file import TensorFile
+from snugllm.weights.tensor_file import TensorFile
 
 _CODES = np.arange(256)
 _EXPONENTS = _CODES >> 3 & 15

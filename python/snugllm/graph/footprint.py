@@ -1,11 +1,13 @@
 """The bytes that the native CPU backend takes, from shapes alone.
 
-These mirror the layouts in the `snugllm-cpu` crate, and tests hold the two together.
+Matrices are priced by the `snugllm-cpu` crate itself. The rest mirrors it, and tests hold the two
+together.
 """
 
 from collections.abc import Mapping
 from typing import Literal
 
+from snugllm._native import matrix_bytes
 from snugllm.graph import ops
 from snugllm.graph.model import KVGroup
 from snugllm.graph.program import Program
@@ -13,9 +15,7 @@ from snugllm.graph.weights import FloatType, WeightFormat, WeightSpec
 
 KVType = FloatType | Literal["fp8_e4m3", "fp8_e5m2", "int8"]
 
-_BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int4": 4}
-_PANEL_ROWS = 16
-_COLUMN_STEP = 32
+_BITS = {"float32": 32, "float16": 16, "bfloat16": 16}
 # A matrix product prepares at most this many rows of its input at a time.
 _PREPARED_ROWS = 256
 _THREAD_SCRATCH_BYTES = 256 << 10
@@ -27,13 +27,7 @@ def _round_up(value: int, step: int) -> int:
 
 def weight_bytes(spec: WeightSpec, form: WeightFormat | None) -> int:
     """The packed size of a matrix in `form`, or of a vector, which has none."""
-    if form is None:
-        return 4 * spec.shape[0]
-    num_rows, num_columns = spec.shape
-    row_bytes = _round_up(num_columns, _COLUMN_STEP) * _BITS.get(form.kind, 8) // 8
-    if form.quantized:
-        row_bytes += form.num_groups(num_columns) * (_BITS[form.scale_type] // 8 + form.has_zeros)
-    return _round_up(num_rows, _PANEL_ROWS) * row_bytes + 4 * num_columns * form.reordered
+    return 4 * spec.shape[0] if form is None else matrix_bytes(form, spec.shape)
 
 
 def kv_bytes_per_token(group: KVGroup, kv_type: KVType) -> int:

@@ -2,12 +2,28 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
+import numpy as np
+
+from snugllm._native import weight_codings
 from snugllm.arrays import Array, Floats, Ints
 
 FloatType = Literal["float32", "float16", "bfloat16"]
+ScaleType = Literal["float16", "float32"]
 Role = Literal["vector", "linear", "embedding", "head", "encoder"]
+
+
+class Coding(NamedTuple):
+    """A row of the table of formats, which stands in Rust: see `matrix/format.rs`."""
+
+    bits: int
+    quantized: bool
+    middle_code: int
+    zero_steps: int
+
+
+CODINGS = {row[0]: Coding(*row[1:]) for row in weight_codings()}
 
 
 @dataclass(frozen=True)
@@ -51,18 +67,30 @@ class WeightFormat:
     kind: FloatType | Literal["int8", "int4", "fp8"]
     group_size: int = 0
     """A multiple of 32, or 0 for one group per row."""
-    scale_type: Literal["float16", "float32"] = "float32"
+    scale_type: ScaleType = "float32"
     has_zeros: bool = False
-    """Without stored zeros, the zero is 8 for int4 and 128 for int8."""
+    """Without stored zeros, the zero is `coding.middle_code`."""
     reordered: bool = False
     """The columns are stored in another order than the inputs: see `WeightReader.column_order`."""
 
     @property
     def quantized(self) -> bool:
-        return self.kind in ("int8", "int4", "fp8")
+        return CODINGS[self.kind].quantized
+
+    @property
+    def coding(self) -> Coding:
+        return CODINGS[self.kind]
 
     def num_groups(self, num_columns: int) -> int:
         return -(-num_columns // self.group_size) if self.group_size else 1
+
+    def row_layout(self, num_columns: int) -> dict[str, tuple[int, str]]:
+        """The width and element type of each array that `Slab.packed` leads to."""
+        if not self.quantized:
+            return {"values": (num_columns, self.kind)}
+        num_bytes, groups = -(-num_columns * self.coding.bits // 8), self.num_groups(num_columns)
+        layout = {"values": (num_bytes, "uint8"), "scales": (groups, self.scale_type)}
+        return layout | {"zeros": (groups, "uint8")} if self.has_zeros else layout
 
 
 @dataclass(frozen=True)
@@ -77,13 +105,24 @@ class Slab:
     zeros: Floats | None = None
     """`[rows, groups]`: whole numbers 0..255 for int8, sixteenths 0..255/16 for int4."""
 
+    def packed(self, form: WeightFormat) -> dict[str, Array]:
+        """As torch and sharded state hold it: a zero in a byte, or two 4-bit codes, first low."""
+        parts = {"values": self.values}
+        if form.coding.bits == 4:
+            parts["values"] = self.values[:, ::2].copy()
+            parts["values"][:, : self.values.shape[1] // 2] |= self.values[:, 1::2] << 4
+        if self.scales is not None:
+            parts["scales"] = self.scales
+        if self.zeros is not None:
+            parts["zeros"] = np.rint(self.zeros * form.coding.zero_steps).astype(np.uint8)
+        return parts
+
 
 class WeightReader(Protocol):
     """Streams one rank's weights to a backend."""
 
-    @property
-    def formats(self) -> Mapping[str, WeightFormat]:
-        """The format of every matrix, by `WeightSpec.name`."""
+    formats: Mapping[str, WeightFormat]
+    """The format of every matrix, by `WeightSpec.name`."""
 
     def vector(self, spec: WeightSpec) -> Floats: ...
 

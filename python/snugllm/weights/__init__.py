@@ -1,48 +1,39 @@
 """Where a model's weights come from, and in which formats they reach a backend."""
 
-from contextlib import AbstractContextManager, nullcontext
-from typing import Protocol
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 
 from snugllm.config import EngineArgs, ModelConfig
 from snugllm.graph.model import Model
-from snugllm.graph.weights import WeightFormat, WeightReader
-from snugllm.weights.loading import open_checkpoint
-from snugllm.weights.reader import STAGING_BYTES
-from snugllm.weights.recipe import Recipe
+from snugllm.progress import progress_bar
 from snugllm.weights.sharded.manifest import find_manifest
-from snugllm.weights.sharded.reader import open_sharded_state, saved_formats
-from snugllm.weights.sources.dummy import DummyReader
+from snugllm.weights.sharded.reader import ShardedSource
+from snugllm.weights.sources import Reader, Source
+from snugllm.weights.sources.dummy import DummySource
+from snugllm.weights.sources.safetensors import SafetensorsSource
 
-__all__ = ["STAGING_BYTES", "WeightSource", "choose_formats", "column_alignment", "open_weights"]
-
-
-class WeightSource(WeightReader, Protocol):
-    @property
-    def bytes_read(self) -> int:
-        """From disk so far, headers included."""
+_QUIET_SECONDS = 1.5
 
 
-def choose_formats(model: Model, config: ModelConfig, args: EngineArgs) -> dict[str, WeightFormat]:
-    """The format of every matrix, by `WeightSpec.name`. Reads no weights."""
-    if manifest := find_manifest(config, args):
-        return saved_formats(model, manifest.entries_for(model, config.name))
-    recipe = Recipe.of(config, args)
-    return recipe.formats(model, recipe.storages(model))
+def find_source(config: ModelConfig, args: EngineArgs) -> Source:
+    """The one place that tells the kinds apart. Reads no weights."""
+    manifest = find_manifest(config, args)
+    source = ShardedSource(config, manifest) if manifest else SafetensorsSource(config, args)
+    return DummySource(source) if args.load_format == "dummy" else source
 
 
-def column_alignment(config: ModelConfig, args: EngineArgs) -> int | None:
-    """Where ranks may cut a matrix between inputs: see `Shard.column_alignment`."""
-    if manifest := find_manifest(config, args):
-        return manifest.column_alignment
-    return Recipe.of(config, args).column_alignment
-
-
+@contextmanager
 def open_weights(
     model: Model, config: ModelConfig, args: EngineArgs, num_threads: int
-) -> AbstractContextManager[WeightSource]:
-    """Entering downloads what is needed, and accounts for every tensor before any is read."""
-    if args.load_format == "dummy":
-        return nullcontext(DummyReader(model, choose_formats(model, config, args)))
-    if manifest := find_manifest(config, args):
-        return open_sharded_state(model, config, manifest)
-    return open_checkpoint(model, config, args, num_threads)
+) -> Iterator[Reader]:
+    """Opens the model's source. Loading that proves slow shows a bar on a terminal."""
+    with ExitStack() as stack:
+        reader = find_source(config, args).open(model, num_threads, stack)
+        stack.enter_context(closing(reader))
+        # Several ranks' bars would overwrite each other.
+        if args.tensor_parallel_size == 1 and sys.stderr is not None and sys.stderr.isatty():
+            total = len(reader.formats)
+            bar = progress_bar("Loading weights", total, delay=_QUIET_SECONDS, leave=False)
+            reader.on_matrix = stack.enter_context(bar).update
+        yield reader

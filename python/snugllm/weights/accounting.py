@@ -9,8 +9,8 @@ from snugllm.graph.model import Model
 from snugllm.graph.weights import WeightSpec
 from snugllm.weights.schemes import Scheme
 from snugllm.weights.sources.checkpoint import Checkpoint
-from snugllm.weights.sources.tensor_file import StoredTensor
-from snugllm.weights.storage import FLOAT_TYPES, Part, Storage, bad_tensor, module_name
+from snugllm.weights.storage import FLOAT_TYPES, Storage, TensorSpec, bad_tensor, module_name
+from snugllm.weights.tensor_file import StoredTensor
 
 # Activations and the KV cache are scaled at run time, so their calibrated scales go unused.
 _CALIBRATION = re.compile(r"\.(input|output|prob|[qkv]|kv)_(scale|zero_point)$")
@@ -88,10 +88,10 @@ def account(
     }
 
 
-def _parts(spec: WeightSpec, storage: Storage | None) -> dict[str, Part]:
+def _parts(spec: WeightSpec, storage: Storage | None) -> dict[str, TensorSpec]:
     if storage:
         return storage.parts(spec)
-    return {"values": Part(spec.tensor, FLOAT_TYPES, (spec.stored_shape,))}
+    return {"values": TensorSpec(spec.tensor, FLOAT_TYPES, (spec.stored_shape,))}
 
 
 def _check_names(
@@ -131,7 +131,7 @@ def _listed(names: Iterable[str]) -> str:
     return f"{noun} {', '.join(ordered[:_NAMES_SHOWN])}" + (f" and {rest} more" if rest > 0 else "")
 
 
-def _checked(tensor: StoredTensor, part: Part) -> StoredTensor:
+def _checked(tensor: StoredTensor, part: TensorSpec) -> StoredTensor:
     cure = "Check that config.json and hf_overrides describe these weights"
     if tensor.dtype not in part.dtypes:
         raise bad_tensor(tensor, f"is {tensor.dtype}, not {' or '.join(part.dtypes)}", cure)

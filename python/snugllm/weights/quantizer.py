@@ -53,10 +53,6 @@ def load_time_formats(model: Model, method: str) -> dict[str, WeightFormat]:
     return formats | {name: form for name, form in _sensitive(model).items() if name in formats}
 
 
-def column_alignment(method: str) -> int:
-    return METHODS[method].group_size or 1
-
-
 def _sensitive(model: Model) -> dict[str, WeightFormat]:
     """The matrices of an int4 model in which a further bit buys the most."""
     products = [op for op in model.decoder.ops if isinstance(op, ops.Linear | ops.GatedLinear)]

@@ -1,7 +1,6 @@
 """Streams one rank's weights out of a checkpoint: name, slice, then convert or quantize."""
 
-import mmap
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import cast
 
 import numpy as np
@@ -10,46 +9,29 @@ from snugllm.arrays import Floats, Ints
 from snugllm.graph.weights import FloatType, Slab, WeightFormat, WeightSpec
 from snugllm.weights import storage
 from snugllm.weights.floats import convert, widen
-from snugllm.weights.progress import Progress
 from snugllm.weights.quantizer import Quantizer
-from snugllm.weights.sources.checkpoint import Checkpoint
-from snugllm.weights.sources.tensor_file import StoredTensor
+from snugllm.weights.sources import Reader
 from snugllm.weights.storage import Storage, StoredMatrix
-
-STAGING_BYTES = 16 << 20
-"""The most that loading holds beside the weights: half for reads, half for decoding them."""
+from snugllm.weights.tensor_file import StoredTensor, TensorFile
 
 
-class CheckpointReader:
-    """A `WeightReader` over tensors that have been accounted for. Reads one matrix at a time."""
+class CheckpointReader(Reader):
+    """Reads tensors that have been accounted for."""
 
     def __init__(
         self,
-        checkpoint: Checkpoint,
+        formats: Mapping[str, WeightFormat],
+        files: Collection[TensorFile],
         tensors: Mapping[str, Mapping[str, StoredTensor]],
         storages: Mapping[str, Storage],
-        formats: Mapping[str, WeightFormat],
         quantizer: Quantizer | None,
-        progress: Progress,
     ) -> None:
-        self.formats = formats
-        self._checkpoint = checkpoint
-        self._tensors = tensors
-        self._storages = storages
-        self._quantizer = quantizer
-        self._progress = progress
-        # Mapped rather than allocated: only the pages in use count, and all go back to the OS.
-        self._staging = np.frombuffer(mmap.mmap(-1, STAGING_BYTES // 2), np.uint8)
-
-    @property
-    def bytes_read(self) -> int:
-        return self._checkpoint.bytes_read
+        super().__init__(formats, files)
+        self._tensors, self._storages, self._quantizer = tensors, storages, quantizer
 
     def close(self) -> None:
-        """Lets go of the staging buffer and the threads, even if a caller keeps the reader."""
-        self._staging = np.empty(0, np.uint8)
+        super().close()
         self._quantizer = None
-        self._progress.close()
 
     def vector(self, spec: WeightSpec) -> Floats:
         values = widen(self._tensors[spec.name]["values"].read_all()).reshape(-1)
@@ -58,16 +40,14 @@ class CheckpointReader:
     def matrix(self, spec: WeightSpec) -> StoredMatrix:
         return StoredMatrix(spec, self._tensors[spec.name], self._staging)
 
-    def slabs(self, spec: WeightSpec) -> Iterator[Slab]:
-        self._progress.advance()
-        matrix, form = self.matrix(spec), self.formats[spec.name]
+    def _pieces(self, spec: WeightSpec, form: WeightFormat) -> Iterator[Slab]:
+        matrix = self.matrix(spec)
         if layout := self._storages.get(spec.name):
-            order = self.column_order(spec)
-            runs = (layout.slabs(matrix, rows, order) for rows in storage.kept_rows(spec))
-            return storage.renumber(piece for run in runs for piece in run)
+            order, runs = self.column_order(spec), storage.kept_rows(spec)
+            return (piece for rows in runs for piece in layout.slabs(matrix, rows, order))
         if self._quantizer and form.quantized:
-            return storage.renumber(self._quantizer.slabs(spec, form, self))
-        return storage.renumber(_converted(matrix, cast(FloatType, form.kind)))
+            return self._quantizer.slabs(spec, form, self)
+        return _converted(matrix, cast(FloatType, form.kind))
 
     def column_order(self, spec: WeightSpec) -> Ints | None:
         """Sorts the columns by group, so that each group's are neighbours again."""

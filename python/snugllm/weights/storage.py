@@ -11,7 +11,7 @@ from snugllm.arrays import Array, Floats, Ints
 from snugllm.errors import ModelError
 from snugllm.graph.weights import Slab, WeightFormat, WeightSpec
 from snugllm.weights.floats import widen
-from snugllm.weights.sources.tensor_file import StoredTensor
+from snugllm.weights.tensor_file import StoredTensor
 
 FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 ROW_STEP = 16
@@ -20,7 +20,7 @@ SLAB_WEIGHTS = 1 << 18
 
 
 @dataclass(frozen=True)
-class Part:
+class TensorSpec:
     """One of the tensors that store a weight."""
 
     name: str
@@ -45,7 +45,7 @@ class Storage(Protocol):
     @property
     def form(self) -> WeightFormat: ...
 
-    def parts(self, spec: WeightSpec) -> dict[str, Part]:
+    def parts(self, spec: WeightSpec) -> dict[str, TensorSpec]:
         """By purpose: `codes`, `scales`, `zeros`, `groups` and so on."""
 
     def slabs(self, matrix: StoredMatrix, rows: range, order: Ints | None) -> Iterator[Slab]:
@@ -137,7 +137,7 @@ def checked_zeros(zeros: Array, tensor: StoredTensor, form: WeightFormat) -> Flo
     """Unsigned zeros as a slab holds them. A symmetric format's must all be the middle code."""
     if form.has_zeros:
         return zeros.astype(np.float32)
-    if (zeros != (8 if form.kind == "int4" else 128)).any():
+    if (zeros != form.coding.middle_code).any():
         raise bad_tensor(
             tensor,
             "holds zero points, but quantization_config says that the weights are symmetric",

@@ -1,10 +1,11 @@
 """Reads a published checkpoint's quantization_config, and refuses what cannot be decoded."""
 
 import re
-from typing import Literal
+from dataclasses import replace
 
 from snugllm.config import ModelConfig
 from snugllm.errors import ConfigError, ModelError
+from snugllm.graph.weights import ScaleType
 from snugllm.weights.schemes import awq, compressed_tensors, fp8, gptq
 from snugllm.weights.schemes.scheme import Scheme, Settings, UnsupportedError
 
@@ -41,13 +42,7 @@ def read_scheme(config: ModelConfig, requested: str | None) -> Scheme | None:
             f"quantization={requested!r} contradicts {config.name}, which is already quantized "
             f"by {method}. Leave quantization unset, or start from the unquantized model."
         )
-    return scheme
-
-
-def stated_method(config: ModelConfig, requested: str | None) -> str | None:
-    """The name of the method by which a checkpoint says that it is quantized."""
-    settings = _find_settings(config, requested)
-    return None if settings is None else _stated_method(settings)
+    return replace(scheme, method=method)
 
 
 def _find_settings(config: ModelConfig, requested: str | None) -> Settings | None:
@@ -83,6 +78,6 @@ def _parse(method: str, settings: Settings, config: ModelConfig) -> Scheme:
         raise UnsupportedError
     # These two store scales in float16 or in the model's own type.
     stored = config.hf.get("dtype") or config.hf.get("torch_dtype")
-    scale_type: Literal["float16", "float32"] = "float16" if stored == "float16" else "float32"
+    scale_type: ScaleType = "float16" if stored == "float16" else "float32"
     parse = awq.parse if method == "awq" else gptq.parse
     return parse(settings, scale_type)

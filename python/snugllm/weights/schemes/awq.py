@@ -1,8 +1,6 @@
 """`quant_method: awq`: 4-bit groups with zero points."""
 
-from typing import Literal
-
-from snugllm.graph.weights import WeightFormat
+from snugllm.graph.weights import ScaleType, WeightFormat
 from snugllm.weights.schemes.column_major import ColumnMajor
 from snugllm.weights.schemes.scheme import (
     Scheme,
@@ -14,7 +12,7 @@ from snugllm.weights.schemes.scheme import (
 )
 
 
-def parse(settings: Settings, scale_type: Literal["float16", "float32"]) -> Scheme:
+def parse(settings: Settings, scale_type: ScaleType) -> Scheme:
     bits = whole_number(settings.get("bits", settings.get("w_bit", 4)))
     if bits != 4:
         raise UnsupportedError(f"{bits}-bit weights")

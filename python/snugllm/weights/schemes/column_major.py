@@ -9,7 +9,7 @@ import numpy as np
 from snugllm.arrays import Array, Ints
 from snugllm.graph.weights import Slab, WeightFormat, WeightSpec
 from snugllm.weights import storage
-from snugllm.weights.storage import FLOAT_TYPES, Part, StoredMatrix
+from snugllm.weights.storage import FLOAT_TYPES, StoredMatrix, TensorSpec
 
 # The nibble of an AWQ word that holds each of its eight outputs.
 _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)
@@ -26,24 +26,22 @@ class ColumnMajor:
     packing: Literal["awq", "gptq", "gptq_v2"]
 
     @property
-    def _bits(self) -> int:
-        return 4 if self.form.kind == "int4" else 8
-
-    @property
     def _per_word(self) -> int:
-        return 32 // self._bits
+        return 32 // self.form.coding.bits
 
-    def parts(self, spec: WeightSpec) -> dict[str, Part]:
+    def parts(self, spec: WeightSpec) -> dict[str, TensorSpec]:
         module = storage.module_name(spec)
         outputs, inputs = storage.whole_shape(spec)
         groups = self.form.num_groups(inputs)
         output_words, input_words = -(-outputs // self._per_word), -(-inputs // self._per_word)
         words = (inputs, output_words) if self.packing == "awq" else (input_words, outputs)
         return {
-            "codes": Part(f"{module}.qweight", ("I32",), (words,)),
-            "scales": Part(f"{module}.scales", FLOAT_TYPES, ((groups, outputs),)),
-            "zeros": Part(f"{module}.qzeros", ("I32",), ((groups, output_words),)),
-            "groups": Part(f"{module}.g_idx", ("I32", "I64"), ((inputs,),), self.form.reordered),
+            "codes": TensorSpec(f"{module}.qweight", ("I32",), (words,)),
+            "scales": TensorSpec(f"{module}.scales", FLOAT_TYPES, ((groups, outputs),)),
+            "zeros": TensorSpec(f"{module}.qzeros", ("I32",), ((groups, output_words),)),
+            "groups": TensorSpec(
+                f"{module}.g_idx", ("I32", "I64"), ((inputs,),), self.form.reordered
+            ),
         }
 
     def slabs(self, matrix: StoredMatrix, rows: range, order: Ints | None) -> Iterator[Slab]:
@@ -52,7 +50,7 @@ class ColumnMajor:
         scale_tensor, zero_tensor = matrix.tensors["scales"], matrix.tensors["zeros"]
         # An output's codes are spread over the whole tensor, so reads are made as wide as the
         # staging buffer allows, and each such band is then decoded in slabs.
-        band_weights = len(matrix.staging) * 8 // self._bits * 15 // 16
+        band_weights = len(matrix.staging) * 8 // self.form.coding.bits * 15 // 16
         for band in storage.row_batches(rows, len(columns), band_weights):
             output_words = storage.covering(band, self._per_word)
             if self.packing == "awq":
@@ -68,7 +66,9 @@ class ColumnMajor:
                 if self.packing == "awq":
                     codes = _awq_codes(words, shifted)
                 else:
-                    codes = storage.unpack(words[:, batch.start : batch.stop].T, self._bits)
+                    codes = storage.unpack(
+                        words[:, batch.start : batch.stop].T, self.form.coding.bits
+                    )
                     codes = codes[:, columns.start % self._per_word :][:, : len(columns)]
                 yield Slab(
                     band.start + batch.start,
@@ -87,8 +87,8 @@ class ColumnMajor:
             return _awq_codes(words, range(8 * words.shape[1])).T
         if self.packing == "gptq":
             # Added to whole words, so that a zero of 0 returns what it borrowed from the next.
-            words = words + np.int32(0x11111111 if self._bits == 4 else 0x01010101)
-        return storage.unpack(words, self._bits)
+            words = words + np.int32(0x11111111 if self.form.coding.bits == 4 else 0x01010101)
+        return storage.unpack(words, self.form.coding.bits)
 
 
 def _awq_codes(words: Array, outputs: range) -> Array:

@@ -1,9 +1,8 @@
 """`quant_method: gptq`: 4- or 8-bit groups, perhaps reordered, with overrides by module."""
 
 import re
-from typing import Literal
 
-from snugllm.graph.weights import WeightFormat
+from snugllm.graph.weights import ScaleType, WeightFormat
 from snugllm.weights.modules import Module
 from snugllm.weights.schemes.column_major import ColumnMajor
 from snugllm.weights.schemes.scheme import (
@@ -16,7 +15,7 @@ from snugllm.weights.schemes.scheme import (
 from snugllm.weights.storage import Storage
 
 
-def parse(settings: Settings, scale_type: Literal["float16", "float32"]) -> Scheme:
+def parse(settings: Settings, scale_type: ScaleType) -> Scheme:
     default = _storage(settings, scale_type)
     # A rule that starts with "-:" leaves its modules in floats. The first that matches wins.
     rules = [
@@ -44,7 +43,7 @@ def parse(settings: Settings, scale_type: Literal["float16", "float32"]) -> Sche
     return Scheme((default, *(each for _, each in rules if each)), assign)
 
 
-def _storage(settings: Settings, scale_type: Literal["float16", "float32"]) -> ColumnMajor:
+def _storage(settings: Settings, scale_type: ScaleType) -> ColumnMajor:
     bits = whole_number(settings["bits"])
     if bits not in (4, 8):
         raise UnsupportedError(f"{bits}-bit weights")

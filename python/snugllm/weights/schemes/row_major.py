@@ -8,8 +8,8 @@ import numpy as np
 from snugllm.arrays import Array, Floats, Ints
 from snugllm.graph.weights import Slab, WeightFormat, WeightSpec
 from snugllm.weights import storage
-from snugllm.weights.sources.tensor_file import StoredTensor
-from snugllm.weights.storage import FLOAT_TYPES, Part, StoredMatrix
+from snugllm.weights.storage import FLOAT_TYPES, StoredMatrix, TensorSpec
+from snugllm.weights.tensor_file import StoredTensor
 
 
 @dataclass(frozen=True)
@@ -23,36 +23,35 @@ class RowMajor:
     scale_name: str = "weight_scale"
 
     @property
-    def _bits(self) -> int:
-        return 4 if self.form.kind == "int4" else 8
+    def _per_word(self) -> int:
+        return 32 // self.form.coding.bits
 
-    def parts(self, spec: WeightSpec) -> dict[str, Part]:
+    def parts(self, spec: WeightSpec) -> dict[str, TensorSpec]:
         module = storage.module_name(spec)
         outputs, inputs = storage.whole_shape(spec)
-        per_word = 32 // self._bits
         bands = -(-outputs // self.rows_per_scale) if self.rows_per_scale else 1
         groups = self.form.num_groups(inputs)
         grid: tuple[tuple[int, ...], ...] = ((bands, groups),)
         if groups == 1:
             grid += ((bands,), ()) if bands == 1 else ((bands,),)
-        zero_grid = (*grid, (-(-bands // per_word), groups)) if self.packed else grid
+        zero_grid = (*grid, (-(-bands // self._per_word), groups)) if self.packed else grid
         zero_types = ("I8", "I32") if self.packed else ("I8", "F8_E4M3")
         parts = {
-            "scales": Part(f"{module}.{self.scale_name}", FLOAT_TYPES, grid),
-            "zeros": Part(
+            "scales": TensorSpec(f"{module}.{self.scale_name}", FLOAT_TYPES, grid),
+            "zeros": TensorSpec(
                 f"{module}.weight_zero_point", zero_types, zero_grid, self.form.has_zeros
             ),
-            "groups": Part(
+            "groups": TensorSpec(
                 f"{module}.weight_g_idx", ("I32", "I64"), ((inputs,),), self.form.reordered
             ),
         }
         if self.packed:
-            words = (outputs, -(-inputs // per_word))
-            parts["codes"] = Part(f"{module}.weight_packed", ("I32",), (words,))
-            parts["shape"] = Part(f"{module}.weight_shape", ("I64", "I32"), ((2,),), False)
+            words = (outputs, -(-inputs // self._per_word))
+            parts["codes"] = TensorSpec(f"{module}.weight_packed", ("I32",), (words,))
+            parts["shape"] = TensorSpec(f"{module}.weight_shape", ("I64", "I32"), ((2,),), False)
         else:
             dtype = "F8_E4M3" if self.form.kind == "fp8" else "I8"
-            parts["codes"] = Part(spec.tensor, (dtype,), ((outputs, inputs),))
+            parts["codes"] = TensorSpec(spec.tensor, (dtype,), ((outputs, inputs),))
         return parts
 
     def slabs(self, matrix: StoredMatrix, rows: range, order: Ints | None) -> Iterator[Slab]:
@@ -72,11 +71,9 @@ class RowMajor:
     def _codes(self, matrix: StoredMatrix, rows: range, columns: range) -> Array:
         tensor = matrix.tensors["codes"]
         if self.packed:
-            per_word = 32 // self._bits
-            words = tensor.read(rows, storage.covering(columns, per_word), matrix.staging)
-            return storage.unpack(words, self._bits)[:, columns.start % per_word :][
-                :, : len(columns)
-            ]
+            words = tensor.read(rows, storage.covering(columns, self._per_word), matrix.staging)
+            codes = storage.unpack(words, self.form.coding.bits)
+            return codes[:, columns.start % self._per_word :][:, : len(columns)]
         codes = tensor.read(rows, columns, matrix.staging)
         return codes if self.form.kind == "fp8" else self._unsigned(codes, tensor)
 
@@ -85,17 +82,17 @@ class RowMajor:
             return None
         if tensor.dtype == "I32":
             # Packed along the outputs, unlike the codes.
-            per_word = 32 // self._bits
-            words = tensor.read(storage.covering(rows, per_word))
-            zeros = storage.unpack(words.T, self._bits).T[rows.start % per_word :][: len(rows)]
+            words = tensor.read(storage.covering(rows, self._per_word))
+            zeros = storage.unpack(words.T, self.form.coding.bits).T
+            zeros = zeros[rows.start % self._per_word :][: len(rows)]
         else:
             zeros = self._unsigned(self._per_row(tensor, rows), tensor)
         return storage.checked_zeros(zeros[:, groups], tensor, self.form)
 
     def _unsigned(self, signed: Array, tensor: StoredTensor) -> Array:
         codes = signed.view(np.uint8)
-        codes += 1 << (self._bits - 1)
-        if self._bits == 4 and codes.max(initial=0) > 15:
+        codes += self.form.coding.middle_code
+        if self.form.coding.bits == 4 and codes.max(initial=0) > 15:
             raise storage.bad_tensor(tensor, "holds values that do not fit in 4 bits")
         return codes
 

@@ -20,6 +20,7 @@ class Scheme:
     """Every layout that `assign` may return."""
     assign: Callable[[Module], Storage | None]
     """How a module is stored, or None if it is left in floats."""
+    method: str = ""
 
 
 def whole_number(value: Any) -> int:

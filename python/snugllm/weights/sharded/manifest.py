@@ -22,17 +22,17 @@ from snugllm.config.files import read_json
 from snugllm.config.sharded import MANIFEST, MARKER
 from snugllm.errors import ConfigError, ModelError
 from snugllm.graph.model import Model
-from snugllm.graph.weights import FloatType, WeightFormat, WeightSpec
+from snugllm.graph.weights import CODINGS, FloatType, WeightFormat, WeightSpec
+from snugllm.weights.tensor_file import NUMPY_TYPES
 
 VERSION = 1
 CURE = "Copy the folder again, or write it anew with `snugllm shard`."
 
 _FORMAT = "snugllm-sharded-state"
-_FLOATS = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
-NUMPY_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "U8": "u1", "I32": "<i4"}
+_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "uint8": "U8"}
 
 
-class Part(NamedTuple):
+class SavedTensor(NamedTuple):
     """One of the safetensors tensors that hold a weight."""
 
     dtype: str
@@ -51,32 +51,20 @@ class Part(NamedTuple):
         return self.shape[0] * self.row_bytes
 
 
-def parts_of(spec: WeightSpec, form: WeightFormat | None) -> dict[str, Part]:
+def parts_of(spec: WeightSpec, form: WeightFormat | None) -> dict[str, SavedTensor]:
     """By the suffix that each adds to the weight's name. A vector has no format."""
     if form is None:
-        return {"values": Part("F32", spec.shape)}
-    if not form.quantized:
-        return {"values": Part(_FLOATS[form.kind], spec.shape)}
+        return {"values": SavedTensor("F32", spec.shape)}
     rows, columns = spec.shape
-    groups = (rows, form.num_groups(columns))
-    parts = {
-        "values": Part("U8", (rows, -(-columns // 2) if form.kind == "int4" else columns)),
-        "scales": Part(_FLOATS[form.scale_type], groups),
-    }
-    if form.has_zeros:
-        parts["zeros"] = Part("U8", groups)
+    layout = form.row_layout(columns).items()
+    parts = {part: SavedTensor(_TYPES[dtype], (rows, width)) for part, (width, dtype) in layout}
     if form.reordered:
-        parts["order"] = Part("I32", (columns,))
+        parts["order"] = SavedTensor("I32", (columns,))
     return parts
 
 
 def checksum(values: Array, so_far: int = 0) -> int:
     return crc32(values.reshape(-1).view(np.uint8), so_far)
-
-
-def zero_steps(form: WeightFormat) -> int:
-    """How many units of a stored zero make one step of the codes."""
-    return 16 if form.kind == "int4" else 1
 
 
 def cut_of(spec: WeightSpec) -> dict[str, Any]:
@@ -192,8 +180,8 @@ def _entry(content: Mapping[str, Any]) -> Entry:
     is_matrix = len(content["cut"]["shape"]) == 2
     form = WeightFormat(**content["format"]) if is_matrix else None
     if form and not (
-        (form.quantized or form.kind in _FLOATS)
-        and form.scale_type in _FLOATS
+        form.kind in CODINGS
+        and form.scale_type in get_args(FloatType)
         and isinstance(form.group_size, int)
         and form.group_size >= 0
     ):

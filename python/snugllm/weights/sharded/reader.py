@@ -1,10 +1,7 @@
 """Streams one rank's weights out of sharded state. It opens no other rank's files."""
 
-from __future__ import annotations
-
-import mmap
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, closing
 
 import numpy as np
 
@@ -14,22 +11,23 @@ from snugllm.errors import ModelError
 from snugllm.graph.model import Model
 from snugllm.graph.weights import Slab, WeightFormat, WeightSpec
 from snugllm.weights import storage
-from snugllm.weights.progress import Progress
-from snugllm.weights.reader import STAGING_BYTES
-from snugllm.weights.sharded.manifest import CURE, Entry, Manifest, checksum, parts_of, zero_steps
-from snugllm.weights.sources.tensor_file import StoredTensor, TensorFile
+from snugllm.weights.sharded.manifest import CURE, Entry, Manifest, checksum, parts_of
+from snugllm.weights.sources import Reader, Source
+from snugllm.weights.tensor_file import StoredTensor, TensorFile
 
 
-def saved_formats(model: Model, entries: Mapping[str, Entry]) -> dict[str, WeightFormat]:
-    return {name: form for name in model.weights if (form := entries[name].format)}
+class ShardedSource(Source):
+    def __init__(self, config: ModelConfig, manifest: Manifest) -> None:
+        self._config, self._manifest = config, manifest
+        self.quantization, self.column_alignment = manifest.quantization, manifest.column_alignment
 
+    def formats(self, model: Model) -> dict[str, WeightFormat]:
+        entries = self._manifest.entries_for(model, self._config.name)
+        return {name: form for name in model.weights if (form := entries[name].format)}
 
-@contextmanager
-def open_sharded_state(
-    model: Model, config: ModelConfig, manifest: Manifest
-) -> Iterator[ShardedReader]:
-    entries = manifest.entries_for(model, config.name)
-    with ExitStack() as stack:
+    def open(self, model: Model, num_threads: int, stack: ExitStack) -> Reader:
+        config, manifest = self._config, self._manifest
+        entries = manifest.entries_for(model, config.name)
         files = {}
         for name in sorted({entries[each].file for each in model.weights}):
             path, size = config.files.first(name), manifest.file_sizes[name]
@@ -41,37 +39,22 @@ def open_sharded_state(
                     f"{path} is {problem}: it has {found:,} bytes, not {size:,}. {CURE}"
                 )
             files[name] = stack.enter_context(closing(TensorFile(path)))
-        formats = saved_formats(model, entries)
-        progress = Progress(len(formats), wanted=len(manifest.ranks) == 1)
-        with closing(ShardedReader(model, entries, formats, files, progress)) as reader:
-            yield reader
+        tensors = {name: _find(spec, entries[name], files) for name, spec in model.weights.items()}
+        return ShardedReader(self.formats(model), files.values(), tensors, entries)
 
 
-class ShardedReader:
-    """A `WeightReader`. Every tensor is checked against its CRC as it passes."""
+class ShardedReader(Reader):
+    """Every tensor is checked against its CRC as it passes."""
 
     def __init__(
         self,
-        model: Model,
-        entries: Mapping[str, Entry],
         formats: Mapping[str, WeightFormat],
-        files: Mapping[str, TensorFile],
-        progress: Progress,
+        files: Collection[TensorFile],
+        tensors: Mapping[str, Mapping[str, StoredTensor]],
+        entries: Mapping[str, Entry],
     ) -> None:
-        self.formats = formats
-        self._entries = entries
-        self._files = files
-        self._progress = progress
-        self._tensors = {name: self._find(spec) for name, spec in model.weights.items()}
-        self._staging = np.frombuffer(mmap.mmap(-1, STAGING_BYTES // 2), np.uint8)
-
-    @property
-    def bytes_read(self) -> int:
-        return sum(file.bytes_read for file in self._files.values())
-
-    def close(self) -> None:
-        self._staging = np.empty(0, np.uint8)
-        self._progress.close()
+        super().__init__(formats, files)
+        self._tensors, self._entries = tensors, entries
 
     def vector(self, spec: WeightSpec) -> Floats:
         return self._whole(spec, "values")
@@ -79,9 +62,8 @@ class ShardedReader:
     def column_order(self, spec: WeightSpec) -> Ints | None:
         return self._whole(spec, "order") if self.formats[spec.name].reordered else None
 
-    def slabs(self, spec: WeightSpec) -> Iterator[Slab]:
-        self._progress.advance()
-        form, (num_rows, width) = self.formats[spec.name], spec.shape
+    def _pieces(self, spec: WeightSpec, form: WeightFormat) -> Iterator[Slab]:
+        num_rows, width = spec.shape
         tensors = {part: t for part, t in self._tensors[spec.name].items() if part != "order"}
         sums = dict.fromkeys(tensors, 0)
         for rows in storage.row_batches(range(num_rows), width):
@@ -93,25 +75,14 @@ class ShardedReader:
             if rows.stop == num_rows:
                 self._verify(spec, sums)
             values, scales, zeros = read["values"], read.get("scales"), read.get("zeros")
-            if form.kind == "int4":
-                values = np.ascontiguousarray(storage.unpack(values, 4)[:, :width])
             yield Slab(
                 rows.start,
-                values,
+                storage.unpack(values, 4)[:, :width] if form.coding.bits == 4 else values,
                 None if scales is None else scales.astype(np.float32),
-                None if zeros is None else np.divide(zeros, zero_steps(form), dtype=np.float32),
+                None
+                if zeros is None
+                else np.divide(zeros, form.coding.zero_steps, dtype=np.float32),
             )
-
-    def _find(self, spec: WeightSpec) -> dict[str, StoredTensor]:
-        entry = self._entries[spec.name]
-        file, found = self._files[entry.file], {}
-        for part, expected in parts_of(spec, entry.format).items():
-            tensor = file.tensors.get(name := f"{spec.name}.{part}")
-            if tensor is None or (tensor.dtype, tensor.shape) != expected:
-                problem = "is missing" if tensor is None else "is not as the manifest describes it"
-                raise ModelError(f"{file.path} is damaged: {name} {problem}. {CURE}")
-            found[part] = tensor
-        return found
 
     def _whole(self, spec: WeightSpec, part: str) -> Array:
         values = self._tensors[spec.name][part].read_all()
@@ -125,3 +96,16 @@ class ShardedReader:
                 raise ModelError(
                     f"{tensor.file.path} is damaged: {tensor.name} fails its checksum. {CURE}"
                 )
+
+
+def _find(
+    spec: WeightSpec, entry: Entry, files: Mapping[str, TensorFile]
+) -> dict[str, StoredTensor]:
+    file, found = files[entry.file], {}
+    for part, expected in parts_of(spec, entry.format).items():
+        tensor = file.tensors.get(name := f"{spec.name}.{part}")
+        if tensor is None or (tensor.dtype, tensor.shape) != expected:
+            problem = "is missing" if tensor is None else "is not as the manifest describes it"
+            raise ModelError(f"{file.path} is damaged: {name} {problem}. {CURE}")
+        found[part] = tensor
+    return found

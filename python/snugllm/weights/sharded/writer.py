@@ -18,20 +18,17 @@ from snugllm.errors import ConfigError
 from snugllm.graph.model import Model, Shard
 from snugllm.graph.weights import WeightReader, WeightSpec
 from snugllm.models import build_model
-from snugllm.weights import column_alignment, open_weights
-from snugllm.weights.schemes import stated_method
+from snugllm.weights import find_source, open_weights
 from snugllm.weights.sharded.folder import copy_small_files, shard_name, staged
 from snugllm.weights.sharded.manifest import (
-    NUMPY_TYPES,
     Entry,
     Manifest,
-    Part,
+    SavedTensor,
     checksum,
     cut_of,
-    find_manifest,
     parts_of,
-    zero_steps,
 )
+from snugllm.weights.tensor_file import NUMPY_TYPES
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +38,7 @@ _MODALITIES = frozenset({"image", "video", "audio"})
 # More than a tensor's entry in a header takes beside its name, and than the header's own frame.
 _ENTRY_BYTES = 128
 
-_Layout = Mapping[str, Mapping[str, Part]]
+_Layout = Mapping[str, Mapping[str, SavedTensor]]
 """The parts of some weights, by the weight's name."""
 
 
@@ -59,7 +56,8 @@ def save_sharded_state(
     if not os.fspath(path):
         raise ConfigError("The output path is empty. Give a new folder for the sharded state.")
     target = Path(os.path.realpath(os.path.expanduser(path)))
-    size, alignment = args.tensor_parallel_size, column_alignment(config, args)
+    source = find_source(config, args)
+    size, alignment = args.tensor_parallel_size, source.column_alignment
     models = [
         build_model(config, Shard(rank, size, alignment), _MODALITIES) for rank in range(size)
     ]
@@ -71,7 +69,7 @@ def save_sharded_state(
                 ranks.append(_write_rank(folder, rank, model, reader, max_file_bytes))
         sizes = {each.name: each.stat().st_size for each in sorted(folder.iterdir())}
         copy_small_files(folder, config, args)
-        manifest = Manifest(config.dtype, _quantization(config, args), alignment, sizes, ranks)
+        manifest = Manifest(config.dtype, source.quantization, alignment, sizes, ranks)
         manifest.write(folder / MANIFEST)
     logger.info("Wrote %s of weights to %s.", format_size(sum(sizes.values())), target)
 
@@ -84,12 +82,6 @@ def _file_limit(max_file_size: int | str | None) -> int:
     if limit <= 0:
         raise ConfigError(f"max_file_size is {max_file_size!r}. Give a size such as '2GiB'.")
     return limit
-
-
-def _quantization(config: ModelConfig, args: EngineArgs) -> str | None:
-    if source := find_manifest(config, args):
-        return source.quantization
-    return args.quantization or stated_method(config, None)
 
 
 def _write_rank(
@@ -156,15 +148,5 @@ def _pieces(spec: WeightSpec, reader: WeightReader) -> Iterator[tuple[str, int, 
         order = reader.column_order(spec)
         yield "order", 0, np.arange(spec.shape[1]) if order is None else order
     for slab in reader.slabs(spec):
-        yield "values", slab.first_row, _pack(slab.values) if form.kind == "int4" else slab.values
-        if slab.scales is not None:
-            yield "scales", slab.first_row, slab.scales
-        if slab.zeros is not None:
-            yield "zeros", slab.first_row, slab.zeros * zero_steps(form)
-
-
-def _pack(codes: Array) -> Array:
-    """Two codes to a byte, the first in the low half."""
-    packed = codes[:, ::2].copy()
-    packed[:, : codes.shape[1] // 2] |= codes[:, 1::2] << 4
-    return packed
+        for part, rows in slab.packed(form).items():
+            yield part, slab.first_row, rows

@@ -1,1 +1,60 @@
-"""The kinds of place that weights come from."""
+"""What every kind of source gives. Its config and tokenizer files come through `ModelConfig`."""
+
+import mmap
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack
+from typing import Protocol
+
+import numpy as np
+
+from snugllm.graph.model import Model
+from snugllm.graph.weights import Slab, WeightFormat, WeightReader, WeightSpec
+from snugllm.weights.storage import renumber
+from snugllm.weights.tensor_file import TensorFile
+
+STAGING_BYTES = 16 << 20
+"""The most that loading holds beside the weights: half for reads, half for decoding them."""
+
+
+class Reader(WeightReader):
+    """An open source. It reads one matrix at a time."""
+
+    def __init__(self, formats: Mapping[str, WeightFormat], files: Collection[TensorFile]) -> None:
+        self.formats = formats
+        self.on_matrix: Callable[[], object] = lambda: None
+        self._files = files
+        # Mapped rather than allocated: only the pages in use count, and all go back to the OS.
+        self._staging = np.frombuffer(mmap.mmap(-1, STAGING_BYTES // 2), np.uint8)
+
+    @property
+    def bytes_read(self) -> int:
+        """From disk so far, headers included."""
+        return sum(file.bytes_read for file in self._files)
+
+    def close(self) -> None:
+        """Lets go of buffers and threads, even if a caller keeps the reader."""
+        self._staging = np.empty(0, np.uint8)
+
+    def slabs(self, spec: WeightSpec) -> Iterator[Slab]:
+        self.on_matrix()
+        return renumber(self._pieces(spec, self.formats[spec.name]))
+
+    @abstractmethod
+    def _pieces(self, spec: WeightSpec, form: WeightFormat) -> Iterator[Slab]:
+        """The kept rows in order, any number at a time."""
+
+
+class Source(Protocol):
+    """All but `open` is known without the weights, so that a model can be planned first."""
+
+    quantization: str | None
+    """The name of the method by which the weights are, or will be, quantized."""
+    column_alignment: int | None
+    """Where ranks may cut a matrix between inputs: see `Shard.column_alignment`."""
+
+    def formats(self, model: Model) -> dict[str, WeightFormat]:
+        """The format of every matrix, by `WeightSpec.name`."""
+
+    def open(self, model: Model, num_threads: int, stack: ExitStack) -> Reader:
+        """Downloads what is needed, and accounts for every tensor. `stack` closes the files."""

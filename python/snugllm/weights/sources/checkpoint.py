@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from snugllm.config import ModelConfig
 from snugllm.errors import ModelError
 from snugllm.weights.sources.locate import INDEX, locate
-from snugllm.weights.sources.tensor_file import StoredTensor, TensorFile
+from snugllm.weights.tensor_file import StoredTensor, TensorFile
 
 
 def published_name(name: str, renames: Sequence[tuple[str, str]]) -> str:
@@ -21,7 +21,7 @@ class Checkpoint(Collection[str]):
     def __init__(self, config: ModelConfig, renames: Sequence[tuple[str, str]]) -> None:
         self._config = config
         self._renames = renames
-        self._files: dict[str, TensorFile] = {}
+        self.files: dict[str, TensorFile] = {}
         # From published name to file name and stored name.
         self._places: dict[str, tuple[str, str]] = {}
 
@@ -32,7 +32,7 @@ class Checkpoint(Collection[str]):
         self._open_files(unindexed)
 
     def close(self) -> None:
-        for file in self._files.values():
+        for file in self.files.values():
             file.close()
 
     def __contains__(self, name: object) -> bool:
@@ -47,17 +47,13 @@ class Checkpoint(Collection[str]):
     def __getitem__(self, name: str) -> StoredTensor:
         file_name, stored = self._places[name]
         self._open_files([file_name])
-        file = self._files[file_name]
+        file = self.files[file_name]
         if stored not in file.tensors:
             raise ModelError(
                 f"The tensor {stored} is missing from {file.path}, where {INDEX} puts it. "
                 "Fetch both files again."
             )
         return file.tensors[stored]
-
-    @property
-    def bytes_read(self) -> int:
-        return sum(file.bytes_read for file in self._files.values())
 
     def stored_name(self, name: str) -> str:
         return self._places[name][1]
@@ -71,10 +67,10 @@ class Checkpoint(Collection[str]):
         self._open_files(sorted({self._places[name][0] for name in names}))
 
     def _open_files(self, file_names: Sequence[str]) -> None:
-        wanted = [name for name in file_names if name not in self._files]
+        wanted = [name for name in file_names if name not in self.files]
         for file_name, path in zip(wanted, self._config.files.fetch(wanted), strict=True):
-            self._files[file_name] = TensorFile(path)
-            for stored in self._files[file_name].tensors:
+            self.files[file_name] = TensorFile(path)
+            for stored in self.files[file_name].tensors:
                 self._add(file_name, stored)
 
     def _add(self, file_name: str, stored: str) -> None:

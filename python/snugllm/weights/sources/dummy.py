@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from typing import cast
 
 import numpy as np
@@ -15,23 +16,36 @@ from snugllm.graph.weights import FloatType, Slab, WeightFormat, WeightSpec
 from snugllm.weights import storage
 from snugllm.weights.floats import convert
 from snugllm.weights.reader import cut_vector
+from snugllm.weights.sources import Reader, Source
 
 # The lowest and highest code drawn, and the deviation of the values that they stand for. For fp8
 # these are magnitudes from 1 to 15, which get a random sign.
 _CODES = {"int4": (1, 15, 4.3), "int8": (1, 255, 73.6), "fp8": (0x38, 0x57, 6.7)}
 
 
-class DummyReader:
-    """A `WeightReader` whose values depend only on a tensor's name and a position in it.
+class DummySource(Source):
+    """Has the formats of the source that it stands in for, and never opens that."""
+
+    def __init__(self, real: Source) -> None:
+        self._real = real
+        self.quantization, self.column_alignment = real.quantization, real.column_alignment
+
+    def formats(self, model: Model) -> dict[str, WeightFormat]:
+        return self._real.formats(model)
+
+    def open(self, model: Model, num_threads: int, stack: ExitStack) -> Reader:
+        return DummyReader(model, self.formats(model))
+
+
+class DummyReader(Reader):
+    """Its values depend only on a tensor's name and a position in it.
 
     Row `r` of a matrix is one random sequence from position `r` on, so any rank can cut its part
     without drawing the rest. Rows have about unit length, which keeps activations in range.
     """
 
-    bytes_read = 0
-
     def __init__(self, model: Model, formats: Mapping[str, WeightFormat]) -> None:
-        self.formats = formats
+        super().__init__(formats, ())
         self._gains = {
             op.weight.name
             for program in model.programs
@@ -43,17 +57,13 @@ class DummyReader:
         noise = _random(spec).standard_normal(math.prod(spec.stored_shape), np.float32)
         return cut_vector(np.float32(0.05) * noise + np.float32(spec.name in self._gains), spec)
 
-    def slabs(self, spec: WeightSpec) -> Iterator[Slab]:
-        return storage.renumber(self._pieces(spec))
-
     def column_order(self, spec: WeightSpec) -> Ints | None:
         if not self.formats[spec.name].reordered:
             return None
         return _random(spec).permutation(spec.shape[1]).astype(np.int32)
 
-    def _pieces(self, spec: WeightSpec) -> Iterator[Slab]:
-        form, columns = self.formats[spec.name], storage.kept_columns(spec)
-        inputs = storage.whole_shape(spec)[1]
+    def _pieces(self, spec: WeightSpec, form: WeightFormat) -> Iterator[Slab]:
+        columns, inputs = storage.kept_columns(spec), storage.whole_shape(spec)[1]
         values, *others = _sequences(spec, form)
         matrices = [sliding_window_view(values, inputs)[:, columns.start : columns.stop]]
         for each in others:

@@ -18,7 +18,7 @@ import numpy as np
 from snugllm.arrays import Array
 from snugllm.errors import ModelError
 
-_NUMPY_TYPES = {
+NUMPY_TYPES = {
     "F64": "<f8",
     "F32": "<f4",
     "F16": "<f2",
@@ -50,7 +50,7 @@ class StoredTensor:
     offset: int
 
     def read_all(self) -> Array:
-        values = np.empty(math.prod(self.shape), _NUMPY_TYPES[self.dtype])
+        values = np.empty(math.prod(self.shape), NUMPY_TYPES[self.dtype])
         self.file.read_into(self.offset, values.view(np.uint8).data)
         return values.reshape(self.shape)
 
@@ -58,7 +58,7 @@ class StoredTensor:
         """Reads only the bytes asked for, into the front of the uint8 array `into` if it fits."""
         width = math.prod(self.shape[1:])
         columns = range(width) if columns is None else columns
-        dtype = np.dtype(_NUMPY_TYPES[self.dtype])
+        dtype = np.dtype(NUMPY_TYPES[self.dtype])
         run_bytes, row_bytes = len(columns) * dtype.itemsize, width * dtype.itemsize
         size = len(rows) * run_bytes
         buffer = into[:size] if into is not None and size <= len(into) else np.empty(size, np.uint8)
@@ -130,7 +130,7 @@ class TensorFile:
         dtype, shape, (first, last) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
         if not all(isinstance(each, int) and each >= 0 for each in (*shape, first, last)):
             raise ValueError(f"{name} has an impossible shape or offset")
-        known = _NUMPY_TYPES.get(dtype)
+        known = NUMPY_TYPES.get(dtype)
         if known and last - first != math.prod(shape) * np.dtype(known).itemsize:
             raise ValueError(f"the size of {name} does not match its shape")
         return StoredTensor(self, name, dtype, shape, start + first)

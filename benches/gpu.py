@@ -118,10 +118,10 @@ def unread_bytes(arguments, model):
     from snugllm.backends.torch.layout import stacks
     from snugllm.config import EngineArgs
     from snugllm.config.model_config import load_model_config
-    from snugllm.weights import choose_formats
+    from snugllm.weights import find_source
 
     args = EngineArgs.create(**arguments)
-    formats = choose_formats(model, load_model_config(args), args)
+    formats = find_source(load_model_config(args), args).formats(model)
     return sum(
         stack.num_bytes
         for stack in stacks(model, formats, "bfloat16")

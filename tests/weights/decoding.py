@@ -9,7 +9,7 @@ import numpy as np
 from snugllm.config import EngineArgs, load_model_config
 from snugllm.graph.model import Shard
 from snugllm.models import build_model
-from snugllm.weights import column_alignment, open_weights
+from snugllm.weights import find_source, open_weights
 from snugllm.weights.tensor_file import TensorFile
 
 _CODES = np.arange(256)
@@ -24,8 +24,12 @@ E4M3 = np.float32(
 def trace(folder, rank=0, size=1, modalities=(), **arguments):
     args = EngineArgs.create(model=str(folder), **arguments)
     config = load_model_config(args)
-    shard = Shard(rank, size, column_alignment(config, args))
+    shard = Shard(rank, size, find_source(config, args).column_alignment)
     return build_model(config, shard, frozenset(modalities)), config, args
+
+
+def choose_formats(model, config, args):
+    return find_source(config, args).formats(model)
 
 
 @contextmanager

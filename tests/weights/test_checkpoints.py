@@ -2,6 +2,7 @@ import json
 import re
 import shutil
 import sys
+import threading
 import tracemalloc
 
 import numpy as np
@@ -12,8 +13,8 @@ from safetensors.numpy import load_file
 from snugllm.config import ModelFiles
 from snugllm.errors import ModelError
 from snugllm.graph.weights import Slab
-from snugllm.weights import STAGING_BYTES, progress
 from snugllm.weights.floats import convert, widen
+from snugllm.weights.sources import STAGING_BYTES
 from snugllm.weights.storage import renumber
 from tests.weights.decoding import (
     assert_ranks_hold_slices,
@@ -259,9 +260,14 @@ def test_loading_holds_only_the_staging_buffer(tiny, quantization):
 
 
 def test_slow_loading_shows_a_bar_on_a_terminal_only(tiny, capsys, monkeypatch):
-    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr("snugllm.weights._QUIET_SECONDS", 0)
     read_weights(tiny("llama"))
     assert not capsys.readouterr().err
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    threads = threading.enumerate()
     read_weights(tiny("llama"))
     assert "Loading weights" in capsys.readouterr().err
+    assert set(threading.enumerate()) <= set(threads)
+    monkeypatch.setattr("snugllm.weights._QUIET_SECONDS", 3600)
+    read_weights(tiny("llama"))
+    assert not capsys.readouterr().err

@@ -8,8 +8,14 @@ import pytest
 
 from snugllm import LLM, SamplingParams
 from snugllm.errors import ModelError
-from snugllm.weights import choose_formats
-from tests.weights.decoding import assert_ranks_hold_slices, edited, opened, read_weights, trace
+from tests.weights.decoding import (
+    assert_ranks_hold_slices,
+    choose_formats,
+    edited,
+    opened,
+    read_weights,
+    trace,
+)
 
 PROMPT = [1, 90, 333, 17, 260, 4, 41, 125]
 DOWN = "model.layers.0.mlp.down_proj"

@@ -2,9 +2,15 @@ import numpy as np
 import pytest
 
 from snugllm import LLM, SamplingParams
-from snugllm.weights import choose_formats
 from tests.checkpoints import FULL_SIZE
-from tests.weights.decoding import assert_ranks_hold_slices, expand, opened, read_weights, trace
+from tests.weights.decoding import (
+    assert_ranks_hold_slices,
+    choose_formats,
+    expand,
+    opened,
+    read_weights,
+    trace,
+)
 
 GPTQ = {"quant_method": "gptq", "bits": 8, "group_size": 32, "desc_act": True}
 FORMATS = [

@@ -12,9 +12,16 @@ import pytest
 
 from snugllm import LLM, SamplingParams
 from snugllm.errors import ConfigError, ModelError
-from snugllm.weights import choose_formats, reader, storage
+from snugllm.weights import sources, storage
 from tests.checkpoints import FULL_SIZE
-from tests.weights.decoding import assert_ranks_hold_slices, edited, opened, read_weights, trace
+from tests.weights.decoding import (
+    assert_ranks_hold_slices,
+    choose_formats,
+    edited,
+    opened,
+    read_weights,
+    trace,
+)
 
 PUBLISHED = Path(__file__).parent / "published"
 NAMES = ["awq", "gptq-desc-act", "gptq-8bit", "compressed-tensors-actorder", "fp8-block"]
@@ -51,7 +58,7 @@ def test_logprobs_match_the_library_s(name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_matrices_larger_than_the_staging_buffer_decode_alike(name, monkeypatch):
-    monkeypatch.setattr(reader, "STAGING_BYTES", 2 * 1800)
+    monkeypatch.setattr(sources, "STAGING_BYTES", 2 * 1800)
     monkeypatch.setattr(storage.row_batches, "__defaults__", (1,))
     assert_decodes_as(PUBLISHED / name, name)
 

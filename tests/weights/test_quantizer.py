@@ -4,10 +4,10 @@ import pytest
 from snugllm import LLM, SamplingParams
 from snugllm.errors import ModelError
 from snugllm.graph.footprint import weight_bytes
-from snugllm.weights import choose_formats
 from tests.checkpoints import FULL_SIZE
 from tests.weights.decoding import (
     assert_ranks_hold_slices,
+    choose_formats,
     edited,
     expand,
     opened,

@@ -14,6 +14,7 @@ from snugllm.engine.request import Delta, Request
 from snugllm.engine.thread import EngineThread
 from snugllm.errors import EngineError, RequestError
 from snugllm.outputs import CompletionOutput, RequestOutput
+from snugllm.progress import progress_bar
 
 logger = logging.getLogger(__name__)
 
@@ -101,18 +102,11 @@ def _progress_bar(use_tqdm: Any, total: int) -> Any:
     """`use_tqdm` may be a function that makes the bar, as in vLLM."""
     if callable(use_tqdm):
         return use_tqdm(total=total, desc="Generating")
-    from tqdm import tqdm
-
-    class Bar(tqdm):  # type: ignore[type-arg]
-        monitor_interval = 0  # Its watchdog thread would outlive the engine.
-
-    Bar.set_lock(threading.RLock())  # The default would import multiprocessing.
     on_terminal = sys.stderr is not None and sys.stderr.isatty()
-    return Bar(
-        total=total,
-        desc="Generating",
+    return progress_bar(
+        "Generating",
+        total,
         unit="prompt",
-        miniters=0,
         smoothing=0,
         mininterval=_POLL_SECONDS if on_terminal else 5.0,
         dynamic_ncols=True,

@@ -28,24 +28,10 @@ class Stack:
     def shape(self) -> tuple[int, int]:
         return sum(spec.shape[0] for spec in self.specs), self.specs[0].shape[1]
 
-    def parts(self) -> dict[str, tuple[int, str]]:
-        """The columns and element type of each tensor that has a row for every output."""
-        form, num_columns = self.form, self.shape[1]
-        if not form.quantized:
-            return {"values": (num_columns, form.kind)}
-        num_groups = form.num_groups(num_columns)
-        parts = {
-            "values": (-(-num_columns // 2) if form.kind == "int4" else num_columns, "uint8"),
-            "scales": (num_groups, form.scale_type),
-        }
-        if form.has_zeros:
-            parts["zeros"] = (num_groups, "uint8")
-        return parts
-
     @property
     def num_bytes(self) -> int:
-        row_bytes = sum(width * ELEMENT_BYTES[kind] for width, kind in self.parts().values())
-        return self.shape[0] * row_bytes
+        parts = self.form.row_layout(self.shape[1]).values()
+        return self.shape[0] * sum(width * ELEMENT_BYTES[kind] for width, kind in parts)
 
 
 def declared_inputs(program: Program) -> dict[str, Value | Indices]:

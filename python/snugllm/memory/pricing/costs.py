@@ -18,7 +18,8 @@ from snugllm.memory.pricing.tokenizer import reserve_for_tokenizer
 from snugllm.memory.probe.target import Site, choose_target, count_local_ranks
 from snugllm.memory.probe.threads import assign_threads
 from snugllm.models import build_model
-from snugllm.weights import STAGING_BYTES, choose_formats, column_alignment
+from snugllm.weights import find_source
+from snugllm.weights.sources import STAGING_BYTES
 
 _BLOCK_SIZE = 16
 
@@ -176,11 +177,12 @@ class Costs:
         backend = self.target.backend
         key = (size, modalities, args.quantization, config.dtype, backend, self.offload_bytes)
         if key not in self.traces:
-            alignment = column_alignment(config, args)
+            source = find_source(config, args)
+            alignment = source.column_alignment
             models = [
                 build_model(config, Shard(i, size, alignment), modalities) for i in range(size)
             ]
-            formats = [choose_formats(model, config, args) for model in models]
+            formats = [source.formats(model) for model in models]
             self.traces[key] = [
                 NativeFootprint(model, forms)
                 if backend == "native"

@@ -45,12 +45,12 @@ class ColumnMajor:
         }
 
     def slabs(self, matrix: StoredMatrix, rows: range, order: Ints | None) -> Iterator[Slab]:
-        columns = storage.kept_columns(matrix.spec)
+        columns, bits = storage.kept_columns(matrix.spec), self.form.coding.bits
         groups = storage.kept_groups(matrix.spec, self.form)
         scale_tensor, zero_tensor = matrix.tensors["scales"], matrix.tensors["zeros"]
         # An output's codes are spread over the whole tensor, so reads are made as wide as the
         # staging buffer allows, and each such band is then decoded in slabs.
-        band_weights = len(matrix.staging) * 8 // self.form.coding.bits * 15 // 16
+        band_weights = len(matrix.staging) * 8 // bits * 15 // 16
         for band in storage.row_batches(rows, len(columns), band_weights):
             output_words = storage.covering(band, self._per_word)
             if self.packing == "awq":
@@ -66,9 +66,7 @@ class ColumnMajor:
                 if self.packing == "awq":
                     codes = _awq_codes(words, shifted)
                 else:
-                    codes = storage.unpack(
-                        words[:, batch.start : batch.stop].T, self.form.coding.bits
-                    )
+                    codes = storage.unpack(words[:, batch.start : batch.stop].T, bits)
                     codes = codes[:, columns.start % self._per_word :][:, : len(columns)]
                 yield Slab(
                     band.start + batch.start,
@@ -87,7 +85,7 @@ class ColumnMajor:
             return _awq_codes(words, range(8 * words.shape[1])).T
         if self.packing == "gptq":
             # Added to whole words, so that a zero of 0 returns what it borrowed from the next.
-            words = words + np.int32(0x11111111 if self.form.coding.bits == 4 else 0x01010101)
+            words = words + np.int32(0x11111111 if self._per_word == 8 else 0x01010101)
         return storage.unpack(words, self.form.coding.bits)
 
 

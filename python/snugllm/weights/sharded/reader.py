@@ -11,6 +11,7 @@ from snugllm.errors import ModelError
 from snugllm.graph.model import Model
 from snugllm.graph.weights import Slab, WeightFormat, WeightSpec
 from snugllm.weights import storage
+from snugllm.weights.floats import widen
 from snugllm.weights.sharded.manifest import CURE, Entry, Manifest, checksum, parts_of
 from snugllm.weights.sources import Reader, Source
 from snugllm.weights.tensor_file import StoredTensor, TensorFile
@@ -74,15 +75,14 @@ class ShardedReader(Reader):
             sums = {part: checksum(read[part], sums[part]) for part in sums}
             if rows.stop == num_rows:
                 self._verify(spec, sums)
-            values, scales, zeros = read["values"], read.get("scales"), read.get("zeros")
-            yield Slab(
-                rows.start,
-                storage.unpack(values, 4)[:, :width] if form.coding.bits == 4 else values,
-                None if scales is None else scales.astype(np.float32),
-                None
-                if zeros is None
-                else np.divide(zeros, form.coding.zero_steps, dtype=np.float32),
-            )
+            values, grids = read["values"], []
+            if form.coding.bits == 4:
+                values = storage.unpack(values, 4)[:, :width]
+            if form.quantized:
+                grids.append(widen(read["scales"]))
+            if form.has_zeros:
+                grids.append(np.divide(read["zeros"], form.coding.zero_steps, dtype=np.float32))
+            yield Slab(rows.start, values, *grids)
 
     def _whole(self, spec: WeightSpec, part: str) -> Array:
         values = self._tensors[spec.name][part].read_all()

@@ -49,14 +49,14 @@ class Matrix:
         """The weights as floats, in their stored order. Meant for a few rows at a time."""
         if self.scales is None:
             return self.values
-        kind, codes = self.form.kind, self.values
-        if kind == "int4":
+        kind, coding, codes = self.form.kind, self.form.coding, self.values
+        if coding.bits == 4:
             codes = torch.stack((codes & 15, codes >> 4), 2).flatten(1)[:, : self.num_inputs]
         weights = (codes.view(torch.float8_e4m3fn) if kind == "fp8" else codes).float()
         if self.zeros is not None:
-            weights.sub_(self._by_column(self.zeros), alpha=1 / 16 if kind == "int4" else 1)
-        elif kind != "fp8":
-            weights.sub_(8 if kind == "int4" else 128)
+            weights.sub_(self._by_column(self.zeros), alpha=1 / coding.zero_steps)
+        elif coding.middle_code:
+            weights.sub_(coding.middle_code)
         return weights.mul_(self._by_column(self.scales)).to(dtype)
 
     def _by_column(self, by_group: Tensor) -> Tensor:

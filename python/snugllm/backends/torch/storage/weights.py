@@ -13,7 +13,7 @@ from snugllm.backends.torch.devices import Device
 from snugllm.backends.torch.storage.matrix import Matrix
 from snugllm.graph import ops
 from snugllm.graph.model import Model
-from snugllm.graph.weights import FloatType, Slab, WeightFormat, WeightReader, WeightSpec
+from snugllm.graph.weights import FloatType, WeightReader, WeightSpec
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Weights:
         allocate = self._device.offloaded if stack.offloaded else self._device.empty
         parts = {
             name: allocate((num_outputs, width), getattr(torch, kind))
-            for name, (width, kind) in stack.parts().items()
+            for name, (width, kind) in stack.form.row_layout(num_inputs).items()
         }
         self.num_bytes += 0 if stack.offloaded else stack.num_bytes
         columns = reader.column_order(stack.specs[0]) if stack.form.reordered else None
@@ -76,9 +76,9 @@ class Weights:
         for spec in stack.specs:
             self._places[spec.name] = (whole, start)
             for slab in reader.slabs(spec):
-                for name, rows in _packed(slab, stack.form).items():
+                for name, rows in slab.packed(stack.form).items():
                     # A blocking copy, because the reader may reuse the slab's arrays.
-                    parts[name].narrow(0, start + slab.first_row, len(rows)).copy_(rows)
+                    parts[name].narrow(0, start + slab.first_row, len(rows)).copy_(_tensor(rows))
             start += spec.shape[0]
 
     def _products(
@@ -114,17 +114,3 @@ def _tensor(array: Array) -> Tensor:
     if array.dtype == np.uint16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
-
-
-def _packed(slab: Slab, form: WeightFormat) -> dict[str, Tensor]:
-    values = slab.values
-    if form.kind == "int4":
-        values = slab.values[:, ::2].copy()
-        values[:, : slab.values.shape[1] // 2] |= slab.values[:, 1::2] << 4
-    parts = {"values": _tensor(values)}
-    if slab.scales is not None:
-        parts["scales"] = _tensor(slab.scales)
-    if form.has_zeros and slab.zeros is not None:
-        zeros = np.rint(slab.zeros * (16 if form.kind == "int4" else 1))
-        parts["zeros"] = _tensor(zeros.astype(np.uint8))
-    return parts

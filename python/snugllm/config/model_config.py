@@ -50,6 +50,12 @@ class ModelConfig:
         ids = self.generation.get("eos_token_id", self.text.get("eos_token_id"))
         return tuple(i for i in (ids if isinstance(ids, list) else [ids]) if isinstance(i, int))
 
+    def tokenizer_files(self, args: EngineArgs) -> ModelFiles:
+        if args.tokenizer in (None, args.model) and args.tokenizer_revision is None:
+            return self.files
+        name = args.tokenizer or args.model
+        return ModelFiles(name, args.tokenizer_revision, args.hf_token, args.download_dir)
+
 
 def load_model_config(args: EngineArgs) -> ModelConfig:
     """Reads the two small files, and downloads nothing else."""

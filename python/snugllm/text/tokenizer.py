@@ -196,15 +196,8 @@ class Encoded(dict[str, Any]):
         return self["input_ids"]
 
 
-def tokenizer_files(args: EngineArgs, config: ModelConfig) -> ModelFiles:
-    if args.tokenizer in (None, args.model) and args.tokenizer_revision is None:
-        return config.files
-    name = args.tokenizer or args.model
-    return ModelFiles(name, args.tokenizer_revision, args.hf_token, args.download_dir)
-
-
 def load_tokenizer(args: EngineArgs, config: ModelConfig) -> Tokenizer:
-    files = tokenizer_files(args, config)
+    files = config.tokenizer_files(args)
     backend = _load_backend(files)
     settings = files.json("tokenizer_config.json") or {}
     _add_missing_tokens(backend, settings.get("added_tokens_decoder") or {})

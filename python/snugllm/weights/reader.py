@@ -1,6 +1,6 @@
 """Streams one rank's weights out of a checkpoint: name, slice, then convert or quantize."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import cast
 
 import numpy as np
@@ -10,9 +10,8 @@ from snugllm.graph.weights import FloatType, Slab, WeightFormat, WeightSpec
 from snugllm.weights import storage
 from snugllm.weights.floats import convert, widen
 from snugllm.weights.quantizer import Quantizer
-from snugllm.weights.sources import Reader
+from snugllm.weights.sources import Reader, Tensors
 from snugllm.weights.storage import Storage, StoredMatrix
-from snugllm.weights.tensor_file import StoredTensor, TensorFile
 
 
 class CheckpointReader(Reader):
@@ -21,13 +20,12 @@ class CheckpointReader(Reader):
     def __init__(
         self,
         formats: Mapping[str, WeightFormat],
-        files: Collection[TensorFile],
-        tensors: Mapping[str, Mapping[str, StoredTensor]],
+        tensors: Tensors,
         storages: Mapping[str, Storage],
         quantizer: Quantizer | None,
     ) -> None:
-        super().__init__(formats, files)
-        self._tensors, self._storages, self._quantizer = tensors, storages, quantizer
+        super().__init__(formats, tensors)
+        self._storages, self._quantizer = storages, quantizer
 
     def close(self) -> None:
         super().close()
@@ -87,9 +85,7 @@ def _converted(matrix: StoredMatrix, dtype: FloatType) -> Iterator[Slab]:
             try:
                 values = convert(storage.read_floats(matrix, batch, columns), dtype)
             except FloatingPointError:
-                raise storage.bad_tensor(
-                    matrix.tensors["values"],
-                    f"holds values too large for {dtype}",
-                    "Use dtype='bfloat16' or 'float32'",
-                ) from None
+                problem = f"holds values too large for {dtype}"
+                cure = "Use dtype='bfloat16' or 'float32'"
+                raise storage.bad_tensor(matrix.tensors["values"], problem, cure) from None
             yield Slab(batch.start, values)

@@ -9,7 +9,6 @@ from functools import lru_cache
 from pathlib import Path
 
 from snugllm.config import EngineArgs, ModelConfig
-from snugllm.text.tokenizer import tokenizer_files
 
 _LIBRARY_BYTES = 7 << 20
 _TYPICAL_STRING_BYTES = 25
@@ -27,7 +26,7 @@ def reserve_for_tokenizer(
 ) -> TokenizerReserve:
     if args.skip_tokenizer_init:
         return TokenizerReserve(0, 0)
-    if path := tokenizer_files(args, config).path("tokenizer.json"):
+    if path := config.tokenizer_files(args).path("tokenizer.json"):
         status = path.stat()
         file_bytes = status.st_size
         strings, pairs = _count_values(path, status.st_mtime_ns, file_bytes)

@@ -1,7 +1,5 @@
 """The folder of a save: its small files, and how it takes its place all at once."""
 
-from __future__ import annotations
-
 import json
 import os
 import re
@@ -12,7 +10,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from snugllm.config import EngineArgs, ModelConfig
-from snugllm.config.files import ModelFiles
 from snugllm.config.sharded import MANIFEST, MARKER
 from snugllm.errors import ConfigError
 
@@ -70,10 +67,7 @@ def staged(target: Path, overwrite: bool) -> Iterator[Path]:
 
 def copy_small_files(folder: Path, config: ModelConfig, args: EngineArgs) -> None:
     """config.json is written as the engine saw it, with `hf_overrides` applied."""
-    tokenizer = config.files
-    if args.tokenizer or args.tokenizer_revision:
-        name = args.tokenizer or args.model
-        tokenizer = ModelFiles(name, args.tokenizer_revision, args.hf_token, args.download_dir)
+    tokenizer = config.tokenizer_files(args)
     paths = [
         *map(config.files.path, _MODEL_FILES),
         *map(tokenizer.path, _TOKENIZER_FILES),

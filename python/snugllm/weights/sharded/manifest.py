@@ -3,8 +3,6 @@
 Folders of every version up to `VERSION` must load for good. docs/distributed.md has the format.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import math

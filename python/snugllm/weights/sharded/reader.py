@@ -1,6 +1,6 @@
 """Streams one rank's weights out of sharded state. It opens no other rank's files."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
 
 import numpy as np
@@ -13,7 +13,7 @@ from snugllm.graph.weights import Slab, WeightFormat, WeightSpec
 from snugllm.weights import storage
 from snugllm.weights.floats import widen
 from snugllm.weights.sharded.manifest import CURE, Entry, Manifest, checksum, parts_of
-from snugllm.weights.sources import Reader, Source
+from snugllm.weights.sources import Reader, Source, Tensors
 from snugllm.weights.tensor_file import StoredTensor, TensorFile
 
 
@@ -41,21 +41,17 @@ class ShardedSource(Source):
                 )
             files[name] = stack.enter_context(closing(TensorFile(path)))
         tensors = {name: _find(spec, entries[name], files) for name, spec in model.weights.items()}
-        return ShardedReader(self.formats(model), files.values(), tensors, entries)
+        return ShardedReader(self.formats(model), tensors, entries)
 
 
 class ShardedReader(Reader):
     """Every tensor is checked against its CRC as it passes."""
 
     def __init__(
-        self,
-        formats: Mapping[str, WeightFormat],
-        files: Collection[TensorFile],
-        tensors: Mapping[str, Mapping[str, StoredTensor]],
-        entries: Mapping[str, Entry],
+        self, formats: Mapping[str, WeightFormat], tensors: Tensors, entries: Mapping[str, Entry]
     ) -> None:
-        super().__init__(formats, files)
-        self._tensors, self._entries = tensors, entries
+        super().__init__(formats, tensors)
+        self._entries = entries
 
     def vector(self, spec: WeightSpec) -> Floats:
         return self._whole(spec, "values")

@@ -1,7 +1,5 @@
 """Writes sharded state: one rank after another, one slab at a time, with no backend."""
 
-from __future__ import annotations
-
 import json
 import logging
 import os

@@ -2,7 +2,7 @@
 
 import mmap
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Protocol
 
@@ -11,26 +11,28 @@ import numpy as np
 from snugllm.graph.model import Model
 from snugllm.graph.weights import Slab, WeightFormat, WeightReader, WeightSpec
 from snugllm.weights.storage import renumber
-from snugllm.weights.tensor_file import TensorFile
+from snugllm.weights.tensor_file import StoredTensor
 
 STAGING_BYTES = 16 << 20
 """The most that loading holds beside the weights: half for reads, half for decoding them."""
+Tensors = Mapping[str, Mapping[str, StoredTensor]]
+"""What stores each weight: by `WeightSpec.name`, then by purpose."""
 
 
 class Reader(WeightReader):
     """An open source. It reads one matrix at a time."""
 
-    def __init__(self, formats: Mapping[str, WeightFormat], files: Collection[TensorFile]) -> None:
-        self.formats = formats
+    def __init__(self, formats: Mapping[str, WeightFormat], tensors: Tensors) -> None:
+        self.formats, self._tensors = formats, tensors
         self.on_matrix: Callable[[], object] = lambda: None
-        self._files = files
         # Mapped rather than allocated: only the pages in use count, and all go back to the OS.
         self._staging = np.frombuffer(mmap.mmap(-1, STAGING_BYTES // 2), np.uint8)
 
     @property
     def bytes_read(self) -> int:
         """From disk so far, headers included."""
-        return sum(file.bytes_read for file in self._files)
+        files = {tensor.file for each in self._tensors.values() for tensor in each.values()}
+        return sum(file.bytes_read for file in files)
 
     def close(self) -> None:
         """Lets go of buffers and threads, even if a caller keeps the reader."""

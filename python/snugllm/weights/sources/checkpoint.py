@@ -1,39 +1,35 @@
 """A checkpoint's tensors by their published names, over however many files hold them."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
 
 from snugllm.config import ModelConfig
 from snugllm.errors import ModelError
 from snugllm.weights.sources.locate import INDEX, locate
 from snugllm.weights.tensor_file import StoredTensor, TensorFile
 
+Renames = Sequence[tuple[str, str]]
 
-def published_name(name: str, renames: Sequence[tuple[str, str]]) -> str:
+
+def published_name(name: str, renames: Renames) -> str:
     for pattern, replacement in renames:
         name = re.sub(pattern, replacement, name)
     return name
 
 
-class Checkpoint(Collection[str]):
+class Checkpoint:
     """With an index, the names are known before any weight file is downloaded."""
 
-    def __init__(self, config: ModelConfig, renames: Sequence[tuple[str, str]]) -> None:
-        self._config = config
-        self._renames = renames
-        self.files: dict[str, TensorFile] = {}
+    def __init__(self, config: ModelConfig, renames: Renames, stack: ExitStack) -> None:
+        self._config, self._renames, self._stack = config, renames, stack
+        self._files: dict[str, TensorFile] = {}
         # From published name to file name and stored name.
         self._places: dict[str, tuple[str, str]] = {}
-
-    def open(self) -> None:
         index, unindexed = locate(self._config)
         for stored, file_name in index.items():
             self._add(file_name, stored)
         self._open_files(unindexed)
-
-    def close(self) -> None:
-        for file in self.files.values():
-            file.close()
 
     def __contains__(self, name: object) -> bool:
         return name in self._places
@@ -41,13 +37,10 @@ class Checkpoint(Collection[str]):
     def __iter__(self) -> Iterator[str]:
         return iter(self._places)
 
-    def __len__(self) -> int:
-        return len(self._places)
-
     def __getitem__(self, name: str) -> StoredTensor:
         file_name, stored = self._places[name]
         self._open_files([file_name])
-        file = self.files[file_name]
+        file = self._files[file_name]
         if stored not in file.tensors:
             raise ModelError(
                 f"The tensor {stored} is missing from {file.path}, where {INDEX} puts it. "
@@ -67,10 +60,10 @@ class Checkpoint(Collection[str]):
         self._open_files(sorted({self._places[name][0] for name in names}))
 
     def _open_files(self, file_names: Sequence[str]) -> None:
-        wanted = [name for name in file_names if name not in self.files]
+        wanted = [name for name in file_names if name not in self._files]
         for file_name, path in zip(wanted, self._config.files.fetch(wanted), strict=True):
-            self.files[file_name] = TensorFile(path)
-            for stored in self.files[file_name].tensors:
+            self._files[file_name] = self._stack.enter_context(closing(TensorFile(path)))
+            for stored in self._files[file_name].tensors:
                 self._add(file_name, stored)
 
     def _add(self, file_name: str, stored: str) -> None:

@@ -45,7 +45,7 @@ class DummyReader(Reader):
     """
 
     def __init__(self, model: Model, formats: Mapping[str, WeightFormat]) -> None:
-        super().__init__(formats, ())
+        super().__init__(formats, {})
         self._gains = {
             op.weight.name
             for program in model.programs

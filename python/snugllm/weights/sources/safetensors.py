@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 
 from snugllm.config import EngineArgs, ModelConfig
 from snugllm.config.sizes import format_size
@@ -45,8 +45,7 @@ class SafetensorsSource(Source):
 
     def open(self, model: Model, num_threads: int, stack: ExitStack) -> Reader:
         config, args, planned = self._config, self._args, self._stated_storages(model)
-        checkpoint = stack.enter_context(closing(Checkpoint(config, model.renames)))
-        checkpoint.open()
+        checkpoint = Checkpoint(config, model.renames, stack)
         find_tied_embedding(model, checkpoint)
         storages = settle_storages(model, checkpoint, self._scheme, planned)
         quantized = self._scheme is not None
@@ -57,7 +56,7 @@ class SafetensorsSource(Source):
         if args.kv_cache_dtype.startswith("fp8") and any(".k_scale" in n for n in checkpoint):
             logger.info("The checkpoint's KV cache scales are not used.")
         quantizer = Quantizer(model, self._method, num_threads) if self._method else None
-        return CheckpointReader(formats, checkpoint.files.values(), tensors, storages, quantizer)
+        return CheckpointReader(formats, tensors, storages, quantizer)
 
     def _stated_storages(self, model: Model) -> dict[str, Storage]:
         """The matrices that the checkpoint should hold quantized, by config.json."""

@@ -1,0 +1,46 @@
+import numpy as np
+import pytest
+
+from snugllm._native import matrix_bytes
+from snugllm.graph.weights import Slab, WeightFormat
+
+
+@pytest.mark.parametrize(
+    ("form", "row_bytes", "order_bytes"),
+    [
+        (WeightFormat("float32"), 640, 0),
+        (WeightFormat("float16"), 320, 0),
+        (WeightFormat("bfloat16"), 320, 0),
+        (WeightFormat("fp8", 128), 160 + 2 * 4, 0),
+        (WeightFormat("int8"), 160 + 4, 0),
+        (WeightFormat("int8", 256, "float16", has_zeros=True), 160 + 3, 0),
+        (WeightFormat("int4", 64, "float16", has_zeros=True, reordered=True), 80 + 3 * 3, 4 * 141),
+    ],
+    ids=str,
+)
+def test_a_matrix_is_padded_to_16_rows_and_32_columns(form, row_bytes, order_bytes):
+    assert matrix_bytes(form, (17, 141)) == 32 * row_bytes + order_bytes
+
+
+def test_an_enormous_matrix_does_not_wrap_to_a_small_size():
+    assert matrix_bytes(WeightFormat("float32"), (1 << 40, 1 << 40)) == 2**64 - 1
+
+
+def test_an_unknown_format_is_named():
+    with pytest.raises(ValueError, match="int5"):
+        matrix_bytes(WeightFormat("int5"), (16, 32))
+
+
+def test_a_packed_slab_has_the_layout_of_its_format():
+    form = WeightFormat("int4", 0, "float16", has_zeros=True)
+    packed = Slab(0, np.uint8([[1, 2, 3]]), np.float32([[0.5]]), np.float32([[7.5]])).packed(form)
+    assert {part: each.tolist() for part, each in packed.items()} == {
+        "values": [[0x21, 0x03]],
+        "scales": [[0.5]],
+        "zeros": [[120]],
+    }
+    assert form.row_layout(3) == {
+        "values": (2, "uint8"),
+        "scales": (1, "float16"),
+        "zeros": (1, "uint8"),
+    }

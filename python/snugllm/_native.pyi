@@ -1,7 +1,7 @@
 """The Rust extension. Bad input raises `ValueError` and changes nothing."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, final
+from typing import Literal, TypeAlias, final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 from snugllm.arrays import Array, Floats, Ints
 from snugllm.backends import interface
 from snugllm.backends.cpu.lowering import Lowered
+from snugllm.backends.cpu.runner import Runner
 from snugllm.backends.interface import SamplerSettings, TokenLogprobs
 from snugllm.graph.footprint import KVType
-from snugllm.graph.model import KVGroup
+from snugllm.graph.model import KVGroup, Model, Rotary
 from snugllm.graph.weights import WeightFormat
 
 __version__: str
@@ -110,11 +111,20 @@ class Scheduler:
         Tokens of sequences that ended after the batch was scheduled are ignored.
         """
 
+    def roll_back(self) -> list[int]:
+        """Takes back the batches in flight, and returns the unfinished sequences that were in them.
+
+        Nothing that those batches should have filled is ever used, and all else stays cached. The
+        sequences keep their confirmed tokens and are recomputed, unless they are aborted.
+        """
+
+    def __contains__(self, sequence: int) -> bool:
+        """Whether it has been added, and has not ended."""
+
     def restart(self) -> None:
         """Forgets the batches in flight, all KV contents and all encoder outputs.
 
-        Sequences keep their confirmed tokens and are recomputed. Call it when a scheduled batch
-        did not run to its end, or the backend was unloaded.
+        Sequences keep their confirmed tokens and are recomputed. Call it after an unload.
         """
 
     def release_idle(self, cutoff: float) -> Released:
@@ -198,6 +208,38 @@ class SchedulerStats:
     prefix_cache_queries: int
     """In tokens, as are the hits."""
     prefix_cache_hits: int
+
+# The ledger
+
+@final
+class Ledger:
+    """Named pools of bytes, which the claims on them never pass. Safe from any thread."""
+
+    def __new__(cls, capacities: dict[str, int]) -> Ledger: ...
+    def claim(self, pool: str) -> Claim:
+        """An empty claim. What it holds goes back when it is dropped."""
+    def usage(self) -> dict[str, PoolUsage]: ...
+
+@final
+class Claim:
+    held_bytes: int
+    def grow(self, num_bytes: int, headroom_bytes: int = 0) -> Shortage | None:
+        """Takes more, if that leaves `headroom_bytes` of the pool free. Otherwise says why not."""
+    def shrink(self, num_bytes: int) -> None: ...
+    def release(self) -> None: ...
+
+@final
+class Shortage:
+    needed_bytes: int
+    limit_bytes: int
+    is_passing: bool
+    """Whether the claim would fit once others have been given back."""
+
+@final
+class PoolUsage:
+    capacity_bytes: int
+    used_bytes: int
+    peak_bytes: int
 
 # Preprocessed media
 
@@ -336,6 +378,42 @@ class Executor:
     def trim(self) -> None: ...
     def usage(self) -> tuple[int, int, int]:
         """The committed bytes of the weights, the KV cache and the arena."""
+
+Stepped: TypeAlias = tuple[
+    int, list[tuple[int, int]], list[int], list[int], dict[int, TokenLogprobs], list[tuple[int, str]]
+]
+"""A batch's number of tokens, `admitted` and `sample_sequences`; its samples; who finished."""
+
+@final
+class Stepper:
+    """Runs a model's steps. An op's fault also carries the number of its program."""
+
+    def __new__(
+        cls,
+        model: Model,
+        executor: Executor,
+        sampler: Sampler | None,
+        decoder: Runner,
+        head: Runner,
+        logits_rows: int,
+    ) -> Stepper: ...
+    def step(self, scheduler: Scheduler, now: float) -> Stepped | Batch | None:
+        """Schedules, runs and updates. None if idle. A batch that fails stays in flight.
+
+        A batch with media or rows to score comes back unrun, for the caller to complete.
+        """
+    def run(
+        self, step: interface.Step
+    ) -> tuple[list[int], dict[int, TokenLogprobs], list[TokenLogprobs]]:
+        """The middle stage alone. Gives the fields of a `StepResult`."""
+    logits_bytes: int
+    def trim(self) -> None: ...
+
+def decoder_inputs(model: Model, step: interface.Step) -> dict[str, Array]:
+    """What the decoder declares, by name. Its output rows are the sampled, then the scored."""
+
+def rotary_table(rotary: Rotary, positions: Ints) -> Floats:
+    """Cosines then sines, for `[rows]` or `[rows, axes]` positions."""
 
 def weight_codings() -> list[tuple[str, int, bool, int, int]]:
     """The table of weight formats: each kind's name, then the fields of its `Coding`."""

@@ -23,3 +23,7 @@ class RequestError(SnugError, ValueError):
 
 class EngineError(SnugError, RuntimeError):
     """The engine cannot serve: it is closed, asleep, or has failed."""
+
+
+class StepError(EngineError):
+    """A step failed, and with it the requests that were in it. The engine goes on."""

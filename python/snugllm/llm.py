@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from snugllm.config import EngineArgs
-from snugllm.engine.core import Engine
+from snugllm.engine.engine import Engine
 from snugllm.engine.offline import OfflineCall
 from snugllm.engine.request import Request
 from snugllm.engine.stats import Metric, as_metrics

@@ -6,7 +6,7 @@ import pytest
 
 from snugllm import EngineArgs, SamplingParams
 from snugllm.engine.collector import Collector
-from snugllm.engine.core import Engine
+from snugllm.engine.engine import Engine
 
 
 def random_work(rng):

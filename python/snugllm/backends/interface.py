@@ -177,6 +177,9 @@ class Backend(Protocol):
     def submit(self, step: Step) -> Callable[[], StepResult]:
         """Starts a step, and returns the function that waits for its result."""
 
+    def recover(self) -> None:
+        """Forgets the steps that a failure left unfinished. Raises if no more can be run."""
+
     def release_blocks(self, group: int, blocks: Ints) -> None:
         """Tells the backend that these KV blocks hold nothing, so their pages may go to the OS."""
 

@@ -50,7 +50,7 @@ class Session:
         SamplingParams(**given)
         args = EngineArgs.create(**engine_arguments(options))
 
-        from snugllm.engine.core import Engine
+        from snugllm.engine.engine import Engine
         from snugllm.engine.thread import EngineThread
 
         self._engine = engine = Engine(args)

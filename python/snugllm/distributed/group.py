@@ -75,6 +75,10 @@ class RankGroup:
 
         return wait
 
+    def recover(self) -> None:
+        """A step that fails on a rank ends them all, since the rest wait for it in a collective."""
+        self._ask_all("recover")
+
     def release_blocks(self, group: int, blocks: Ints) -> None:
         for rank in self._all:
             self._supervisor.post(rank, Call("release_blocks", (group, blocks), answered=False))

@@ -103,6 +103,10 @@ class Rank:
         self.submit(step)
         return self.oldest_result()
 
+    def recover(self) -> None:
+        self._in_flight.clear()
+        self._backend.recover()
+
     def release_blocks(self, group: int, blocks: Ints) -> None:
         self._backend.release_blocks(group, blocks)
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from snugllm.engine.core import Engine
+from snugllm.engine.engine import Engine
 from snugllm.engine.request import Delta, Request
 from snugllm.engine.thread import EngineThread
 from snugllm.errors import EngineError

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from snugllm.config import EngineArgs
 from snugllm.engine.async_engine import AsyncEngine
 from snugllm.engine.collector import Collector
-from snugllm.engine.core import Engine
+from snugllm.engine.engine import Engine
 from snugllm.engine.request import Delta, Request
 from snugllm.errors import RequestError
 from snugllm.outputs import RequestOutput

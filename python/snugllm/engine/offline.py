@@ -48,7 +48,7 @@ class OfflineCall:
             thread.abort(self._ids)
             raise
         for error in self._errors.values():
-            if isinstance(error, EngineError) or len(self._errors) == len(self._ids):
+            if type(error) is EngineError or len(self._errors) == len(self._ids):
                 raise error
         return [self._output(index, key) for index, key in enumerate(self._ids)]
 

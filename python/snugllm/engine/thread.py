@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from typing import TypeVar
 
-from snugllm.engine.core import Engine
+from snugllm.engine.engine import Engine
 from snugllm.engine.request import Delta, Request
 from snugllm.errors import EngineError
 from snugllm.heap import trim_heap

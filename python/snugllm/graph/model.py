@@ -33,21 +33,12 @@ class KVGroup:
 
 @dataclass(frozen=True, eq=False)
 class Rotary:
-    """Builds the table that `rope` reads, on the host."""
+    """Describes the table that `rope` reads, which `rotary_table` fills on the host."""
 
     inverse_frequencies: Floats
     amplitude: float = 1.0
     axes: Ints | None = None
     """With several position axes: which one drives each frequency."""
-
-    def table(self, positions: Ints) -> Floats:
-        """Cosines then sines, for `[rows]` or `[rows, axes]` positions."""
-        driving = positions[:, None] if positions.ndim == 1 else positions[:, self.axes]
-        # Angles round to float32, as in training. Their cosines are taken in float64, so that
-        # a row's values do not depend on which SIMD lane it fell in.
-        angles = (driving.astype(np.float32) * self.inverse_frequencies).astype(np.float64)
-        table = np.concatenate((np.cos(angles), np.sin(angles)), axis=1) * self.amplitude
-        return np.ascontiguousarray(table, np.float32)
 
 
 @dataclass(frozen=True)

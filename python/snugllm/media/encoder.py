@@ -28,21 +28,19 @@ class MediaEncoder:
         self._processor = processor
         self._model = model
         self._cache = cache
-        self._sequences: dict[int, tuple[MediaPrompt, int]] = {}
+        self._sequences: dict[int, tuple[MediaPrompt, PromptItem | None]] = {}
         self.outputs: dict[int, Floats] = {}
         # The item whose slices are being encoded. That may take several steps.
         self._current: tuple[PromptItem, Array] | None = None
 
-    def add(self, sequence: int, prompt: MediaPrompt, piece: int) -> None:
+    def add(self, sequence: int, prompt: MediaPrompt, piece: PromptItem | None) -> None:
         self._sequences[sequence] = (prompt, piece)
 
     def remove(self, sequence: int) -> None:
         if sequence not in self._sequences:
             return
         prompt, piece = self._sequences.pop(sequence)
-        for item in (
-            [prompt.pieces[piece]] if prompt.pieces else [each[0] for each in prompt.slices]
-        ):
+        for item in [piece] if piece else [each[0] for each in prompt.slices]:
             if self._current and self._current[0] is item:
                 self._current = None
             if not item.looked_up:
@@ -55,13 +53,17 @@ class MediaEncoder:
             self.outputs.pop(output, None)
 
     def forget(self) -> None:
+        """Follows `Scheduler.restart`."""
         self.outputs.clear()
         self._current = None
 
     def embed(
         self, backend: Backend, scheduler: Scheduler, batch: Batch
     ) -> tuple[Floats | None, dict[int, RequestError]]:
-        """The rows for `batch.media_rows`, and the sequences that ended because of an item."""
+        """The rows for `batch.media_rows`, and the sequences that ended because of an item.
+
+        The scheduler has already dropped those. The batch still runs.
+        """
         self.evict(batch.evicted_outputs)
         failed: dict[int, RequestError] = {}
         errors: dict[PromptItem, RequestError] = {}
@@ -81,9 +83,10 @@ class MediaEncoder:
             if (rows := run(item, index, {})) is not None:
                 self.outputs[output] = rows
         for sequence, slots in batch.cross_runs:
-            prompt, piece = self._sequences[sequence]
+            piece = self._sequences[sequence][1]
+            assert piece is not None
             group = next(i for i, each in enumerate(self._model.kv_groups) if each.cross_tokens)
-            run(prompt.pieces[piece], 0, {f"slots.{group}": slots})
+            run(piece, 0, {f"slots.{group}": slots})
         return self._gather(batch), failed
 
     def _gather(self, batch: Batch) -> Floats | None:

@@ -2,33 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from snugllm._native import MediaCache
-from snugllm.arrays import Floats, Ints
 from snugllm.config import EngineArgs, ModelConfig
 from snugllm.errors import RequestError
 from snugllm.media.chat import Message, plain_text, split_chat
 from snugllm.media.decoding.reader import Reader
 from snugllm.media.encoder import MediaEncoder
-from snugllm.media.errors import naming
 from snugllm.media.fetch import Fetcher
-from snugllm.media.prompt import LanguageProbe, MediaPreparer, MediaPrompt, given_items
+from snugllm.media.prompt import MediaPreparer, MediaPrompt, given_items
 from snugllm.media.room import borrowed_bytes
 from snugllm.media.settings import load_settings
+from snugllm.media.transcription import Recording, transcription_prompt
 
 if TYPE_CHECKING:
-    from snugllm._native import Batch, MediaCacheStats, Scheduler
-    from snugllm.backends.interface import Backend
+    from snugllm._native import MediaCacheStats
     from snugllm.memory import MemoryPlan
     from snugllm.text.tokenizer import Tokenizer
 
 
 class Media:
-    """The methods up to `stats` are safe on any thread. The rest belong to the engine's."""
+    """The methods up to `stats` are safe on any thread. The rest is the engine's, with `encoder`."""
 
     def __init__(
         self,
@@ -45,7 +42,7 @@ class Media:
         settings = load_settings(args, config)
         self._processor = settings.processor if settings else None
         self._languages: Mapping[str, int] = config.generation.get("lang_to_id") or {}
-        self._preparer, self._encoder = None, None
+        self._preparer, self.encoder = None, None
         self.required = bool(settings and settings.processor.window_samples)
         """Whether every prompt needs media, as a speech model's does."""
         if settings is not None:
@@ -58,7 +55,7 @@ class Media:
                 plan.model().num_position_axes,
                 partial(borrowed_bytes, plan, settings),
             )
-            self._encoder = MediaEncoder(settings.processor, plan.model(), self._cache)
+            self.encoder = MediaEncoder(settings.processor, plan.model(), self._cache)
 
     def split_chat(
         self, messages: Sequence[Message], as_text: bool
@@ -88,13 +85,13 @@ class Media:
                 raise self._text_only("mm_processor_kwargs")
             return None
         prepared = self._preparer.prepare(prompt, fields, add_special_tokens)
-        if prepared is not None and self._languages:
-            return _with_probe(prepared, prompt, self._languages)
-        if prepared is None and self.required:
+        if not self.required:
+            return prepared
+        if prepared is None:
             raise RequestError(
                 f'{self._name} transcribes speech. Add multi_modal_data={{"audio": ...}}.', "audio"
             )
-        return prepared
+        return Recording.of(prepared, prompt, self._languages)
 
     def transcription(
         self, audio: bytes, language: str | None = None, prompt: str | None = None
@@ -102,15 +99,7 @@ class Media:
         """The prompt that transcribes an audio file, and how many seconds the file lasts."""
         if self._preparer is None or not self.required:
             raise RequestError(f"{self._name} cannot transcribe. Use a Whisper model.", "model")
-        processor = self._preparer.settings.processor
-        # Text alone is taken as what was said before, and leaves the language to be detected.
-        text = (prompt or "").replace("<|", "< |")
-        if language:
-            text = processor.transcription_prompt(language, prompt)
-        with naming("The file", "audio"):
-            opened = self._preparer.reader.open("audio", audio, self._preparer.settings.reading)
-        seconds = sum(each.header.num_samples for each in opened.pieces) / processor.sample_rate
-        return {"prompt": text, "multi_modal_data": {"audio": opened}}, seconds
+        return transcription_prompt(self._preparer, audio, language, prompt)
 
     def reset(self) -> None:
         """Empties the preprocessing cache."""
@@ -119,44 +108,14 @@ class Media:
     def stats(self) -> MediaCacheStats:
         return self._cache.stats()
 
-    def add(self, sequence: int, prompt: MediaPrompt | None, piece: int = 0) -> None:
-        if self._encoder and prompt:
-            self._encoder.add(sequence, prompt, piece)
-
-    def remove(self, sequence: int) -> None:
-        """An unknown sequence is ignored."""
-        if self._encoder:
-            self._encoder.remove(sequence)
-
-    def embed(
-        self, backend: Backend, scheduler: Scheduler, batch: Batch
-    ) -> tuple[Ints | None, Floats | None, dict[int, RequestError]]:
-        """A step's media rows and their embeddings, and the sequences whose media failed.
-
-        The scheduler has already dropped those. The batch still runs.
-        """
-        if self._encoder is None:
-            return None, None, {}
-        embeddings, failed = self._encoder.embed(backend, scheduler, batch)
-        return None if embeddings is None else batch.media_rows, embeddings, failed
-
-    def evict(self, outputs: Iterable[int]) -> None:
-        """Follows the scheduler's `evicted_outputs`."""
-        if self._encoder:
-            self._encoder.evict(outputs)
-
-    def restart(self) -> None:
-        """Follows `Scheduler.restart`, which forgets every encoder output."""
-        if self._encoder:
-            self._encoder.forget()
-
     def release(self) -> None:
         """Gives back everything. The scheduler must be restarted or dropped with it."""
-        self.restart()
+        if self.encoder:
+            self.encoder.forget()
         self.reset()
 
     def memory_usage(self) -> dict[str, int]:
-        outputs = list(self._encoder.outputs.values()) if self._encoder else []
+        outputs = list(self.encoder.outputs.values()) if self.encoder else []
         return {
             "mm_processor_cache_bytes": self._cache.stats().used_bytes,
             "encoder_cache_bytes": sum(each.nbytes for each in outputs),
@@ -167,16 +126,3 @@ class Media:
             f"{self._name} takes only text, and this request has {param}. Use a multimodal model.",
             param,
         )
-
-
-def _with_probe(
-    prepared: MediaPrompt, prompt: str | Sequence[int], languages: Mapping[str, int]
-) -> MediaPrompt:
-    """Marks a language token for detection if the processor put it in, and not the caller."""
-    token_ids = prepared.token_ids.tolist()
-    for token, token_id in languages.items():
-        written = token in prompt if isinstance(prompt, str) else token_id in prompt
-        if token_id in token_ids and not written:
-            probe = LanguageProbe(token_ids.index(token_id), sorted(languages.values()))
-            return replace(prepared, language_probe=probe)
-    return prepared

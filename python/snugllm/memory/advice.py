@@ -46,7 +46,7 @@ class _Adviser:
     def __init__(self, fitter: Fitter) -> None:
         self._fitter, self._costs, self._args = fitter, fitter.costs, fitter.costs.args
         self._least = fitter.least()
-        self._needed = self._costs.target.needed_bytes(self._costs.ledgers(self._least))
+        self._needed = self._costs.target.needed_bytes(self._costs.estimates(self._least))
 
     def advise(self) -> tuple[Advice, ...]:
         limits = [ladder for ladder in self._limits() if ladder]
@@ -78,7 +78,7 @@ class _Adviser:
                 return None
         except SnugError:
             return None
-        return Advice(change, max(0, self._needed - target.needed_bytes(costs.ledgers(least))))
+        return Advice(change, max(0, self._needed - target.needed_bytes(costs.estimates(least))))
 
     def _first(self, ladder: Iterable[Change]) -> Advice | None:
         return next(filter(None, map(self._try, ladder)), None)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from snugllm.config.multimodal import parse_cache_bytes
 from snugllm.config.sizes import format_size
 from snugllm.errors import ConfigError
-from snugllm.memory.ledger import Sizes
+from snugllm.memory.estimate import Sizes
 from snugllm.memory.pricing.costs import Costs
 from snugllm.memory.pricing.kv_pools import KV_SPACE, Pools, find_ceiling
 from snugllm.memory.pricing.runtime import MIB
@@ -76,7 +76,7 @@ class Fitter:
         costs, ceiling, target = self.costs, self.ceiling, self.costs.target
         if not self._under_ceiling(sizes):
             return self._explain_small_cache(sizes)
-        ranks = costs.ledgers(sizes)
+        ranks = costs.estimates(sizes)
         needed = target.needed_bytes(ranks)
         limit = f"the limit is {format_size(target.limit_bytes)} ({target.limit_source})"
         cure = f" Lower {KV_SPACE}, or unset it." if ceiling.setting == KV_SPACE else ""
@@ -98,7 +98,7 @@ class Fitter:
         return None
 
     def _spare(self, sizes: Sizes) -> float:
-        return self.costs.target.spare_host_bytes(self.costs.ledgers(sizes))
+        return self.costs.target.spare_host_bytes(self.costs.estimates(sizes))
 
     def _fit(self, least: Sizes, media_cache: int, host_margin: int) -> Sizes:
         costs = self.costs
@@ -109,7 +109,7 @@ class Fitter:
         def allowed(sizes: Sizes) -> bool:
             if not self._under_ceiling(sizes):
                 return False
-            return costs.target.holds(costs.ledgers(with_cache(sizes)), host_margin)
+            return costs.target.holds(costs.estimates(with_cache(sizes)), host_margin)
 
         if self.preferred and allowed(self.preferred):
             return with_cache(self.preferred)
@@ -125,11 +125,11 @@ class Fitter:
 
     def _step_is_modest(self, sizes: Sizes) -> bool:
         smallest = self._shape(self._rungs[-1], sizes.max_model_len)
-        ledger = self.costs.ledgers(sizes)[0]
-        floor = self.costs.ledgers(replace(smallest, num_blocks=sizes.num_blocks))[0]
+        estimate = self.costs.estimates(sizes)[0]
+        floor = self.costs.estimates(replace(smallest, num_blocks=sizes.num_blocks))[0]
         usable = Pools(self.costs, sizes)
         return (
-            ledger.peak_bytes - floor.peak_bytes <= ledger.kv_cache_bytes * _STEP_SHARE
+            estimate.peak_bytes - floor.peak_bytes <= estimate.kv_cache_bytes * _STEP_SHARE
             or sizes.num_blocks == usable.at(usable.highest)
         )
 

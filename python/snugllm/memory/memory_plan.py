@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
+from snugllm._native import Ledger
 from snugllm.config.sizes import format_size
 from snugllm.errors import ConfigError, RequestError
 
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from snugllm.graph.model import Model
     from snugllm.media.footprint import MediaNeeds
     from snugllm.memory.advice import Advice
-    from snugllm.memory.ledger import Ledger
+    from snugllm.memory.estimate import Estimate
     from snugllm.memory.pricing.footprints import EncoderRows, Footprint
 
 
@@ -79,8 +80,9 @@ class MemoryPlan:
     max_queued_bytes: int
 
     media: MediaNeeds | None = field(compare=False)
-    ranks: tuple[Ledger, ...]
+    ranks: tuple[Estimate, ...]
     _grammar_shortfall: int
+    _sequence_pool_bytes: int
     _footprints: tuple[Footprint, ...] = field(compare=False)
     _settings: tuple[BackendSettings, ...] = field(compare=False)
 
@@ -114,6 +116,10 @@ class MemoryPlan:
                 f"Allow {-(-self._grammar_shortfall >> 20)} MiB more, or lower max_model_len.",
                 "structured_outputs",
             )
+
+    def ledger(self) -> Ledger:
+        """For the engine: the pools that work reserves from while it runs."""
+        return Ledger({"queue": self.max_queued_bytes, "sequences": self._sequence_pool_bytes})
 
     def model(self, rank: int = 0) -> Model:
         """For the engine: the traced model that was planned."""

@@ -9,7 +9,7 @@ from snugllm.config import EngineArgs, ModelConfig, load_model_config
 from snugllm.config.sizes import format_size
 from snugllm.memory.advice import find_advice
 from snugllm.memory.fitting import Fitter
-from snugllm.memory.ledger import Sizes
+from snugllm.memory.estimate import Sizes
 from snugllm.memory.memory_plan import MemoryPlan
 from snugllm.memory.pricing.costs import Costs
 from snugllm.memory.pricing.kv_pools import KV_SPACE, Pools
@@ -52,7 +52,7 @@ def make_plan(
     problem = fitter.problem(sizes)
     advice = find_advice(fitter) if problem else ()
 
-    target, ranks, groups = costs.target, costs.ledgers(sizes), costs.model.kv_groups
+    target, ranks, groups = costs.target, costs.estimates(sizes), costs.model.kv_groups
     largest = max(range(len(ranks)), key=lambda rank: ranks[rank].peak_bytes)
     settings = tuple(costs.settings(sizes, rank) for rank in range(len(ranks)))
     graphs = settings[0].compilation
@@ -97,6 +97,7 @@ def make_plan(
         max_queued_bytes=sizes.max_queued_bytes,
         media=costs.media(sizes.max_model_len),
         ranks=tuple(ranks),
+        _sequence_pool_bytes=runtime.sequence_pool_bytes(sizes, costs.block_size),
         _grammar_shortfall=fitter.grammar_shortfall(sizes),
         _footprints=tuple(costs.footprints),
         _settings=settings,

@@ -1,29 +1,30 @@
-"""Drives a step: the decoder, then the head and the sampler over slices of rows."""
+"""The native backend: loads a model into the executor, and hands its steps to Rust."""
+
+from __future__ import annotations
 
 import logging
-import mmap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
-import numpy as np
-
-from snugllm._native import Executor, Sampler
+from snugllm._native import Batch, Executor, Sampler, Scheduler, Stepper
 from snugllm.arrays import Array, Floats, Ints
 from snugllm.backends.cpu.debug import OpLog, debugging
 from snugllm.backends.cpu.loading import create_executor, load_weights
 from snugllm.backends.cpu.runner import Runner
-from snugllm.backends.inputs import decoder_inputs
 from snugllm.backends.interface import (
     BackendSettings,
     Collectives,
     SamplerSettings,
     Step,
     StepResult,
-    TokenLogprobs,
 )
 from snugllm.errors import EngineError
 from snugllm.graph.model import Model
 from snugllm.graph.program import Program
 from snugllm.graph.weights import WeightReader
+
+if TYPE_CHECKING:
+    from snugllm._native import Stepped
 
 logger = logging.getLogger(__name__)
 
@@ -50,8 +51,7 @@ class CpuBackend:
         self._log = OpLog() if debugging() else None
         self._executor: Executor | None = None
         self._runners: dict[Program, Runner] = {}
-        self._logits: Floats | None = None
-        self._most_logits_rows = 0
+        self._stepper: Stepper | None = None
         self._warned_of_pinning = False
 
     def load(self, weights: WeightReader) -> None:
@@ -69,12 +69,15 @@ class CpuBackend:
             program: Runner(executor, program, ids, self._collectives, self._log)
             for program in self._model.programs
         }
+        model, sampler = self._model, self._sampler if self._samples else None
+        decoder, head = self._runners[model.decoder], self._runners[model.head]
+        self._stepper = Stepper(model, executor, sampler, decoder, head, self._settings.logits_rows)
         self._executor = executor
 
     def unload(self) -> None:
         self.trim()
         self._runners = {}
-        self._executor = None
+        self._executor = self._stepper = None
 
     def add_sequence(self, sequence: int, settings: SamplerSettings) -> None:
         self._sampler.add(sequence, settings)
@@ -84,45 +87,42 @@ class CpuBackend:
 
     def encode(self, encoder: str, inputs: Mapping[str, Array]) -> Floats | None:
         program = self._model.encoders[encoder]
-        output = self._runner(program).run(inputs)
+        self._require_loaded()
+        output = self._runners[program].run(inputs)
         return output if program.output else None
 
+    def step(self, scheduler: Scheduler, now: float) -> Stepped | Batch | None:
+        """Schedules, runs and updates in one call: see `Stepper.step`."""
+        try:
+            return self._require_loaded().step(scheduler, now)
+        except ValueError as error:
+            self._locate(error)
+            raise
+
     def submit(self, step: Step) -> Callable[[], StepResult]:
-        decoder = self._runner(self._model.decoder)
-        hidden = decoder.run(decoder_inputs(self._model, step), step.batch)
-        sequences = step.batch.sample_sequences
-        token_ids: list[int] = []
-        logprobs: dict[int, TokenLogprobs] = {}
-        for first, end, logits in self._logit_slices(hidden[: len(sequences)]):
-            masks = {
-                row - first: mask for row, mask in step.token_masks.items() if first <= row < end
-            }
-            tokens, found = self._sampler.sample(
-                logits, sequences[first:end], masks, self._executor
-            )
-            token_ids += tokens
-            logprobs.update((first + row, entry) for row, entry in found.items())
-        scores: list[TokenLogprobs] = []
-        if scoring := step.scoring:
-            for first, end, logits in self._logit_slices(hidden[len(sequences) :]):
-                wanted = scoring.targets[first:end], scoring.num_logprobs[first:end]
-                scores += self._sampler.score(logits, *wanted, self._executor)
-        result = StepResult(token_ids, logprobs, scores)
+        try:
+            result = StepResult(*self._require_loaded().run(step))
+        except ValueError as error:
+            self._locate(error)
+            raise
         return lambda: result
+
+    def recover(self) -> None:
+        self.trim()
 
     def release_blocks(self, group: int, blocks: Ints) -> None:
         if self._executor:
             self._executor.release_blocks(group, blocks)
 
     def trim(self) -> None:
-        self._logits, self._most_logits_rows = None, 0
         self._sampler.trim()
-        if self._executor:
+        if self._executor and self._stepper:
             self._executor.trim()
+            self._stepper.trim()
 
     def memory_usage(self) -> Mapping[str, int]:
         weights, kv_cache, arena = self._executor.usage() if self._executor else (0, 0, 0)
-        activations = arena + 4 * self._most_logits_rows * self._model.vocab_size
+        activations = arena + (self._stepper.logits_bytes if self._stepper else 0)
         return {
             "weights_bytes": weights,
             "kv_cache_bytes": kv_cache,
@@ -134,22 +134,12 @@ class CpuBackend:
             self._log.report()
         self.unload()
 
-    def _runner(self, program: Program) -> Runner:
-        if not self._executor:
+    def _require_loaded(self) -> Stepper:
+        if self._stepper is None:
             raise EngineError("The model's weights are not loaded.")
-        return self._runners[program]
+        return self._stepper
 
-    def _logit_slices(self, hidden: Floats) -> Iterator[tuple[int, int, Floats]]:
-        """Bounds and logits for each run of rows. Each overwrites the one before."""
-        most_rows, vocab_size = self._settings.logits_rows, self._model.vocab_size
-        if self._logits is None:
-            # A mapping of its own is committed on use and goes back to the OS whole.
-            pages = mmap.mmap(-1, 4 * most_rows * vocab_size, access=mmap.ACCESS_COPY)
-            self._logits = np.frombuffer(pages, np.float32).reshape(most_rows, vocab_size)
-        head = self._runner(self._model.head)
-        for first in range(0, len(hidden), most_rows):
-            rows = hidden[first : first + most_rows]
-            self._most_logits_rows = max(self._most_logits_rows, len(rows))
-            logits = head.run({"hidden": rows}, out=self._logits[: len(rows)])
-            if self._samples:
-                yield first, first + len(rows), logits
+    def _locate(self, error: ValueError) -> None:
+        for runner in self._runners.values():
+            if error.args[2:] == (runner.id,):
+                runner.locate(error)

@@ -1,6 +1,7 @@
 """Runs one program on the executor, from named arrays."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 
@@ -25,16 +26,17 @@ class Runner:
         lowered = Lowered(program, weight_ids)
         self._executor = executor
         self._program = program
-        self._collectives = collectives
-        self._observe = log.observer(program) if log else None
-        self._measuring_inputs = lowered.measuring_inputs
+        # Not a bound method, whose cycle would keep the executor alive after an unload.
+        self.exchange = partial(_exchange, program, collectives) if collectives else None
+        self.observe = log.observer(program) if log else None
+        self.measuring_inputs = lowered.measuring_inputs
         self._output_rows = (
             lowered.row_names.index(program.output.rows.name) if program.output else 0
         )
         try:
-            self._id = executor.add_program(lowered)
+            self.id = executor.add_program(lowered)
         except ValueError as error:
-            self._locate(error)
+            self.locate(error)
             raise
 
     def run(
@@ -42,33 +44,33 @@ class Runner:
     ) -> Floats:
         """The output, written to `out` if given. It is empty if the program has none."""
         program, output = self._program, self._program.output
-        counts = [len(inputs[name]) for name in self._measuring_inputs]
+        counts = [len(inputs[name]) for name in self.measuring_inputs]
         if out is None:
             shape = (counts[self._output_rows], output.buffer.width) if output else (0, 0)
             out = np.empty(shape, np.float32)
         floats = [np.ascontiguousarray(inputs[name], np.float32) for name in program.float_inputs]
         indices = [np.ascontiguousarray(inputs[name], np.int32) for name in program.index_inputs]
-        exchange = self._exchange if self._collectives else None
         try:
             self._executor.run(
-                self._id, counts, floats, indices, batch, out, exchange, self._observe
+                self.id, counts, floats, indices, batch, out, self.exchange, self.observe
             )
         except ValueError as error:
-            self._locate(error)
+            self.locate(error)
             raise
         return out[:, output.start : output.start + output.width] if output else out
 
-    def _exchange(self, index: int, flat: Floats) -> Floats:
-        op = self._program.ops[index]
-        assert self._collectives and isinstance(op, ops.AllReduce | ops.AllGather)
-        x = flat.reshape(-1, op.x.width)
-        if isinstance(op, ops.AllReduce):
-            return np.ascontiguousarray(self._collectives.all_reduce(x))
-        return np.ascontiguousarray(self._collectives.all_gather(x, op.widths))
-
-    def _locate(self, error: ValueError) -> None:
+    def locate(self, error: ValueError) -> None:
         """Rewrites the executor's op number as the line of model code that made the op."""
         match error.args:
-            case (str(reason), int(index)):
+            case (str(reason), int(index), *_):
                 op = self._program.ops[index]
                 error.args = (f"{type(op).__name__} at {op.source}: {reason}",)
+
+
+def _exchange(program: Program, collectives: Collectives, index: int, flat: Floats) -> Floats:
+    op = program.ops[index]
+    assert isinstance(op, ops.AllReduce | ops.AllGather)
+    x = flat.reshape(-1, op.x.width)
+    if isinstance(op, ops.AllReduce):
+        return np.ascontiguousarray(collectives.all_reduce(x))
+    return np.ascontiguousarray(collectives.all_gather(x, op.widths))

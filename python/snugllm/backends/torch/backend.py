@@ -144,6 +144,14 @@ class TorchBackend:
         readout.before, loaded.readout = loaded.readout, readout
         return readout.result
 
+    def recover(self) -> None:
+        loaded = self._require_loaded()
+        loaded.readout = None
+        with self._working("recovering from a failed step"):
+            # This waits for the device, and so raises if a kernel's fault has poisoned it.
+            loaded.tokens.new_zeros(1).cpu()
+            self._device.trim()
+
     def release_blocks(self, group: int, blocks: Ints) -> None:
         if self._loaded:
             self._loaded.caches[group].release(blocks)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from snugllm._native import rotary_table
 from snugllm.arrays import Array, Floats, Ints
 from snugllm.config.multimodal import Modality
 from snugllm.config.section import Section
@@ -199,7 +200,7 @@ class QwenProcessor(Processor):
         count = self._head_size // 4
         frequencies = (10_000.0 ** -(np.arange(count) / count)).astype(np.float32)
         axes = np.repeat(np.arange(2, dtype=np.int32), count)
-        return np.ascontiguousarray(Rotary(np.tile(frequencies, 2), axes=axes).table(places))
+        return rotary_table(Rotary(np.tile(frequencies, 2), axes=axes), places)
 
 
 def _stored_areas(settings: Section) -> tuple[int, int]:

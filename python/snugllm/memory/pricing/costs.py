@@ -11,7 +11,7 @@ from snugllm.config.compilation import resolve_compilation
 from snugllm.graph.footprint import KVType, kv_bytes_per_token
 from snugllm.graph.model import Shard
 from snugllm.media.footprint import MediaNeeds, active_modalities, media_needs
-from snugllm.memory.ledger import Ledger, Sizes
+from snugllm.memory.estimate import Estimate, Sizes
 from snugllm.memory.pricing import runtime
 from snugllm.memory.pricing.footprints import Footprint, NativeFootprint, TorchFootprint
 from snugllm.memory.pricing.tokenizer import reserve_for_tokenizer
@@ -97,11 +97,11 @@ class Costs:
             offload_bytes=self.offload_bytes,
         )
 
-    def ledgers(self, sizes: Sizes) -> list[Ledger]:
+    def estimates(self, sizes: Sizes) -> list[Estimate]:
         kv_bytes = self.kv_bytes(sizes.num_blocks)
-        return [self._ledger(sizes, rank, each) for rank, each in enumerate(kv_bytes)]
+        return [self._estimate(sizes, rank, each) for rank, each in enumerate(kv_bytes)]
 
-    def _ledger(self, sizes: Sizes, rank: int, kv_bytes: int) -> Ledger:
+    def _estimate(self, sizes: Sizes, rank: int, kv_bytes: int) -> Estimate:
         footprint, target = self.footprints[rank], self.target
         media = self.media(sizes.max_model_len)
         settings = self.settings(sizes, rank)
@@ -132,7 +132,7 @@ class Costs:
             loaded = process + footprint.weights_bytes
             busy = loaded + kv_bytes + sum(vars(work).values()) + requests + host_media
             loading = max(busy, parsing, loaded + STAGING_BYTES) - busy
-        return Ledger(
+        return Estimate(
             runtime_bytes=process,
             weights_bytes=footprint.weights_bytes,
             kv_cache_bytes=kv_bytes,

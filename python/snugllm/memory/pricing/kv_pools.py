@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from snugllm._native import blocks_needed
 from snugllm.errors import ConfigError
-from snugllm.memory.ledger import Sizes
+from snugllm.memory.estimate import Sizes
 from snugllm.memory.pricing.costs import Costs
 
 KV_SPACE = "VLLM_CPU_KVCACHE_SPACE"

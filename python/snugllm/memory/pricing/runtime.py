@@ -9,7 +9,7 @@ from pathlib import Path
 
 from snugllm.backends.interface import BackendSettings
 from snugllm.config import EngineArgs
-from snugllm.memory.ledger import Sizes
+from snugllm.memory.estimate import Sizes
 
 MIB = 1 << 20
 
@@ -67,13 +67,22 @@ def server_bytes(vocab_size: int) -> int:
 def request_bytes(sizes: Sizes, block_size: int) -> int:
     """The engine's own state for the sequences that it runs, and for their blocks."""
     tables = 4 * sizes.max_num_seqs * len(sizes.num_blocks) * -(-sizes.max_model_len // block_size)
+    blocks = sum(sizes.num_blocks) * _BLOCK_BYTES
+    return sequence_pool_bytes(sizes, block_size) + blocks + tables
+
+
+def sequence_pool_bytes(sizes: Sizes, block_size: int) -> int:
+    """The ledger's pool for started sequences. The longest always fits in it alone."""
     return (
         2 * sizes.max_num_seqs * _SEQUENCE_BYTES
         + sizes.max_model_len * _PROMPT_TOKEN_BYTES
-        + sum(sizes.num_blocks) * _BLOCK_BYTES
         + max(sizes.num_blocks) * block_size * _LIVE_TOKEN_BYTES
-        + tables
     )
+
+
+def sequence_bytes(num_prompt_tokens: int) -> int:
+    """What one started sequence takes from that pool."""
+    return _SEQUENCE_BYTES + num_prompt_tokens * _LIVE_TOKEN_BYTES
 
 
 @cache

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal
 from snugllm.config import EngineArgs
 from snugllm.config.sizes import format_size
 from snugllm.errors import ConfigError
-from snugllm.memory.ledger import Ledger
+from snugllm.memory.estimate import Estimate
 from snugllm.memory.probe.machine import Machine
 
 if TYPE_CHECKING:
@@ -60,19 +60,19 @@ class Target:
     def on_cuda(self) -> bool:
         return self.device != "cpu"
 
-    def needed_bytes(self, ranks: Sequence[Ledger]) -> int:
+    def needed_bytes(self, ranks: Sequence[Estimate]) -> int:
         """The figure that the limit applies to."""
         peaks = [rank.peak_bytes for rank in ranks]
         return sum(peaks) if self.pooled else max(peaks)
 
-    def spare_host_bytes(self, ranks: Sequence[Ledger]) -> float:
+    def spare_host_bytes(self, ranks: Sequence[Estimate]) -> float:
         if not self.on_cuda:
             return self.limit_bytes - self.needed_bytes(ranks)
         if self.host_limit_bytes is None:
             return float("inf")
         return self.host_limit_bytes - sum(rank.host_bytes for rank in ranks)
 
-    def holds(self, ranks: Sequence[Ledger], host_margin: int = 0) -> bool:
+    def holds(self, ranks: Sequence[Estimate], host_margin: int = 0) -> bool:
         within = self.needed_bytes(ranks) <= self.limit_bytes
         return within and self.spare_host_bytes(ranks) >= host_margin
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from snugllm._native import decoder_inputs
 from snugllm.arrays import Array, Ints
-from snugllm.backends.inputs import decoder_inputs
 from snugllm.backends.interface import BackendSettings, Step
 from snugllm.backends.torch.footprint import table_widths
 from snugllm.backends.torch.layout import declared_inputs
@@ -34,7 +34,7 @@ def decoder_arrays(
     Padding rows write to the scratch block, which follows each group's own blocks.
     """
     declared = declared_inputs(model.decoder)
-    arrays = {name: each for name, each in decoder_inputs(model, step).items() if name in declared}
+    arrays = decoder_inputs(model, step)
     num_padding = 0 if size is None else size - len(step.batch.token_ids)
     if size is not None:
         scratch_slots = {

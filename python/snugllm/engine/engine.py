@@ -13,10 +13,10 @@ from snugllm._native import Scheduler
 from snugllm.backends import create_backend
 from snugllm.backends.interface import Backend
 from snugllm.config import EngineArgs, load_model_config
-from snugllm.engine.backlog import Backlog
-from snugllm.engine.completion import Completion
+from snugllm.engine.step.backlog import Backlog
+from snugllm.engine.step.completion import Completion
 from snugllm.engine.defaults import load_sampling_defaults
-from snugllm.engine.loop import StepLoop
+from snugllm.engine.step.loop import StepLoop
 from snugllm.engine.preparer import Preparer
 from snugllm.engine.request import Delta, Request
 from snugllm.engine.stats import EngineStats, StatsLog
@@ -64,14 +64,15 @@ class Engine:
         self._refusal: str | None = None
         self._scheduler = self._create_scheduler(serving)
         self._backend = self._create_backend()
-        self._backlog = Backlog(window=2 * plan.max_num_seqs)
+        self.ledger = plan.ledger()
+        self._backlog = Backlog(2 * plan.max_num_seqs, self.ledger.claim("sequences"))
         new_completion = functools.partial(
             Completion,
             tokenizer=self.tokenizer,
             eos_token_id=None if self.tokenizer is None else self.tokenizer.eos_token_id,
         )
         self._loop = StepLoop(
-            self._scheduler, self._backend, self.media, self._backlog, new_completion, args.seed
+            self._scheduler, self._backend, self.media.encoder, self._backlog, new_completion, args.seed
         )
         quiet = not serving if args.disable_log_stats is None else args.disable_log_stats
         self._stats_log = None if quiet else StatsLog()
@@ -234,7 +235,8 @@ class Engine:
         for group, blocks in enumerate(released.blocks):
             if len(blocks) and not self.is_sleeping:
                 self._backend.release_blocks(group, blocks)
-        self.media.evict(released.evicted_outputs)
+        if self.media.encoder:
+            self.media.encoder.evict(released.evicted_outputs)
 
     def _trim(self) -> None:
         self._last_step = None

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from snugllm.arrays import Ints
 from snugllm.backends.interface import SamplerSettings, TokenLogprobs
 from snugllm.engine.request import Delta, Logprobs, Request
 from snugllm.errors import RequestError
+from snugllm.media.prompt import Pass
 from snugllm.outputs import Logprob
 from snugllm.text.detokenizer import Detokenizer
 
@@ -37,21 +37,19 @@ class OpenRequest:
 
 
 class Completion:
-    """Turns one sequence's tokens into deltas. It keeps none of them."""
+    """Turns sampled tokens into deltas, and keeps none. Each of its passes is a sequence."""
 
     def __init__(
         self, owner: OpenRequest, index: int, tokenizer: Tokenizer | None, eos_token_id: int | None
     ) -> None:
         self.owner = owner
         self.index = index
-        self.piece = 0
-        """Long audio is transcribed piece by piece, each in a sequence of its own."""
         decoding = owner.request.decoding
         self.params = params = decoding.params
         self.grammar = decoding.grammar and decoding.grammar.fork()
         media = owner.request.media
-        self.probe = None if media is None else media.language_probe
-        """While set, the sequence is a hidden one that finds the language of a recording."""
+        self._passes = None if media is None else media.passes()
+        self.current = next(self._passes) if self._passes else Pass(owner.request.prompt_token_ids)
         self.scores_prompt = index == 0 and params.prompt_logprobs is not None
         self._prompt_logprobs: list[Logprobs | None] | None = [None] if self.scores_prompt else None
         self._tokenizer = tokenizer if params.detokenize else None
@@ -62,16 +60,12 @@ class Completion:
         self._num_tokens = 0
         self._was_cut = False
 
-    def prompt(self) -> Ints:
-        token_ids, probe = self.owner.request.prompt_token_ids, self.probe
-        return token_ids if probe is None else token_ids[probe.position - 1 : probe.position]
-
     def sampler_settings(self) -> SamplerSettings:
         request, params = self.owner.request, self.params
-        if self.probe is not None:
-            return SamplerSettings(self.prompt(), seed=0, allowed_token_ids=self.probe.token_ids)
+        if choices := self.current.choices:
+            return SamplerSettings(self.current.token_ids, seed=0, allowed_token_ids=choices)
         return SamplerSettings(
-            request.prompt_token_ids,
+            self.current.token_ids,
             seed=(self.owner.seed + self.index) % 2**64,
             temperature=params.temperature,
             top_p=params.top_p,
@@ -97,9 +91,8 @@ class Completion:
         owner, params = self.owner, self.params
         if token_id < 0:
             return Delta.failure(owner.id, RequestError(_NO_TOKEN))
-        if self.probe is not None:
-            owner.request.prompt_token_ids[self.probe.position] = token_id
-            self.probe = None
+        if self.current.choices:
+            self._next_pass(token_id)
             return Delta(owner.id, self.index)
         self._num_tokens += 1
         delta = Delta(owner.id, self.index, "", (token_id,))
@@ -124,14 +117,21 @@ class Completion:
                 return self._finish(delta, "stop")
         if ending is None:
             return delta
-        media = owner.request.media
-        if media is not None and self.piece + 1 < media.num_pieces:
-            self.piece += 1
+        if self._next_pass(token_id):
             self._was_cut |= ending == "length"
             return delta
         if ending == "stop" and token_id != self._eos_token_id:
             delta.stop_reason = token_id
         return self._finish(delta, "length" if self._was_cut else ending)
+
+    def _next_pass(self, token_id: int) -> bool:
+        if self._passes is None:
+            return False
+        try:
+            self.current = self._passes.send(token_id)
+        except StopIteration:
+            return False
+        return True
 
     def _finish(self, delta: Delta, reason: str) -> Delta:
         delta.finish_reason = reason

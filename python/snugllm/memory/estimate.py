@@ -15,7 +15,7 @@ class Sizes:
 
 
 @dataclass(frozen=True)
-class Ledger:
+class Estimate:
     """One rank's worst case on its device. The entries add up to the peak."""
 
     runtime_bytes: int

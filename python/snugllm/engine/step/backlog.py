@@ -6,16 +6,20 @@ import heapq
 import itertools
 from collections import Counter
 
-from snugllm.engine.completion import OpenRequest
+from snugllm._native import Claim
+from snugllm.engine.step.completion import OpenRequest
+from snugllm.memory.pricing.runtime import sequence_bytes
 
 
 class Backlog:
     """Lets only a window of sequences start, since a request that waits here costs only its tokens.
 
-    Sequences of a worse priority do not count against a request, so it can always overtake them.
+    Sequences of a worse priority do not count against a request, so it can overtake them.
+    Each also needs its bytes from the ledger, and waits here until they are free.
     """
 
-    def __init__(self, window: int) -> None:
+    def __init__(self, window: int, claim: Claim) -> None:
+        self._claim = claim
         self._window = window
         self._heap: list[tuple[int, int, OpenRequest]] = []
         self._arrivals = itertools.count()
@@ -40,6 +44,8 @@ class Backlog:
         priority, _, first = self._heap[0]
         if sum(n for p, n in self._started_by_priority.items() if p <= priority) >= self._window:
             return None
+        if self._claim.grow(_state_bytes(first)) is not None:
+            return None
         self._started_by_priority[priority] += 1
         self.num_sequences -= 1
         first.num_started += 1
@@ -49,7 +55,12 @@ class Backlog:
 
     def finish(self, owner: OpenRequest) -> None:
         """Frees the place of one of the request's started completions."""
+        self._claim.shrink(_state_bytes(owner))
         priority = owner.request.priority
         self._started_by_priority[priority] -= 1
         if not self._started_by_priority[priority]:
             del self._started_by_priority[priority]
+
+
+def _state_bytes(owner: OpenRequest) -> int:
+    return sequence_bytes(len(owner.request.prompt_token_ids))

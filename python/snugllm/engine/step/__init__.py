@@ -1,0 +1,1 @@
+"""What happens on the engine's thread, between a request and its deltas."""

@@ -1,0 +1,262 @@
+"""Schedule, run, update: the step, and the bookkeeping of the requests that it serves."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import random
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from snugllm._native import Batch, Scheduler
+from snugllm.arrays import Ints
+from snugllm.backends.cpu import CpuBackend
+from snugllm.backends.interface import Backend, Scoring, Step, StepResult, TokenLogprobs
+from snugllm.engine.step.backlog import Backlog
+from snugllm.engine.step.completion import Completion, OpenRequest
+from snugllm.engine.request import Delta, Request
+from snugllm.errors import RequestError, SnugError, StepError
+
+if TYPE_CHECKING:
+    from snugllm.media.encoder import MediaEncoder
+
+    _Launched = tuple[Batch, Callable[[], StepResult]]
+
+logger = logging.getLogger(__name__)
+
+
+class StepLoop:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        backend: Backend,
+        encoder: MediaEncoder | None,
+        backlog: Backlog,
+        new_completion: Callable[[OpenRequest, int], Completion],
+        seed: int,
+    ) -> None:
+        self._scheduler = scheduler
+        self._backend = backend
+        self._encoder = encoder
+        self._backlog = backlog
+        self._new_completion = new_completion
+        self._seeds = random.Random(seed)
+        self._sequence_ids = itertools.count()
+        self._requests: dict[str, OpenRequest] = {}
+        self._completions: dict[int, Completion] = {}
+        self._constrained: set[int] = set()
+        self._in_flight: _Launched | None = None
+        self._deltas: list[Delta] = []
+        self.step_tokens = 0
+
+    def has_work(self) -> bool:
+        return bool(self._requests or self._deltas) or self._in_flight is not None
+
+    def add(self, request_id: str, request: Request) -> None:
+        if request_id in self._requests:
+            raise RequestError(f"The request id {request_id!r} is in use. Give each its own.")
+        seed = request.params.seed
+        seed = self._seeds.getrandbits(64) if seed is None else seed
+        self._requests[request_id] = opened = OpenRequest(request_id, request, seed)
+        self._backlog.add(opened)
+
+    def abort(self, *request_ids: str) -> None:
+        owners = {self._requests.pop(each) for each in request_ids if each in self._requests}
+        self._backlog.remove(owners)
+        for owner in owners:
+            for sequence in list(owner.sequences):
+                self._drop(sequence)
+                self._backlog.finish(owner)
+
+    def step(self) -> list[Delta]:
+        while started := self._backlog.start():
+            self._start(self._new_completion(*started))
+        try:
+            self._advance()
+        except Exception as error:
+            self._recover(error)
+        deltas, self._deltas = self._deltas, []
+        return deltas
+
+    def drain(self) -> None:
+        """Waits for the step in flight, if any. The next `step` returns its deltas."""
+        try:
+            self._confirm()
+        except Exception as error:
+            self._recover(error)
+
+    def _advance(self) -> None:
+        backend, started, self.step_tokens = self._backend, time.monotonic(), 0
+        # A grammar's mask depends on the token before, so such a step cannot run ahead.
+        overlap = backend.overlaps and not self._constrained
+        if not overlap:
+            self._confirm()
+        if isinstance(backend, CpuBackend) and not (overlap or self._constrained):
+            stepped = backend.step(self._scheduler, started)
+        else:
+            stepped = self._scheduler.schedule()
+        if isinstance(stepped, tuple):
+            self.step_tokens, admitted, sequences, token_ids, logprobs, endings = stepped
+            self._admit(admitted, started)
+            self._deliver(sequences, token_ids, logprobs, endings)
+            return
+        launched = None if stepped is None else self._launch(stepped)
+        self._confirm()
+        self._in_flight = launched
+        if not overlap:
+            self._confirm()
+
+    def _launch(self, batch: Batch) -> _Launched:
+        self.step_tokens = len(batch.token_ids)
+        self._admit(batch.admitted, time.monotonic())
+        media, failed = None, {}
+        if self._encoder:
+            media, failed = self._encoder.embed(self._backend, self._scheduler, batch)
+        media_rows = None if media is None else batch.media_rows
+        try:
+            step = Step(batch, media_rows, media, self._token_masks(batch), self._scoring(batch))
+            return batch, self._backend.submit(step)
+        finally:
+            for sequence, error in failed.items():
+                self._fail(sequence, error)
+
+    def _confirm(self) -> None:
+        launched, self._in_flight = self._in_flight, None
+        if launched is None:
+            return
+        batch, result = launched[0], launched[1]()
+        endings = self._scheduler.update(result.token_ids, time.monotonic())
+        first = 0
+        for sequence, _, count in batch.score_runs:
+            if sequence in self._completions:
+                self._completions[sequence].add_scores(result.scores[first : first + count])
+            first += count
+        self._deliver(batch.sample_sequences, result.token_ids, result.logprobs, endings)
+
+    def _recover(self, cause: Exception) -> None:
+        """Fails the requests of the steps that did not end. Raises if the engine cannot go on."""
+        if not self._scheduler.num_in_flight:
+            raise cause
+        try:
+            # Under overlap, the step before the one that failed may be sound.
+            self._confirm()
+        except Exception:
+            logger.exception("The step before a failed one has failed too.")
+        self._backend.recover()
+        error = _step_error(cause)
+        for sequence in self._scheduler.roll_back():
+            self._fail(sequence, error)
+        # The scheduler has already dropped a sequence whose media failed in such a step.
+        for sequence in [each for each in self._completions if each not in self._scheduler]:
+            self._fail(sequence, error)
+
+    def _admit(self, admitted: Sequence[tuple[int, int]], now: float) -> None:
+        for sequence, num_cached_tokens in admitted:
+            owner = self._completions[sequence].owner
+            if not owner.scheduled_time:
+                owner.scheduled_time, owner.num_cached_tokens = now, num_cached_tokens
+
+    def _deliver(
+        self,
+        sequences: Sequence[int],
+        token_ids: Sequence[int],
+        logprobs: Mapping[int, TokenLogprobs],
+        endings: Sequence[tuple[int, str]],
+    ) -> None:
+        ended = dict(endings)
+        for row, sequence in enumerate(sequences):
+            if (completion := self._completions.get(sequence)) is None:
+                continue
+            ending = ended.get(sequence)
+            try:
+                delta = completion.advance(token_ids[row], logprobs.get(row), ending)
+            except Exception as error:
+                delta = Delta.failure(completion.owner.id, _step_error(error))
+            if ending is None and delta.finish_reason is None:
+                self._deltas.append(delta)
+            else:
+                self._report(sequence, delta)
+
+    def _token_masks(self, batch: Batch) -> dict[int, Ints]:
+        if not self._constrained:
+            return {}
+        return {
+            row: grammar.mask().view(np.int32)
+            for row, sequence in enumerate(batch.sample_sequences)
+            if sequence in self._constrained and (grammar := self._completions[sequence].grammar)
+        }
+
+    def _scoring(self, batch: Batch) -> Scoring | None:
+        if not (runs := batch.score_runs):
+            return None
+        wanted = [self._completions[sequence].params.prompt_logprobs for sequence, _, _ in runs]
+        num_logprobs = np.repeat(np.array(wanted, np.int32), [count for _, _, count in runs])
+        return Scoring(batch.score_rows, batch.score_targets, num_logprobs)
+
+    def _start(self, completion: Completion) -> None:
+        sequence, owner = next(self._sequence_ids), completion.owner
+        request, current = owner.request, completion.current
+        self._completions[sequence] = completion
+        owner.sequences.append(sequence)
+        if completion.grammar is not None and not current.choices:
+            self._constrained.add(sequence)
+        options: dict[str, Any] = {"cache_salt": request.cache_salt}
+        try:
+            if request.media and self._encoder:
+                options |= request.media.scheduler_arguments(current.piece)
+                self._encoder.add(sequence, request.media, current.piece)
+            self._backend.add_sequence(sequence, completion.sampler_settings())
+            self._scheduler.add(
+                sequence,
+                current.token_ids,
+                max_tokens=1 if current.choices else request.max_tokens,
+                stop_token_ids=request.decoding.stop_token_ids,
+                priority=request.priority,
+                score_prompt=completion.scores_prompt and not current.choices,
+                **options,
+            )
+        except ValueError as error:
+            refusal = error if isinstance(error, RequestError) else RequestError(str(error))
+            self._fail(sequence, refusal)
+
+    def _fail(self, sequence: int, error: Exception) -> None:
+        """Ends the sequence's request, unless that has ended."""
+        if completion := self._completions.get(sequence):
+            self._report(sequence, Delta.failure(completion.owner.id, error))
+
+    def _report(self, sequence: int, delta: Delta) -> None:
+        """Records the last delta of a sequence."""
+        completion = self._completions[sequence]
+        owner = completion.owner
+        if delta.token_ids or delta.error is not None:
+            self._deltas.append(delta)
+        if delta.error is not None:
+            self.abort(owner.id)
+            return
+        self._drop(sequence)
+        if delta.finish_reason is None:
+            self._start(completion)  # Its next pass.
+            return
+        self._backlog.finish(owner)
+        owner.num_finished += 1
+        if owner.num_finished == owner.request.params.n:
+            delta.finished = True
+            del self._requests[owner.id]
+
+    def _drop(self, sequence: int) -> None:
+        self._completions.pop(sequence).owner.sequences.remove(sequence)
+        self._constrained.discard(sequence)
+        self._scheduler.abort(sequence)
+        self._backend.remove_sequence(sequence)
+        if self._encoder:
+            self._encoder.remove(sequence)
+
+
+def _step_error(cause: Exception) -> StepError:
+    """It has no traceback, which would keep the step's arrays alive."""
+    logger.error("A step has failed, and its requests with it.", exc_info=cause)
+    reason = str(cause) if isinstance(cause, SnugError) else f"{type(cause).__name__}: {cause}."
+    return StepError(f"This request was in a step that failed. {reason} It can be sent again.")

@@ -11,6 +11,7 @@ from snugllm.memory.advice import find_advice
 from snugllm.memory.fitting import Fitter
 from snugllm.memory.estimate import Sizes
 from snugllm.memory.memory_plan import MemoryPlan
+from snugllm.memory.pricing import runtime
 from snugllm.memory.pricing.costs import Costs
 from snugllm.memory.pricing.kv_pools import KV_SPACE, Pools
 from snugllm.memory.probe.machine import Machine, probe_machine

@@ -154,6 +154,10 @@ impl Scheduler {
         self.0.update(&samples, now).map(endings).map_err(value_error)
     }
 
+    fn __contains__(&self, sequence: Int<u64>) -> bool {
+        self.0.contains(sequence.0)
+    }
+
     fn roll_back(&mut self) -> Vec<u64> {
         self.0.roll_back()
     }

@@ -181,6 +181,11 @@ impl Scheduler {
         index.map_or(&[], |index| self.running[index].holding.table(group))
     }
 
+    /// Whether the sequence has been added, and has not ended.
+    pub fn contains(&self, id: SequenceId) -> bool {
+        self.ranks.contains_key(&id)
+    }
+
     /// Copies the block tables into the batch that was just scheduled in place.
     pub fn with_block_tables(&self, mut batch: Batch) -> Batch {
         let copy = |group| {

@@ -1,4 +1,4 @@
-//! The cost of one `schedule` and one `update` with 256 sequences decoding.
+//! The cost of one `schedule_in_place` and one `update` with 256 sequences decoding.
 
 use std::hint::black_box;
 use std::time::{Duration, Instant};
@@ -11,7 +11,7 @@ const NUM_SEQS: usize = 256;
 const NUM_STEPS: u64 = 256;
 
 fn step(scheduler: &mut Scheduler) -> usize {
-    let batch = black_box(scheduler.schedule().unwrap().unwrap());
+    let batch = black_box(scheduler.schedule_in_place().unwrap().unwrap());
     let num_samples = batch.sample_rows.len();
     scheduler.update(&[Some(1); NUM_SEQS][..num_samples], 0.0).unwrap();
     num_samples

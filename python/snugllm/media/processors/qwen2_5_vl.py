@@ -200,7 +200,7 @@ class QwenProcessor(Processor):
         count = self._head_size // 4
         frequencies = (10_000.0 ** -(np.arange(count) / count)).astype(np.float32)
         axes = np.repeat(np.arange(2, dtype=np.int32), count)
-        return rotary_table(Rotary(np.tile(frequencies, 2), axes=axes), places)
+        return rotary_table(Rotary(np.tile(frequencies, 2), axes=axes), places.astype(np.int32))
 
 
 def _stored_areas(settings: Section) -> tuple[int, int]:

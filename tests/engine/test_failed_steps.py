@@ -50,7 +50,7 @@ def test_a_failure_on_torch(start, prompts, monkeypatch, call, overlaps, where):
     from snugllm.backends.torch.backend import TorchBackend
 
     monkeypatch.setattr(TorchBackend, "overlaps", overlaps)
-    llm = start(cpu_backend="torch", dtype="float32", **SMALL)
+    llm = start(backend="torch", dtype="float32", **SMALL)
     params = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
     expected = [each.outputs for each in llm.generate(prompts, params)]
     llm.reset_prefix_cache()

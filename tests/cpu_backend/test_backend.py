@@ -115,7 +115,7 @@ def test_the_debug_switch_times_ops_and_finds_the_first_nan(tiny, tmp_path, monk
     monkeypatch.setenv("SNUGLLM_DEBUG_OPS", "1")
     with LLM(tiny("llama"), device="cpu") as llm:
         prompt_logprobs(llm)
-    assert "PagedAttention 64/64 at decoder.py:" in log.text
+    assert "PagedAttention 64/64 at attention.py:" in log.text
 
     folder = shutil.copytree(tiny("llama"), tmp_path / "spoilt")
     tensors = load_file(folder / "model.safetensors")

@@ -6,7 +6,6 @@ These mirror the layouts in the `snugllm-cpu` crate, and tests hold the two toge
 from collections.abc import Mapping
 from typing import Literal
 
-from snugllm.graph import ops
 from snugllm.graph.model import KVGroup
 from snugllm.graph.program import Program
 from snugllm.graph.weights import FloatType, WeightFormat, WeightSpec
@@ -16,8 +15,6 @@ KVType = FloatType | Literal["fp8_e4m3", "fp8_e5m2", "int8"]
 _BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int4": 4}
 _PANEL_ROWS = 16
 _COLUMN_STEP = 32
-# A matrix product prepares at most this many rows of its input at a time.
-_PREPARED_ROWS = 256
 _THREAD_SCRATCH_BYTES = 256 << 10
 
 
@@ -43,12 +40,6 @@ def kv_bytes_per_token(group: KVGroup, kv_type: KVType) -> int:
 
 
 def scratch_bytes(program: Program, num_rows: Mapping[str, int], num_threads: int) -> int:
-    """Working space beside the arena: prepared inputs, and an encoder's tiled keys and values."""
-    largest = 0
-    for op in program.ops:
-        if isinstance(op, ops.Linear | ops.GatedLinear):
-            rows = min(num_rows[op.x.rows.name], _PREPARED_ROWS)
-            largest = max(largest, 4 * rows * op.x.width)
-        elif isinstance(op, ops.Attention):
-            largest = max(largest, 8 * _round_up(num_rows[op.keys.rows.name], 16) * op.keys.width)
+    """Working space beside the arena: the most that any op needs, and each thread's own."""
+    largest = max((op.scratch_bytes(num_rows) for op in program.ops), default=0)
     return largest + num_threads * _THREAD_SCRATCH_BYTES

@@ -1,113 +1,174 @@
-"""The ops that a backend must run. An op writes `out`; one without `out` works in place."""
+"""The ops that a backend must run. Each says here all that the rest of Python knows of it.
 
-from dataclasses import dataclass, field, fields
-from typing import Literal
+An op's fields are what it reads. Their types tell values, indices and weights apart.
+"""
 
-from snugllm.graph.values import Indices, Value
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import ClassVar, Literal, NamedTuple, TypeVar
+
+from snugllm.graph.values import Buffer, Indices, Rows, Value
 from snugllm.graph.weights import WeightSpec
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu2"]
-NormKind = Literal["rms", "layer"]
+_Operand = TypeVar("_Operand")
+
+# A native matrix product prepares at most this many rows of its input at a time.
+_PREPARED_ROWS = 256
 
 
-@dataclass(frozen=True)
+class Projection(NamedTuple):
+    weight: WeightSpec
+    bias: WeightSpec | None = None
+
+
 class Op:
-    source: str = field(default="", kw_only=True, compare=False)
+    name: ClassVar[str]
+    """The class's name in snake case, by which both backends know it."""
+    source = ""
     """The line of model code that made this op, as `file:line`."""
 
+    def __init_subclass__(cls) -> None:
+        cls.name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", cls.__name__).lower()
+
+    def __post_init__(self) -> None:
+        self.out = self.result()
+
+    def result(self) -> Value:
+        """Checks the shapes, and gives what the op writes: a new value, or its own operand."""
+        raise NotImplementedError
+
+    def scratch_bytes(self, num_rows: Mapping[str, int]) -> int:
+        """The native kernel's working space."""
+        return 0
+
+    def temporary_bytes(self, element_bytes: int) -> int:
+        """What torch allocates beside the result, uncompiled, for each row of it."""
+        return 16 * self.out.width
+
+    def unrounded(self) -> list[Value]:
+        """The inputs that must stay in float32, whatever the activations' type."""
+        return []
+
+    def operands(self, kind: type[_Operand]) -> list[_Operand]:
+        return list(_find(kind, vars(self).values()))
+
     def values(self) -> list[Value]:
-        """Every value that the op reads or writes."""
-        return [item for item in self._operands() if isinstance(item, Value)]
+        """Every value that the op writes or reads, its result first."""
+        return list(dict.fromkeys([self.out, *self.operands(Value)]))
 
-    def weight_specs(self) -> list[WeightSpec]:
-        return [item for item in self._operands() if isinstance(item, WeightSpec)]
-
-    def _operands(self) -> list[object]:
-        found: list[object] = []
-        for name in (each.name for each in fields(self)):
-            item = getattr(self, name)
-            found.extend(item if isinstance(item, tuple) else [item])
-        return found
+    @property
+    def matrices(self) -> list[WeightSpec]:
+        """The weights that it multiplies by."""
+        return [each.weight for each in self.operands(Projection)]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Embed(Op):
-    """`weight[ids - first_id] * scale`, and zeros for an id that another rank holds."""
+    """`matrix[ids - first_id] * scale`, and zeros for an id that another rank holds."""
 
-    out: Value
     ids: Indices
-    weight: WeightSpec
-    scale: float
-    first_id: int
+    matrix: WeightSpec
+    scale: float = 1.0
+    first_id: int = 0
+
+    def result(self) -> Value:
+        return new_value(self.ids.rows, self.matrix.shape[1])
 
 
-@dataclass(frozen=True)
-class Linear(Op):
-    """`activation((x @ weight.T + bias) * scale)` for each weight, side by side.
+@dataclass
+class Product(Op):
+    """Multiplies `x` by each `Projection` among its fields."""
 
-    The weights stay apart because their formats may differ. A backend fuses the work.
+    x: Value
+
+    def result(self) -> Value:
+        for weight, bias in self.operands(Projection):
+            _require(weight.shape[1] == self.x.width, f"{weight.name} cannot take {self.x.width}")
+            _require(not bias or bias.shape == weight.shape[:1], f"{weight.name}'s bias is unfit")
+        return new_value(self.x.rows, sum(weight.shape[0] for weight in self.matrices))
+
+    def scratch_bytes(self, num_rows: Mapping[str, int]) -> int:
+        return 4 * min(num_rows[self.x.rows.name], _PREPARED_ROWS) * self.x.width
+
+
+@dataclass
+class Linear(Product):
+    """`activation((x @ weight.T + bias) * scale)` for each part, side by side.
+
+    The parts stay apart because their formats may differ. A backend fuses the work.
     """
 
-    out: Value
-    x: Value
-    weights: tuple[WeightSpec, ...]
-    biases: tuple[WeightSpec | None, ...]
-    activation: Activation | None
-    scale: float
+    parts: tuple[Projection, ...]
+    activation: Activation | None = None
+    scale: float = 1.0
+
+    def temporary_bytes(self, element_bytes: int) -> int:
+        copies = 2 if self.activation else int(len(self.parts) > 1 or self.scale != 1)
+        return (copies * self.out.width + self.x.width) * element_bytes
 
 
-@dataclass(frozen=True)
-class GatedLinear(Op):
-    """`activation(x @ gate.T + gate_bias) * (x @ up.T + up_bias)`."""
+@dataclass
+class GatedLinear(Product):
+    """`activation(gate(x)) * up(x)`."""
 
-    out: Value
-    x: Value
-    gate: WeightSpec
-    up: WeightSpec
-    gate_bias: WeightSpec | None
-    up_bias: WeightSpec | None
+    gate: Projection
+    up: Projection
     activation: Activation
 
+    def result(self) -> Value:
+        gate, up = self.matrices
+        _require(gate.shape == up.shape, f"{gate.name} and {up.name} differ in shape")
+        return new_value(super().result().rows, up.shape[0])
 
-@dataclass(frozen=True)
+    def temporary_bytes(self, element_bytes: int) -> int:
+        return (4 * self.out.width + self.x.width) * element_bytes
+
+
+@dataclass
 class Norm(Op):
     """Normalises each run of `len(weight)` columns: a whole row, or each head."""
 
-    out: Value
     x: Value
-    kind: NormKind
+    centred: bool
+    """Layer norm subtracts the mean, and RMS norm does not."""
     weight: WeightSpec
     bias: WeightSpec | None
     eps: float
 
+    def result(self) -> Value:
+        width = self.x.width
+        _require(width % self.weight.shape[0] == 0, f"{self.weight.name} does not tile {width}")
+        return _like(self.x)
 
-@dataclass(frozen=True)
+
+@dataclass
+class AddNorm(Norm):
+    """`total = residual + x * scale`, then the norm of `total`."""
+
+    residual: Value
+    scale: float
+
+    def result(self) -> Value:
+        self.total = _like(self.residual, self.x)
+        return super().result()
+
+
+@dataclass
 class Add(Op):
     """`residual + x * scale * weight`, where the optional weight holds a factor per column."""
 
-    out: Value
     residual: Value
     x: Value
-    scale: float
-    weight: WeightSpec | None
+    scale: float = 1.0
+    weight: WeightSpec | None = None
+
+    def result(self) -> Value:
+        return _like(self.residual, self.x)
 
 
-@dataclass(frozen=True)
-class AddNorm(Op):
-    """`total = residual + x * scale`, then `out = norm(total)` over whole rows."""
-
-    out: Value
-    total: Value
-    residual: Value
-    x: Value
-    scale: float
-    kind: NormKind
-    weight: WeightSpec
-    bias: WeightSpec | None
-    eps: float
-
-
-@dataclass(frozen=True)
+@dataclass
 class Rope(Op):
     """Rotates the first `table.width` columns of each head of `x`, in place.
 
@@ -118,10 +179,21 @@ class Rope(Op):
     table: Value
     head_size: int
 
+    def result(self) -> Value:
+        size = self.head_size
+        _require(self.x.width % size == 0 and self.table.width <= size, "rope does not fit a head")
+        return self.x
 
-@dataclass(frozen=True)
+    def unrounded(self) -> list[Value]:
+        return [self.table]
+
+
+@dataclass
 class WriteKV(Op):
-    """Stores each row at its slot (`block * block_size + offset`) of one layer of a KV group."""
+    """Stores each row at its slot (`block * block_size + offset`) of one layer of a KV group.
+
+    It writes only the cache, so the keys stand as its result.
+    """
 
     keys: Value
     vals: Value
@@ -130,9 +202,20 @@ class WriteKV(Op):
     layer: int
     """Counted within the group."""
 
+    def result(self) -> Value:
+        _like(self.keys, self.vals)
+        return self.keys
 
-@dataclass(frozen=True)
-class PagedAttention(Op):
+
+class _Copying(Op):
+    """An op whose torch function holds one more copy of its result."""
+
+    def temporary_bytes(self, element_bytes: int) -> int:
+        return self.out.width * element_bytes
+
+
+@dataclass
+class PagedAttention(_Copying):
     """Attention over the KV cache, with the batch's block tables.
 
     A query sees its sequence's keys up to its `last_visible`, and from `position - window + 1`
@@ -140,21 +223,22 @@ class PagedAttention(Op):
     Consecutive query heads share a KV head.
     """
 
-    out: Value
     queries: Value
     group: int
     layer: int
     scale: float
 
+    def result(self) -> Value:
+        return _like(self.queries)
 
-@dataclass(frozen=True)
+
+@dataclass
 class Attention(Op):
     """Unmasked attention within each segment of rows, with as many KV heads as query heads.
 
     `segments` holds the offsets of the segments, from 0 up to and including the row count.
     """
 
-    out: Value
     queries: Value
     keys: Value
     vals: Value
@@ -162,45 +246,99 @@ class Attention(Op):
     head_size: int
     scale: float
 
+    def result(self) -> Value:
+        return _like(self.queries, self.keys, self.vals)
 
-@dataclass(frozen=True)
-class TakeRows(Op):
+    def scratch_bytes(self, num_rows: Mapping[str, int]) -> int:
+        """The keys and the values, in tiles of 16 rows."""
+        return 8 * 16 * -(-num_rows[self.keys.rows.name] // 16) * self.keys.width
+
+
+@dataclass
+class TakeRows(_Copying):
     """Row `r` is the rows `indices[r]` of `x`, side by side. Index -1 gives zeros."""
 
-    out: Value
     x: Value
     indices: Indices
 
+    def result(self) -> Value:
+        return new_value(self.indices.rows, self.x.width * self.indices.width)
 
-@dataclass(frozen=True)
+
+@dataclass
 class MeanRows(Op):
     """Row `r` is the mean of the rows `indices[r]` of `x`."""
 
-    out: Value
     x: Value
     indices: Indices
 
+    def result(self) -> Value:
+        return new_value(self.indices.rows, self.x.width)
 
-@dataclass(frozen=True)
-class PutRows(Op):
+    def temporary_bytes(self, element_bytes: int) -> int:
+        return (self.indices.width * element_bytes + 4) * self.x.width
+
+
+@dataclass
+class PutRows(_Copying):
     """`x[indices] = rows`, in place."""
 
     x: Value
     rows: Value
     indices: Indices
 
+    def result(self) -> Value:
+        fit = self.x.width == self.rows.width and self.rows.rows == self.indices.rows
+        _require(fit, "the rows do not fit")
+        return self.x
 
-@dataclass(frozen=True)
-class AllReduce(Op):
+
+@dataclass
+class Collective(_Copying):
+    """Every rank must run it, in the same order."""
+
+    x: Value
+
+
+class AllReduce(Collective):
     """Sums `x` over the ranks, in place."""
 
-    x: Value
+    def result(self) -> Value:
+        return self.x
 
 
-@dataclass(frozen=True)
-class AllGather(Op):
+@dataclass
+class AllGather(Collective):
     """Every rank's `x`, side by side. Rank `r` contributes `widths[r]` columns."""
 
-    out: Value
-    x: Value
     widths: tuple[int, ...]
+
+    def result(self) -> Value:
+        return new_value(self.x.rows, sum(self.widths))
+
+    def temporary_bytes(self, element_bytes: int) -> int:
+        return (2 * len(self.widths) + 1) * max(self.widths) * element_bytes
+
+
+def new_value(rows: Rows, width: int) -> Value:
+    return Value(Buffer(rows, width), 0, width)
+
+
+def _like(first: Value, *others: Value) -> Value:
+    """A new value of the shape that these must share."""
+    shapes = [(each.rows.name, each.width) for each in (first, *others)]
+    _require(len(set(shapes)) == 1, f"the shapes {shapes} do not match")
+    return new_value(first.rows, first.width)
+
+
+def _require(condition: bool, message: str) -> None:
+    if not condition:
+        raise ValueError(message)
+
+
+def _find(kind: type[_Operand], items: Iterable[object]) -> Iterator[_Operand]:
+    for item in items:
+        if isinstance(item, kind):
+            yield item
+        elif isinstance(item, tuple):
+            yield from _find(kind, item)

@@ -1,13 +1,15 @@
-"""The projections around attention, split by heads. The caller attends between them."""
+"""The projections around attention, split by heads, and the mixer that attends to the KV cache."""
 
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
 
 from snugllm.config.section import Section
-from snugllm.graph.model import Shard
+from snugllm.graph.model import KVGroup, Rotary, Shard
+from snugllm.graph.ops import PagedAttention, Projection, Rope, WriteKV
 from snugllm.graph.values import Value
-from snugllm.layers.linear import Projection, joining_linear, project, projection
+from snugllm.layers.layer import Stream
+from snugllm.layers.linear import joining_linear, project, projection
 from snugllm.layers.norm import Norm
 from snugllm.layers.scope import Scope
 from snugllm.layers.split import Split, split_heads
@@ -81,14 +83,34 @@ class Attention:
             rotated = [queries, keys]
         if rotation:
             for each in rotated:
-                at.ops.rope(each, rotation, size)
+                at.ops.emit(Rope(each, rotation, size))
         return queries, keys, vals
 
-    def join(self, at: Scope, attended: Value, hidden_size: int) -> Value:
+    def join(self, at: Scope, mixed: Value, hidden_size: int) -> Value:
         """The output projection, over all ranks' heads."""
         queries, _ = self.heads.split(at.shard)
         at = at / self.name / self.output
-        return joining_linear(at, attended, queries, hidden_size, bias=self.output_bias)
+        return joining_linear(at, mixed, queries, hidden_size, bias=self.output_bias)
+
+
+@dataclass(frozen=True)
+class SelfAttention(Attention):
+    rotary: Rotary | None = None
+    window: int | None = None
+
+    def cache(self, shard: Shard) -> KVGroup:
+        size = self.heads.size
+        return KVGroup(1, len(self.heads.split(shard)[1].own) // size, size, self.window)
+
+    def mix(self, at: Scope, x: Value, stream: Stream) -> Value:
+        group, layer = stream.claim(self.cache(at.shard))
+        queries, keys, vals = self.qkv(at, x, self.rotary and stream.table(at, self.rotary))
+        write_kv(at, keys, vals, group, layer)
+        return at.ops.emit(PagedAttention(queries, group, layer, self.scale))
+
+
+def write_kv(at: Scope, keys: Value, vals: Value, group: int, layer: int) -> None:
+    at.ops.emit(WriteKV(keys, vals, at.ops.indices(f"slots.{group}", keys.rows), group, layer))
 
 
 @lru_cache(maxsize=8)

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from snugllm.graph.values import Indices, Rows, Value
+from snugllm.graph import ops
+from snugllm.graph.values import Rows, Value
 from snugllm.layers.attention import Attention
 from snugllm.layers.linear import project, projection
 from snugllm.layers.mlp import MLP
@@ -36,15 +37,15 @@ class Encoder:
         rotation: Value | None = None,
     ) -> Value:
         """Each layer attends within the segments of the input that `segments_of` names."""
-        ops, attention = layers.ops, self.attention
+        attention = self.attention
         if attention.heads.num_heads < layers.shard.size:
             layers = layers.replicated()
         residual, x = x, self.norm(layers / 0 / self.norms[0], x)
         for index in range(self.num_layers):
             at = layers / index
-            segments = _segments(at, segments_of(index))
+            segments = at.ops.indices(segments_of(index), Rows(segments_of(index)))
             qkv = attention.qkv(at, x, rotation)
-            x = ops.attention(*qkv, segments, attention.heads.size, attention.scale)
+            x = at.ops.emit(ops.Attention(*qkv, segments, attention.heads.size, attention.scale))
             x = attention.join(at, x, residual.width)
             residual, x = self._add(at, 0, residual, x, at / self.norms[1])
             is_last = index == self.num_layers - 1
@@ -58,21 +59,18 @@ class Encoder:
         if norm and not self.branch_scales:
             return self.norm.of_sum(norm, residual, x)
         scales = at.vector(self.branch_scales[branch], x.width) if self.branch_scales else None
-        total = at.ops.add(residual, x, weight=scales)
+        total = at.ops.emit(ops.Add(residual, x, weight=scales))
         return total, self.norm(norm, total) if norm else total
 
 
 def embed_patches(at: Scope, kernel_shape: tuple[int, ...], *, bias: bool) -> Value:
     """A convolution whose stride is its size, over the input `pixels` of flattened patches."""
     kernel = projection(at, kernel_shape, bias)
-    return project(at, at.ops.floats("pixels", PATCHES, kernel[0].shape[1]), kernel)
+    return project(at, at.ops.floats("pixels", PATCHES, kernel.weight.shape[1]), kernel)
 
 
 def add_positions(at: Scope, x: Value, name: str, num_positions: int) -> Value:
     """Adds the rows of a learned table that the input `positions` picks."""
     table = at.matrix(name, (num_positions, x.width))
-    return at.ops.add(x, at.ops.embed(at.ops.indices("positions", x.rows), table))
-
-
-def _segments(at: Scope, name: str) -> Indices:
-    return at.ops.indices(name, Rows(name))
+    rows = at.ops.emit(ops.Embed(at.ops.indices("positions", x.rows), table))
+    return at.ops.emit(ops.Add(x, rows))

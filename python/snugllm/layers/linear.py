@@ -1,27 +1,23 @@
 """Projections: whole on every rank, cut between outputs, or cut between inputs."""
 
-from snugllm.graph.ops import Activation
+from snugllm.graph.ops import Activation, AllGather, AllReduce, Linear, Projection
 from snugllm.graph.values import Value
-from snugllm.graph.weights import WeightSpec
 from snugllm.layers.scope import Scope
 from snugllm.layers.split import Split, split_width
-
-Projection = tuple[WeightSpec, WeightSpec | None]
-"""A weight and its bias."""
 
 
 def projection(
     at: Scope, shape: tuple[int, ...], bias: bool, rows: tuple[range, ...] | None = None
 ) -> Projection:
-    return at.matrix("weight", shape, rows), at.vector("bias", shape[0], rows) if bias else None
+    offsets = at.vector("bias", shape[0], rows) if bias else None
+    return Projection(at.matrix("weight", shape, rows), offsets)
 
 
 def project(
     at: Scope, x: Value, *projections: Projection, activation: Activation | None = None
 ) -> Value:
     """The outputs of several projections of one input, side by side."""
-    weights, biases = zip(*projections, strict=True)
-    return at.ops.linear(x, weights, biases, activation)
+    return at.ops.emit(Linear(x, projections, activation))
 
 
 def linear(
@@ -32,7 +28,7 @@ def linear(
 
 
 def gather(at: Scope, x: Value, split: Split) -> Value:
-    return at.ops.all_gather(x, split.widths) if at.shard.size > 1 else x
+    return at.ops.emit(AllGather(x, split.widths)) if at.shard.size > 1 else x
 
 
 def joining_linear(at: Scope, x: Value, split: Split, width: int, *, bias: bool) -> Value:
@@ -48,7 +44,6 @@ def joining_linear(at: Scope, x: Value, split: Split, width: int, *, bias: bool)
         # The sum over ranks must hold the bias once.
         at.left_to_rank_zero.append(offsets.tensor)
         offsets = None
-    out = at.ops.linear(x, [at.matrix("weight", shape, columns=split.own)], [offsets])
-    if at.shard.size > 1:
-        at.ops.all_reduce(out)
-    return out
+    weight = at.matrix("weight", shape, columns=split.own)
+    out = at.ops.emit(Linear(x, (Projection(weight, offsets),)))
+    return at.ops.emit(AllReduce(out)) if at.shard.size > 1 else out

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from snugllm.graph.ops import Activation
+from snugllm.graph.ops import Activation, GatedLinear
 from snugllm.graph.values import Value
 from snugllm.layers.linear import joining_linear, project, projection
 from snugllm.layers.scope import Scope
@@ -31,10 +31,10 @@ class MLP:
     def __call__(self, at: Scope, x: Value) -> Value:
         split = split_width(self.width, at.shard, at.shard.column_alignment)
         shape, rows = (self.width, x.width), (split.own,)
-        up, up_bias = projection(at / self.up, shape, self.bias, rows)
+        up = projection(at / self.up, shape, self.bias, rows)
         if self.gate:
-            gate, gate_bias = projection(at / self.gate, shape, self.bias, rows)
-            inner = at.ops.gated_linear(x, gate, up, self.activation, gate_bias, up_bias)
+            gate = projection(at / self.gate, shape, self.bias, rows)
+            inner = at.ops.emit(GatedLinear(x, gate, up, self.activation))
         else:
-            inner = project(at, x, (up, up_bias), activation=self.activation)
+            inner = project(at, x, up, activation=self.activation)
         return joining_linear(at / self.down, inner, split, x.width, bias=self.bias)

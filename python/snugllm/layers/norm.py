@@ -1,8 +1,9 @@
 """RMS and layer normalisation."""
 
 from dataclasses import dataclass
+from typing import Literal
 
-from snugllm.graph.ops import NormKind
+from snugllm.graph import ops
 from snugllm.graph.values import Value
 from snugllm.graph.weights import WeightSpec
 from snugllm.layers.scope import Scope
@@ -12,22 +13,22 @@ from snugllm.layers.scope import Scope
 class Norm:
     """A layer norm has a bias, and an RMS norm has none."""
 
-    kind: NormKind
+    kind: Literal["rms", "layer"]
     eps: float
     offset: float = 0.0
     """Added to the stored weight."""
 
     def __call__(self, at: Scope, x: Value, width: int | None = None) -> Value:
         """Normalises whole rows, or each run of `width` columns."""
-        return at.ops.norm(x, self.kind, *self._weights(at, width or x.width), eps=self.eps)
+        return at.ops.emit(ops.Norm(x, *self._operands(at, width or x.width)))
 
     def of_sum(
         self, at: Scope, residual: Value, x: Value, scale: float = 1.0
     ) -> tuple[Value, Value]:
         """`residual + x * scale`, and that sum normalised."""
-        weight, bias = self._weights(at, x.width)
-        return at.ops.add_norm(residual, x, self.kind, weight, bias, eps=self.eps, scale=scale)
+        op = ops.AddNorm(x, *self._operands(at, x.width), residual, scale)
+        return op.total, at.ops.emit(op)
 
-    def _weights(self, at: Scope, width: int) -> tuple[WeightSpec, WeightSpec | None]:
+    def _operands(self, at: Scope, width: int) -> tuple[bool, WeightSpec, WeightSpec | None, float]:
         bias = at.vector("bias", width) if self.kind == "layer" else None
-        return at.vector("weight", width, offset=self.offset), bias
+        return self.kind == "layer", at.vector("weight", width, offset=self.offset), bias, self.eps

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 from snugllm.graph.model import Shard
-from snugllm.graph.tracer import Tracer
+from snugllm.graph.program import Tracer
 from snugllm.graph.weights import Role, WeightSpec
 
 

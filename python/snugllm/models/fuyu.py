@@ -4,13 +4,18 @@ from dataclasses import replace
 
 from snugllm.config.section import Section
 from snugllm.graph.model import Model
-from snugllm.layers.attention import Attention
 from snugllm.layers.decoder import Decoder, DecoderNames, trace_model
 from snugllm.layers.encoder import embed_patches
+from snugllm.layers.layer import Layer, Norms
 from snugllm.layers.norm import Norm
 from snugllm.layers.scope import Scope
 from snugllm.models.family import Variant
-from snugllm.models.llama import llama
+from snugllm.models.llama import (
+    count_layers,
+    read_attention,
+    read_decoder,
+    read_mlp,
+)
 
 _RENAMES = (
     (r"^model\.language_model\.", "language_model.model."),
@@ -20,26 +25,22 @@ _RENAMES = (
 
 
 def _persimmon(config: Section) -> Decoder:
-    decoder = llama(config.with_defaults({"hidden_act": "relu2", "partial_rotary_factor": 0.5}))
+    config = config.with_defaults({"hidden_act": "relu2", "partial_rotary_factor": 0.5})
     norm = Norm("layer", config.number("layer_norm_eps", 1e-5))
-    return replace(
-        decoder,
-        attention=Attention(
-            decoder.attention.heads,
-            layout="grouped",
-            inputs=("query_key_value",),
-            input_biases=(True,),
-            output="dense",
-            output_bias=True,
-            head_norm=norm if config.flag("qk_layernorm", True) else None,
-            head_norms=("q_layernorm", "k_layernorm"),
-        ),
-        mlp=replace(
-            decoder.mlp, bias=True, gate=None, up="mlp.dense_h_to_4h", down="mlp.dense_4h_to_h"
-        ),
-        norm=norm,
-        names=DecoderNames(final_norm="final_layernorm"),
+    attention = replace(
+        read_attention(config),
+        layout="grouped",
+        inputs=("query_key_value",),
+        input_biases=(True,),
+        output="dense",
+        output_bias=True,
+        head_norm=norm if config.flag("qk_layernorm", True) else None,
+        head_norms=("q_layernorm", "k_layernorm"),
     )
+    up, down = "mlp.dense_h_to_4h", "mlp.dense_4h_to_h"
+    mlp = replace(read_mlp(config), bias=True, gate=None, up=up, down=down)
+    decoder = read_decoder(config, [Layer(attention, mlp, Norms(norm))] * count_layers(config))
+    return replace(decoder, names=DecoderNames(final_norm="final_layernorm"))
 
 
 def trace(root: Scope, variant: Variant) -> Model:

@@ -6,16 +6,19 @@ import numpy as np
 
 from snugllm.config.section import Section
 from snugllm.graph.model import Model
+from snugllm.graph.ops import Linear, MeanRows, Projection
 from snugllm.graph.program import Program
 from snugllm.graph.weights import FloatType
-from snugllm.layers.decoder import Decoder, DecoderNames, LayerKind, trace_model
+from snugllm.layers.attention import SelfAttention
+from snugllm.layers.decoder import Decoder, trace_model
 from snugllm.layers.encoder import FEATURES
+from snugllm.layers.layer import Layer, Norms
 from snugllm.layers.mlp import ACTIVATIONS
 from snugllm.layers.norm import Norm
 from snugllm.layers.rotary import read_rotary, rope_settings
 from snugllm.layers.scope import Scope
+from snugllm.models import llama
 from snugllm.models.family import Variant
-from snugllm.models.llama import llama, sliding_layers
 from snugllm.models.siglip import patches_per_side, siglip
 
 # Published files leave out the values that equal these.
@@ -29,10 +32,8 @@ _TEXT_DEFAULTS = {
     "head_dim": 256,
     "tie_word_embeddings": True,
 }
-_NAMES = DecoderNames(
-    mlp_norm="pre_feedforward_layernorm",
-    output_norms=("post_attention_layernorm", "post_feedforward_layernorm"),
-)
+_NORMS_BEFORE = ("input_layernorm", "pre_feedforward_layernorm")
+_NORMS_AFTER = ("post_attention_layernorm", "post_feedforward_layernorm")
 _RENAMES = (
     (r"^model\.language_model\.", "language_model.model."),
     (r"^lm_head\b", "language_model.lm_head"),
@@ -61,36 +62,29 @@ def _decoder(config: Section, dtype: FloatType) -> Decoder:
     config.require_off(
         "final_logit_softcapping", "attn_logit_softcapping", "use_bidirectional_attention"
     )
-    decoder = llama(config)
-    norm = replace(decoder.norm, offset=1.0)
-    scale = config.number("query_pre_attn_scalar", 256) ** -0.5
+    norms = Norms(replace(llama.read_norm(config), offset=1.0), *_NORMS_BEFORE, *_NORMS_AFTER)
     activation = config.choice("hidden_activation", ACTIVATIONS, "gelu_pytorch_tanh")
-    return replace(
-        decoder,
-        layers=_layers(config, len(decoder.layers), decoder.attention.heads.size),
-        attention=replace(decoder.attention, head_norm=norm, custom_scale=scale),
-        mlp=replace(decoder.mlp, activation=activation),
-        norm=norm,
-        names=_NAMES,
-        embedding_scale=_rounded(decoder.hidden_size**0.5, dtype),
-    )
+    mlp = replace(llama.read_mlp(config), activation=activation)
+    layers = (Layer(mixer, mlp, norms) for mixer in _mixers(config, norms.norm))
+    decoder = llama.read_decoder(config, layers)
+    return replace(decoder, embedding_scale=_rounded(decoder.hidden_size**0.5, dtype))
 
 
-def _layers(config: Section, num_layers: int, head_size: int) -> tuple[LayerKind, ...]:
+def _mixers(config: Section, norm: Norm) -> list[SelfAttention]:
+    scale = config.number("query_pre_attn_scalar", 256) ** -0.5
+    full = replace(llama.read_attention(config), head_norm=norm, custom_scale=scale)
     by_type = config.child("rope_parameters")
     far = by_type.child("full_attention")
     base = far.number("rope_theta", config.number("rope_theta", 1e6))
     if config.get("rope_scaling"):
         far = rope_settings(config)
     near = by_type.child("sliding_attention")
-    full = LayerKind(read_rotary(far, head_size, base))
-    windowed = LayerKind(
-        read_rotary(near, head_size, config.number("rope_local_base_freq", 1e4)),
-        config.count("sliding_window", 4096),
-    )
+    full = replace(full, rotary=read_rotary(far, full.heads.size, base))
+    rotary = read_rotary(near, full.heads.size, config.number("rope_local_base_freq", 1e4))
+    windowed = replace(full, rotary=rotary, window=config.count("sliding_window", 4096))
     period = config.count("sliding_window_pattern", 6)
-    slides = sliding_layers(config, [(index + 1) % period > 0 for index in range(num_layers)])
-    return tuple(windowed if each else full for each in slides)
+    slides = [(index + 1) % period > 0 for index in range(llama.count_layers(config))]
+    return [windowed if each else full for each in llama.sliding_layers(config, slides)]
 
 
 def _rounded(value: float, dtype: FloatType) -> float:
@@ -105,7 +99,8 @@ def _vision(root: Scope, config: Section, text_width: int) -> Program:
     ops, vision, at = root.ops, config.child("vision_config"), root / "multi_modal_projector"
     x = siglip(root / "vision_tower.vision_model", vision)
     pooled = patches_per_side(vision) ** 2 // config.count("mm_tokens_per_image", 256)
-    x = ops.mean_rows(x, ops.indices("blocks", FEATURES, pooled))
+    x = ops.emit(MeanRows(x, ops.indices("blocks", FEATURES, pooled)))
     x = Norm("rms", vision.number("layer_norm_eps", 1e-6), 1.0)(at / "mm_soft_emb_norm", x)
     stored = at.matrix("mm_input_projection_weight", (x.width, text_width))
-    return ops.finish(ops.linear(x, [replace(stored, shape=stored.shape[::-1], transposed=True)]))
+    weight = replace(stored, shape=stored.shape[::-1], transposed=True)
+    return ops.finish(ops.emit(Linear(x, (Projection(weight),))))

@@ -4,43 +4,41 @@ from dataclasses import replace
 
 from snugllm.config.section import Section
 from snugllm.graph.model import Model
+from snugllm.graph.ops import Embed, PutRows, TakeRows
 from snugllm.graph.program import Program
 from snugllm.graph.values import Rows
-from snugllm.layers.attention import Attention, read_heads
+from snugllm.layers.attention import Attention, SelfAttention, read_heads
 from snugllm.layers.decoder import Decoder, DecoderNames, trace_model
 from snugllm.layers.encoder import FEATURES, PATCHES, Encoder, add_positions, embed_patches
+from snugllm.layers.layer import Layer, Norms
 from snugllm.layers.linear import linear
 from snugllm.layers.mlp import ACTIVATIONS, MLP
 from snugllm.layers.norm import Norm
 from snugllm.layers.scope import Scope
+from snugllm.models import llama
 from snugllm.models.family import Variant
-from snugllm.models.llama import count_layers, llama, qwen2
 from snugllm.models.siglip import patches_per_side
 
 _TILES = Rows("tiles", within=PATCHES)
 
 
 def _internlm2(config: Section) -> Decoder:
-    decoder, bias = llama(config), config.flag("bias", True)
-    heads = decoder.attention.heads
+    usual, bias = llama.read_attention(config), config.flag("bias", True)
+    heads, rope = usual.heads, usual.rotary
     gate, up, down = (f"feed_forward.{name}" for name in ("w1", "w3", "w2"))
-    return replace(
-        decoder,
-        attention=Attention(heads, "attention", "grouped", ("wqkv",), (bias,), "wo", bias),
-        mlp=replace(decoder.mlp, gate=gate, up=up, down=down),
-        names=DecoderNames(
-            head="output",
-            embedding="tok_embeddings",
-            attention_norm="attention_norm",
-            mlp_norm="ffn_norm",
-        ),
+    layer = Layer(
+        SelfAttention(heads, "attention", "grouped", ("wqkv",), (bias,), "wo", bias, rotary=rope),
+        replace(llama.read_mlp(config), gate=gate, up=up, down=down),
+        Norms(llama.read_norm(config), "attention_norm", "ffn_norm"),
     )
+    decoder = llama.read_decoder(config, [layer] * llama.count_layers(config))
+    return replace(decoder, names=DecoderNames(head="output", embedding="tok_embeddings"))
 
 
 def trace(root: Scope, variant: Variant) -> Model:
     config, text = variant.config, variant.config.child("llm_config")
-    read = text.choice("model_type", {"internlm2": _internlm2, "qwen2": qwen2, "llama": llama})
-    decoder: Decoder = read(text)
+    readers = {"internlm2": _internlm2, "qwen2": llama.qwen2, "llama": llama.llama}
+    decoder: Decoder = text.choice("model_type", readers)(text)
     decoder = decoder.named("language_model.model", f"language_model.{decoder.names.head}")
     if "image" not in variant.modalities:
         return trace_model(root, decoder, unused=["vision_model", "mlp1"])
@@ -56,7 +54,7 @@ def _vision(root: Scope, config: Section, text_width: int) -> Program:
     activation = vision.choice("hidden_act", ACTIVATIONS, "gelu")
     kind = vision.choice("norm_type", {"layer_norm": "layer", "rms_norm": "rms"}, "rms_norm")
     encoder = Encoder(
-        count_layers(vision),
+        llama.count_layers(vision),
         Attention(heads, "attn", "stacked", ("qkv",), (bias,), "proj", True),
         MLP(vision.count("intermediate_size"), activation, True, None, "mlp.fc1", "mlp.fc2"),
         Norm(kind, vision.number("layer_norm_eps", 1e-6)),
@@ -65,12 +63,12 @@ def _vision(root: Scope, config: Section, text_width: int) -> Program:
     )
     x = embed_patches(at / "embeddings.patch_embedding", (width, 3, patch, patch), bias=True)
     class_token = at.matrix("embeddings.class_embedding", (1, width))
-    class_tokens = ops.embed(ops.indices("class_ids", _TILES), class_token)
-    ops.put_rows(x, class_tokens, ops.indices("class_rows", _TILES))
+    class_tokens = ops.emit(Embed(ops.indices("class_ids", _TILES), class_token))
+    ops.emit(PutRows(x, class_tokens, ops.indices("class_rows", _TILES)))
     x = add_positions(at, x, "embeddings.position_embedding", patches_per_side(vision) ** 2 + 1)
     x = encoder(at / "encoder.layers", x, None)
     merge = round(1 / config.number("downsample_ratio", 0.5))
-    x = ops.take_rows(x, ops.indices("blocks", FEATURES, merge**2))
+    x = ops.emit(TakeRows(x, ops.indices("blocks", FEATURES, merge**2)))
     x = Norm("layer", 1e-5)(root / "mlp1.0", x)
     x = linear(root / "mlp1.1", x, text_width, bias=True, activation="gelu")
     return ops.finish(linear(root / "mlp1.3", x, text_width, bias=True))

@@ -1,10 +1,12 @@
 """Llama, and the families that differ from it only in settings: Mistral, Granite and Qwen."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from snugllm.config.section import Section
-from snugllm.layers.attention import Attention, read_heads
-from snugllm.layers.decoder import Decoder, LayerKind
+from snugllm.layers.attention import SelfAttention, read_heads
+from snugllm.layers.decoder import Decoder
+from snugllm.layers.layer import Layer, Norms
 from snugllm.layers.mlp import ACTIVATIONS, MLP
 from snugllm.layers.norm import Norm
 from snugllm.layers.rotary import read_rotary, rope_settings
@@ -32,35 +34,39 @@ def sliding_layers(config: Section, default: list[bool]) -> list[bool]:
     return [each == "sliding_attention" for each in types[: len(default)]]
 
 
+def read_attention(config: Section) -> SelfAttention:
+    heads, bias = read_heads(config, config.count("hidden_size")), config.flag("attention_bias")
+    rotary = read_rotary(rope_settings(config), heads.size)
+    return SelfAttention(heads, input_biases=(bias,) * 3, output_bias=bias, rotary=rotary)
+
+
+def read_mlp(config: Section) -> MLP:
+    activation = config.choice("hidden_act", ACTIVATIONS, "silu")
+    return MLP(config.count("intermediate_size"), activation, config.flag("mlp_bias"))
+
+
+def read_norm(config: Section) -> Norm:
+    return Norm("rms", config.number("rms_norm_eps", 1e-6))
+
+
+def read_decoder(config: Section, layers: Iterable[Layer]) -> Decoder:
+    sizes = config.count("vocab_size"), config.count("hidden_size")
+    return Decoder(*sizes, tuple(layers), config.flag("tie_word_embeddings"))
+
+
 def llama(config: Section) -> Decoder:
-    hidden_size = config.count("hidden_size")
-    heads = read_heads(config, hidden_size)
-    bias = config.flag("attention_bias")
-    return Decoder(
-        vocab_size=config.count("vocab_size"),
-        hidden_size=hidden_size,
-        layers=(LayerKind(read_rotary(rope_settings(config), heads.size)),) * count_layers(config),
-        attention=Attention(heads, input_biases=(bias,) * 3, output_bias=bias),
-        mlp=MLP(
-            config.count("intermediate_size"),
-            config.choice("hidden_act", ACTIVATIONS, "silu"),
-            config.flag("mlp_bias"),
-        ),
-        norm=Norm("rms", config.number("rms_norm_eps", 1e-6)),
-        tied=config.flag("tie_word_embeddings"),
-    )
+    return _dense(config, read_attention(config))
 
 
 def mistral(config: Section) -> Decoder:
     config = config.with_defaults({"sliding_window": 4096, "num_key_value_heads": 8})
-    return _with_window(llama(config), config, 0 if config.has("sliding_window") else None)
+    return _dense(config, read_attention(config), 0 if config.has("sliding_window") else None)
 
 
 def granite(config: Section) -> Decoder:
-    decoder = llama(config)
+    scale = config.number("attention_multiplier", 1)
     return replace(
-        decoder,
-        attention=replace(decoder.attention, custom_scale=config.number("attention_multiplier", 1)),
+        _dense(config, replace(read_attention(config), custom_scale=scale)),
         embedding_scale=config.number("embedding_multiplier", 1),
         residual_scale=config.number("residual_multiplier", 1),
         logit_scale=1 / config.number("logits_scaling", 1),
@@ -68,27 +74,27 @@ def granite(config: Section) -> Decoder:
 
 
 def qwen2(config: Section) -> Decoder:
-    decoder = _qwen(config)
-    attention = replace(decoder.attention, input_biases=(True,) * 3, output_bias=False)
-    return replace(decoder, attention=attention)
+    attention = replace(read_attention(config), input_biases=(True,) * 3, output_bias=False)
+    return _qwen(config, attention)
 
 
 def qwen3(config: Section) -> Decoder:
-    decoder = _qwen(config.with_defaults({"head_dim": 128}))
-    return replace(decoder, attention=replace(decoder.attention, head_norm=decoder.norm))
+    config = config.with_defaults({"head_dim": 128})
+    return _qwen(config, replace(read_attention(config), head_norm=read_norm(config)))
 
 
-def _qwen(config: Section) -> Decoder:
+def _qwen(config: Section, attention: SelfAttention) -> Decoder:
     config = config.with_defaults({"sliding_window": 4096})
     slides = config.flag("use_sliding_window") and config.has("sliding_window")
     first = config.count("max_window_layers", 28, least=0) if slides else None
-    return _with_window(llama(config), config, first)
+    return _dense(config, attention, first)
 
 
-def _with_window(decoder: Decoder, config: Section, first_layer: int | None) -> Decoder:
-    if first_layer is None:
-        return decoder
-    full = decoder.layers[0]
-    windowed = replace(full, window=config.count("sliding_window"))
-    slides = sliding_layers(config, [index >= first_layer for index in range(len(decoder.layers))])
-    return replace(decoder, layers=tuple(windowed if each else full for each in slides))
+def _dense(config: Section, full: SelfAttention, first_windowed: int | None = None) -> Decoder:
+    mixers = [full] * count_layers(config)
+    if first_windowed is not None:
+        windowed = replace(full, window=config.count("sliding_window"))
+        slides = sliding_layers(config, [index >= first_windowed for index in range(len(mixers))])
+        mixers = [windowed if each else full for each in slides]
+    mlp, norms = read_mlp(config), Norms(read_norm(config))
+    return read_decoder(config, (Layer(mixer, mlp, norms) for mixer in mixers))

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from snugllm.config.section import Section
 from snugllm.graph.model import Model
+from snugllm.graph.ops import TakeRows
 from snugllm.graph.program import Program
 from snugllm.layers.attention import Attention, read_heads
 from snugllm.layers.decoder import trace_model
@@ -56,6 +57,6 @@ def _vision(at: Scope, config: Section, text_width: int) -> Program:
         ops.floats("rotary", PATCHES, heads.size),
     )
     blocks = ops.indices("blocks", FEATURES, config.count("spatial_merge_size", 2) ** 2)
-    x = ops.take_rows(x, blocks)
+    x = ops.emit(TakeRows(x, blocks))
     x = linear(at / "merger.mlp.0", x, x.width, bias=True, activation="gelu")
     return ops.finish(linear(at / "merger.mlp.2", x, text_width, bias=True))

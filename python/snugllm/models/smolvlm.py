@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from snugllm.config.section import Section
 from snugllm.graph.model import Model
+from snugllm.graph.ops import TakeRows
 from snugllm.graph.program import Program
 from snugllm.layers.decoder import trace_model
 from snugllm.layers.encoder import FEATURES
@@ -38,6 +39,6 @@ def _vision(root: Scope, config: Section, text_width: int) -> Program:
     vision = config.child("vision_config").with_defaults(_VISION_DEFAULTS)
     x = siglip(root / "model.vision_model", vision)
     blocks = root.ops.indices("blocks", FEATURES, config.count("scale_factor", 2) ** 2)
-    x = root.ops.take_rows(x, blocks)
+    x = root.ops.emit(TakeRows(x, blocks))
     x = linear(root / "model.connector.modality_projection.proj", x, text_width, bias=False)
     return root.ops.finish(x)

@@ -1,5 +1,6 @@
 """Turns a traced program into the numbered form that the executor reads."""
 
+import json
 from collections.abc import Mapping
 
 from snugllm.graph.placement import place, region
@@ -14,8 +15,7 @@ class Lowered:
     def __init__(self, program: Program, weight_ids: Mapping[str, int]) -> None:
         placement = place(program)
         buffers = [*placement.columns, *([program.output.buffer] if program.output else [])]
-        inputs: dict[str, Value | Indices] = {**program.float_inputs, **program.index_inputs}
-        measures = {each.rows.name: name for name, each in inputs.items()}
+        measures = {each.rows.name: name for name, each in program.inputs.items()}
         rows = {name: number for number, name in enumerate(measures)}
         buffer_ids = {buffer: number for number, buffer in enumerate(buffers)}
         index_ids = {name: number for number, name in enumerate(program.index_inputs)}
@@ -40,6 +40,8 @@ class Lowered:
             (rows[each.rows.name], each.width) for each in program.index_inputs.values()
         ]
         self.ops = [
-            (type(op).__name__, {name: numbered(item) for name, item in vars(op).items()})
+            {op.name: {name: numbered(item) for name, item in vars(op).items()}}
             for op in program.ops
         ]
+        self.json = json.dumps(vars(self))
+        """What the executor parses."""

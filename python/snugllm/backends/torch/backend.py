@@ -13,7 +13,6 @@ from snugllm.arrays import Array, Floats, Ints
 from snugllm.backends.interface import BackendSettings, SamplerSettings, Step, StepResult
 from snugllm.backends.torch import footprint
 from snugllm.backends.torch.devices import Device, open_device
-from snugllm.backends.torch.layout import declared_inputs
 from snugllm.backends.torch.ops import collectives
 from snugllm.backends.torch.ops.executor import Executor
 from snugllm.backends.torch.sampling.history import History
@@ -100,7 +99,7 @@ class TorchBackend:
 
     def encode(self, encoder: str, inputs: Mapping[str, Array]) -> Floats | None:
         loaded, program = self._require_loaded(), self._model.encoders[encoder]
-        declared = declared_inputs(program)
+        declared = program.inputs
         arrays = {name: inputs[name] for name in declared}
         num_rows = {each.rows.name: len(inputs[name]) for name, each in declared.items()}
         needed_bytes = footprint.activation_bytes(program, num_rows, self._settings.dtype)

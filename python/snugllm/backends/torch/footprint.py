@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from snugllm.backends.interface import BackendSettings
-from snugllm.backends.torch.layout import ELEMENT_BYTES, declared_inputs, stacks
+from snugllm.backends.torch.layout import ELEMENT_BYTES, stacks
 from snugllm.backends.torch.probe import TYPICAL_CONTEXT_BYTES
-from snugllm.graph import ops
 from snugllm.graph.model import LOGITS, MEDIA, OUTPUTS, TOKENS, Model
 from snugllm.graph.placement import lifetimes
 from snugllm.graph.program import Program
@@ -67,7 +66,7 @@ def activation_bytes(program: Program, num_rows: Mapping[str, int], dtype: Float
         sum(row_bytes * num_rows.get(name, 0) for name, row_bytes in moment)
         for moment in _row_bytes(program, ELEMENT_BYTES[dtype])
     )
-    inputs = declared_inputs(program).values()
+    inputs = program.inputs.values()
     peak += sum(4 * each.width * num_rows.get(each.rows.name, 0) for each in inputs)
     return int(peak * (1 + _FRAGMENTATION))
 
@@ -149,25 +148,6 @@ def _row_bytes(program: Program, element_bytes: int) -> set[tuple[tuple[str, int
     for op, change in zip(program.ops, changes, strict=False):
         for name, row_bytes in change:
             live[name] = live.get(name, 0) + row_bytes
-        temporary = (op.values()[0].rows.name, _temporary_bytes(op, element_bytes))
+        temporary = (op.out.rows.name, op.temporary_bytes(element_bytes))
         moments.add((*live.items(), temporary))
     return moments
-
-
-def _temporary_bytes(op: ops.Op, element_bytes: int) -> int:
-    """What an uncompiled op allocates beside its output, for each row of its first value."""
-    width = op.values()[0].width
-    match op:
-        case ops.Linear():
-            copies = 2 if op.activation else int(len(op.weights) > 1 or op.scale != 1)
-            return (copies * width + op.x.width) * element_bytes
-        case ops.GatedLinear():
-            return (4 * width + op.x.width) * element_bytes
-        case ops.MeanRows():
-            return op.indices.width * width * element_bytes + 4 * width
-        case ops.AllGather():
-            return (2 * len(op.widths) + 1) * max(op.widths) * element_bytes
-        case ops.TakeRows() | ops.PutRows() | ops.AllReduce() | ops.PagedAttention():
-            return width * element_bytes
-        case _:
-            return 16 * width

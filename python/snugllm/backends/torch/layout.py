@@ -4,10 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from snugllm.graph import ops
 from snugllm.graph.model import Model
-from snugllm.graph.program import Program
-from snugllm.graph.values import Indices, Value
 from snugllm.graph.weights import FloatType, WeightFormat, WeightSpec
 
 ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "uint8": 1}
@@ -48,14 +45,6 @@ class Stack:
         return self.shape[0] * row_bytes
 
 
-def declared_inputs(program: Program) -> dict[str, Value | Indices]:
-    return {**program.float_inputs, **program.index_inputs}
-
-
-def multiplied(op: ops.Linear | ops.GatedLinear) -> tuple[WeightSpec, ...]:
-    return op.weights if isinstance(op, ops.Linear) else (op.gate, op.up)
-
-
 def stacks(
     model: Model, formats: Mapping[str, WeightFormat], dtype: FloatType, offload_bytes: int = 0
 ) -> list[Stack]:
@@ -70,13 +59,8 @@ def stacks(
     placed: set[str] = set()
     looked_up: set[str] = set()
     for op in (op for program in model.programs for op in program.ops):
-        if isinstance(op, ops.Embed):
-            specs: tuple[WeightSpec, ...] = (op.weight,)
-            looked_up.add(op.weight.name)
-        elif isinstance(op, ops.Linear | ops.GatedLinear):
-            specs = multiplied(op)
-        else:
-            continue
+        specs = [spec for spec in op.operands(WeightSpec) if spec.role != "vector"]
+        looked_up |= {spec.name for spec in specs if spec not in op.matrices}
         new = {spec.name: spec for spec in specs if spec.name not in placed}
         placed.update(new)
         found += [Stack(tuple(run), form) for (form, _), run in groupby(new.values(), stack_key)]

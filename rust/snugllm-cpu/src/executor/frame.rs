@@ -2,11 +2,10 @@
 
 use super::Inputs;
 use crate::Result;
-use crate::attention::cache::Tiles;
 use crate::error::ensure;
-use crate::kernels::{PRIVATE_BYTES, THREAD_SCRATCH_BYTES, linear};
+use crate::kernels::{PRIVATE_BYTES, THREAD_SCRATCH_BYTES};
 use crate::pages::Pages;
-use crate::program::{Buffer, Home, Op, Program, Value};
+use crate::program::{Buffer, Checked, Home, Program};
 use crate::view::{Scratch, View};
 
 /// Keeps every product of a width and a row count far from overflow.
@@ -25,12 +24,12 @@ pub(super) struct Frame<'a> {
 
 impl<'a> Frame<'a> {
     pub fn lay_out(
-        program: &'a Program,
+        checked: &'a Checked,
         inputs: &'a Inputs,
         out: &'a mut [f32],
         num_threads: usize,
     ) -> Result<Self> {
-        let counts = inputs.row_counts;
+        let (program, counts) = (&checked.program, inputs.row_counts);
         ensure!(
             counts.len() == program.region_widths.len()
                 && counts.iter().all(|&count| count < MOST_ROWS),
@@ -70,15 +69,7 @@ impl<'a> Frame<'a> {
             region_starts
                 .push(region_starts[index].saturating_add((width * count).next_multiple_of(16)));
         }
-        let rows = |value: &Value| counts[program.buffers[value.buffer].rows];
-        let wanted = program.ops.iter().map(|op| match op {
-            Op::Linear { x, .. } | Op::GatedLinear { x, .. } => {
-                linear::scratch_bytes(rows(x), x.width)
-            }
-            Op::Attention { keys, .. } => Tiles::bytes_in_scratch(rows(keys), keys.width),
-            _ => 0,
-        });
-        let scratch_bytes = wanted.max().unwrap_or(0) + num_threads * THREAD_SCRATCH_BYTES;
+        let scratch_bytes = checked.scratch_bytes(counts) + num_threads * THREAD_SCRATCH_BYTES;
         Ok(Self {
             program,
             inputs,

@@ -13,7 +13,7 @@ use run::Run;
 use crate::attention::cache::KvCache;
 use crate::error::ensure;
 use crate::pages::Pages;
-use crate::program::Program;
+use crate::program::{Checked, Program};
 use crate::weights::Weights;
 use crate::{Error, Format, Isa, KvGroup, Pool, Result, Slab};
 
@@ -60,7 +60,7 @@ pub struct Executor {
     pool: Pool,
     weights: Weights,
     caches: Vec<KvCache>,
-    programs: Vec<Program>,
+    programs: Vec<Checked>,
     arena: Option<Pages>,
     arena_bytes: usize,
 }
@@ -112,8 +112,7 @@ impl Executor {
 
     /// Checks the program against the weights added so far.
     pub fn add_program(&mut self, program: Program) -> Result<usize> {
-        program.check(&self.weights, &self.caches)?;
-        self.programs.push(program);
+        self.programs.push(program.check(&self.weights, &self.caches)?);
         Ok(self.programs.len() - 1)
     }
 
@@ -144,11 +143,11 @@ impl Executor {
             crate::kernels::Context { isa: self.isa, pool: &mut self.pool, private, shared };
         let mut run = Run::new(context, &self.weights, &mut self.caches, views, inputs);
         let observing = hooks.observing();
-        for (index, op) in program.ops.iter().enumerate() {
+        for (index, needs) in program.needs.iter().enumerate() {
             let started = observing.then(Instant::now);
-            run.op(&program.ops, index, hooks).map_err(|error| error.in_op(index))?;
+            run.op(program, index, hooks).map_err(|error| error.in_op(index))?;
             if let Some(took) = started.map(|started| started.elapsed()) {
-                let result = op.operands().0.first().map(|&value| run.packed(value));
+                let result = needs.written.first().map(|&value| run.packed(value));
                 hooks.observe(index, took, result.unwrap_or_default())?;
             }
         }

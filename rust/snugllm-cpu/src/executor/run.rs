@@ -11,7 +11,7 @@ use crate::error::ensure;
 use crate::kernels::Context;
 use crate::kernels::linear::{self, Part};
 use crate::kernels::rows::{self, for_each_row};
-use crate::program::{Norm, Op, Projection, Value};
+use crate::program::{Checked, Norm, Op, Projection, Value};
 use crate::simd::dispatch;
 use crate::view::View;
 use crate::weights::Weights;
@@ -75,15 +75,12 @@ impl<'a> Run<'a> {
         Ok(indices)
     }
 
-    pub fn op(&mut self, ops: &[Op], index: usize, hooks: &mut dyn Hooks) -> Result<()> {
+    pub fn op(&mut self, checked: &Checked, index: usize, hooks: &mut dyn Hooks) -> Result<()> {
         let (isa, weights) = (self.context.isa, self.weights);
-        let op = &ops[index];
+        let op = &checked.program.ops[index];
         let upcoming = || {
-            ops[index + 1..].iter().find_map(|op| match op {
-                Op::Linear { parts, .. } => Some(&weights.matrices[parts.first()?.matrix]),
-                Op::GatedLinear { gate, .. } => Some(&weights.matrices[gate.matrix]),
-                _ => None,
-            })
+            let next = checked.needs[index + 1..].iter().find_map(|needs| needs.first_matrix);
+            next.map(|matrix| &weights.matrices[matrix])
         };
         match *op {
             Op::Embed { out, ids, matrix, scale, first_id } => {

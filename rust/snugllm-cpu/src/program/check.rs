@@ -1,20 +1,53 @@
 //! Checks a program's extents once, so that kernels need not.
 
 use super::{Home, Indices, Norm, Op, Program, Projection, Value};
-use crate::attention::cache::{KvCache, LARGEST_HEAD};
+use crate::attention::cache::KvCache;
 use crate::error::ensure;
+use crate::kernels::linear;
+use crate::matrix::Matrix;
 use crate::weights::Weights;
-use crate::{Error, KvGroup, Result};
+use crate::{Error, Result};
 
 /// Keeps every product of a width and a row count far from overflow.
 const WIDEST: usize = 1 << 28;
+
+/// Which row count a value has, and its width.
+type Shape = (usize, usize);
+/// From a number of rows and a width.
+type ScratchBytes = fn(usize, usize) -> usize;
+
+/// What an op has said of itself.
+#[derive(Default)]
+pub(crate) struct Needs {
+    /// The main result comes first.
+    pub written: Vec<Value>,
+    read: Vec<Value>,
+    /// The matrix that it multiplies first, which the product before it prefetches.
+    pub first_matrix: Option<usize>,
+    scratch: Vec<(ScratchBytes, Shape)>,
+}
+
+/// A program whose extents hold.
+pub(crate) struct Checked {
+    pub program: Program,
+    /// For each op.
+    pub needs: Vec<Needs>,
+}
+
+impl Checked {
+    /// The most shared scratch that any op asks for.
+    pub fn scratch_bytes(&self, row_counts: &[usize]) -> usize {
+        let requests = self.needs.iter().flat_map(|needs| &needs.scratch);
+        requests.map(|&(bytes, (rows, width))| bytes(row_counts[rows], width)).max().unwrap_or(0)
+    }
+}
 
 fn lookup<'a, T>(items: &'a [T], index: usize, what: &str) -> Result<&'a T> {
     items.get(index).ok_or_else(|| Error::Invalid(format!("there is no {what} {index}")))
 }
 
 impl Program {
-    pub(crate) fn check(&self, weights: &Weights, caches: &[KvCache]) -> Result<()> {
+    pub(crate) fn check(self, weights: &Weights, caches: &[KvCache]) -> Result<Checked> {
         ensure!(self.region_widths.iter().all(|&width| width < WIDEST), "a region is too wide");
         for buffer in &self.buffers {
             lookup(&self.region_widths, buffer.rows, "row count")?;
@@ -42,44 +75,117 @@ impl Program {
             lookup(&self.region_widths, input.rows, "row count")?;
             ensure!((1..WIDEST).contains(&input.width), "indices cannot be {} wide", input.width);
         }
-        let checker = Checker { program: self, weights, caches };
-        for (index, op) in self.ops.iter().enumerate() {
-            checker
-                .operands(op)
-                .and_then(|()| checker.shapes(op))
-                .map_err(|error| error.in_op(index))?;
-        }
-        Ok(())
+        let describe = |(index, op): (usize, &Op)| {
+            let mut checker = Checker { program: &self, weights, caches, found: Needs::default() };
+            let outcome = op.describe(&mut checker).and_then(|()| checker.finish());
+            outcome.map_err(|error| error.in_op(index))
+        };
+        let needs = self.ops.iter().enumerate().map(describe).collect::<Result<_>>()?;
+        Ok(Checked { program: self, needs })
     }
 }
 
-struct Checker<'a> {
+/// Takes down what one op says of itself, and refuses what does not fit.
+pub(super) struct Checker<'a> {
     program: &'a Program,
     weights: &'a Weights,
     caches: &'a [KvCache],
+    found: Needs,
 }
 
 impl Checker<'_> {
-    fn operands(&self, op: &Op) -> Result<()> {
-        let (written, read) = op.operands();
-        let all = [&written[..], &read[..]].concat();
-        for value in &all {
-            let width = lookup(&self.program.buffers, value.buffer, "buffer")?.width;
+    /// Declares operands that are only read. They must have one shape, which is returned.
+    pub fn reads(&mut self, values: &[Value]) -> Result<Shape> {
+        let shape = self.shape(values[0])?;
+        values.iter().try_for_each(|&value| self.expect(value, shape))?;
+        self.found.read.extend(values);
+        Ok(shape)
+    }
+
+    /// Declares an operand that is written. No other may overlap it.
+    pub fn writes(&mut self, value: Value, shape: Shape) -> Result<()> {
+        self.found.written.push(value);
+        self.expect(value, shape)
+    }
+
+    /// Declares a matrix product, and returns its number of outputs.
+    pub fn multiplies(&mut self, x: Value, projection: Projection) -> Result<usize> {
+        let &Matrix { inputs, outputs, .. } = self.matrix(projection.matrix)?;
+        ensure!(inputs == x.width, "a matrix of {inputs} inputs cannot take {x:?}");
+        self.vector(projection.bias, outputs)?;
+        self.found.first_matrix.get_or_insert(projection.matrix);
+        self.needs_scratch(linear::scratch_bytes, self.shape(x)?);
+        Ok(outputs)
+    }
+
+    /// Asks for shared scratch. The op gets the largest of its requests.
+    pub fn needs_scratch(&mut self, bytes: ScratchBytes, shape: Shape) {
+        self.found.scratch.push((bytes, shape));
+    }
+
+    pub fn shape(&self, value: Value) -> Result<Shape> {
+        let buffer = lookup(&self.program.buffers, value.buffer, "buffer")?;
+        ensure!(
+            value.width > 0 && value.start.saturating_add(value.width) <= buffer.width,
+            "{value:?} overruns its buffer"
+        );
+        Ok((buffer.rows, value.width))
+    }
+
+    pub fn expect(&self, value: Value, (rows, width): Shape) -> Result<()> {
+        ensure!(self.shape(value)?.0 == rows, "{value:?} has the wrong row count");
+        ensure!(value.width == width, "{value:?} should be {width} wide");
+        Ok(())
+    }
+
+    pub fn matrix(&self, index: usize) -> Result<&Matrix> {
+        lookup(&self.weights.matrices, index, "matrix")
+    }
+
+    pub fn indices(&self, index: usize) -> Result<Indices> {
+        lookup(&self.program.index_inputs, index, "index input").copied()
+    }
+
+    /// The row count of an input with one index a row.
+    pub fn list(&self, index: usize) -> Result<usize> {
+        let Indices { rows, width } = self.indices(index)?;
+        ensure!(width == 1, "index input {index} should have one index a row");
+        Ok(rows)
+    }
+
+    pub fn vector(&self, index: Option<usize>, len: usize) -> Result<()> {
+        if let Some(index) = index {
             ensure!(
-                value.width > 0 && value.start.saturating_add(value.width) <= width,
-                "{value:?} overruns its buffer"
+                lookup(&self.weights.vectors, index, "vector")?.len() == len,
+                "vector {index} should be {len} long"
             );
         }
-        // A collective copies its input out before it writes.
-        if !matches!(op, Op::Exchange { .. }) {
-            for (index, &value) in written.iter().enumerate() {
-                ensure!(
-                    !all[index + 1..].iter().any(|&other| self.overlap(value, other)),
-                    "{value:?} overlaps another operand"
-                );
-            }
-        }
         Ok(())
+    }
+
+    pub fn norm(&self, norm: Norm, x: Value) -> Result<()> {
+        let len = lookup(&self.weights.vectors, norm.weight, "vector")?.len();
+        ensure!(x.width.is_multiple_of(len), "a norm of {len} does not tile {x:?}");
+        self.vector(norm.bias, len)
+    }
+
+    /// The width of a token's keys in one layer of a KV group.
+    pub fn kv_width(&self, group: usize, layer: usize) -> Result<usize> {
+        let group = lookup(self.caches, group, "KV group")?.group;
+        ensure!(layer < group.num_layers, "there is no layer {layer} in its KV group");
+        Ok(group.num_heads * group.head_size)
+    }
+
+    fn finish(self) -> Result<Needs> {
+        let Needs { written, read, .. } = &self.found;
+        for (index, &value) in written.iter().enumerate() {
+            let mut others = written[index + 1..].iter().chain(read);
+            ensure!(
+                !others.any(|&other| self.overlap(value, other)),
+                "{value:?} overlaps another operand"
+            );
+        }
+        Ok(self.found)
     }
 
     fn overlap(&self, a: Value, b: Value) -> bool {
@@ -92,124 +198,6 @@ impl Checker<'_> {
                 region == other && meet(column, first.width, theirs, second.width)
             }
             _ => false,
-        }
-    }
-
-    fn rows(&self, value: Value) -> usize {
-        self.program.buffers[value.buffer].rows
-    }
-
-    fn shape(&self, value: Value, rows: usize, width: usize) -> Result<()> {
-        ensure!(self.rows(value) == rows, "{value:?} has the wrong row count");
-        ensure!(value.width == width, "{value:?} should be {width} wide");
-        Ok(())
-    }
-
-    fn alike(&self, model: Value, others: &[Value]) -> Result<()> {
-        others.iter().try_for_each(|&other| self.shape(other, self.rows(model), model.width))
-    }
-
-    fn indices(&self, index: usize) -> Result<Indices> {
-        lookup(&self.program.index_inputs, index, "index input").copied()
-    }
-
-    /// The row count of an input with one index a row.
-    fn list(&self, index: usize) -> Result<usize> {
-        let Indices { rows, width } = self.indices(index)?;
-        ensure!(width == 1, "index input {index} should have one index a row");
-        Ok(rows)
-    }
-
-    fn vector(&self, index: Option<usize>, len: usize) -> Result<()> {
-        if let Some(index) = index {
-            ensure!(
-                lookup(&self.weights.vectors, index, "vector")?.len() == len,
-                "vector {index} should be {len} long"
-            );
-        }
-        Ok(())
-    }
-
-    /// The number of outputs.
-    fn projection(&self, projection: Projection, x: Value) -> Result<usize> {
-        let matrix = lookup(&self.weights.matrices, projection.matrix, "matrix")?;
-        ensure!(matrix.inputs == x.width, "a matrix of {} inputs cannot take {x:?}", matrix.inputs);
-        self.vector(projection.bias, matrix.outputs)?;
-        Ok(matrix.outputs)
-    }
-
-    fn norm(&self, norm: Norm, x: Value) -> Result<()> {
-        let len = lookup(&self.weights.vectors, norm.weight, "vector")?.len();
-        ensure!(x.width.is_multiple_of(len), "a norm of {len} does not tile {x:?}");
-        self.vector(norm.bias, len)
-    }
-
-    fn group(&self, group: usize, layer: usize) -> Result<KvGroup> {
-        let group = lookup(self.caches, group, "KV group")?.group;
-        ensure!(layer < group.num_layers, "there is no layer {layer} in its KV group");
-        Ok(group)
-    }
-
-    fn shapes(&self, op: &Op) -> Result<()> {
-        match *op {
-            Op::Embed { out, ids, matrix, .. } => self.shape(
-                out,
-                self.list(ids)?,
-                lookup(&self.weights.matrices, matrix, "matrix")?.inputs,
-            ),
-            Op::Linear { out, x, ref parts, .. } => {
-                let width =
-                    parts.iter().map(|&part| self.projection(part, x)).sum::<Result<_>>()?;
-                self.shape(out, self.rows(x), width)
-            }
-            Op::GatedLinear { out, x, gate, up, .. } => {
-                self.shape(out, self.rows(x), self.projection(gate, x)?)?;
-                self.shape(out, self.rows(x), self.projection(up, x)?)
-            }
-            Op::Norm { out, x, norm } => self.alike(x, &[out]).and(self.norm(norm, x)),
-            Op::Add { out, residual, x, weight, .. } => {
-                self.alike(x, &[out, residual]).and(self.vector(weight, x.width))
-            }
-            Op::AddNorm { out, total, residual, x, norm, .. } => {
-                self.alike(x, &[out, total, residual]).and(self.norm(norm, x))
-            }
-            Op::Rope { x, table, head_size } => {
-                ensure!(
-                    x.width.is_multiple_of(head_size) && table.width <= head_size,
-                    "the table does not fit heads of {head_size}"
-                );
-                self.shape(table, self.rows(x), table.width & !1)
-            }
-            Op::WriteKv { keys, values, slots, group, layer } => {
-                let group = self.group(group, layer)?;
-                self.shape(keys, self.list(slots)?, group.num_heads * group.head_size)?;
-                self.alike(keys, &[values])
-            }
-            Op::PagedAttention { out, queries, group, layer, .. } => {
-                let group = self.group(group, layer)?;
-                ensure!(
-                    queries.width.is_multiple_of(group.num_heads * group.head_size),
-                    "the query heads do not share the KV heads evenly"
-                );
-                self.alike(queries, &[out])
-            }
-            Op::Attention { out, queries, keys, values, segments, head_size, .. } => {
-                ensure!(
-                    head_size <= LARGEST_HEAD && queries.width.is_multiple_of(head_size),
-                    "heads of size {head_size} are not supported here"
-                );
-                self.list(segments)?;
-                self.alike(queries, &[out, keys, values])
-            }
-            Op::TakeRows { out, x, indices } => {
-                let indices = self.indices(indices)?;
-                self.shape(out, indices.rows, indices.width * x.width)
-            }
-            Op::MeanRows { out, x, indices } => {
-                self.shape(out, self.indices(indices)?.rows, x.width)
-            }
-            Op::PutRows { x, rows, indices } => self.shape(rows, self.list(indices)?, x.width),
-            Op::Exchange { out, x } => self.shape(out, self.rows(x), out.width),
         }
     }
 }

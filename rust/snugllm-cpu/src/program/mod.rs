@@ -1,13 +1,19 @@
 //! A straight list of ops over buffers of constant width and symbolic height.
 //!
 //! Everything is named by its index: buffers, index inputs and row counts within the program;
-//! matrices, vectors and KV groups within the executor. `snugllm.graph.ops` defines each op.
+//! matrices, vectors and KV groups within the executor. `snugllm.graph.ops` defines each op,
+//! and serde reads it by the names that it and its fields have there.
 
 mod check;
+mod describe;
+
+pub(crate) use check::Checked;
+use serde::Deserialize;
 
 use crate::Activation;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(from = "Option<(usize, usize)>")]
 pub enum Home {
     /// At `column * rows` floats into the arena's region for a row count that bounds the buffer's.
     Arena { region: usize, column: usize },
@@ -15,7 +21,13 @@ pub enum Home {
     Output,
 }
 
-#[derive(Clone, Copy, Debug)]
+impl From<Option<(usize, usize)>> for Home {
+    fn from(place: Option<(usize, usize)>) -> Self {
+        place.map_or(Self::Output, |(region, column)| Self::Arena { region, column })
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
 pub struct Buffer {
     /// Which row count it has.
     pub rows: usize,
@@ -24,7 +36,7 @@ pub struct Buffer {
 }
 
 /// A run of a buffer's columns.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Deserialize)]
 pub struct Value {
     pub buffer: usize,
     pub start: usize,
@@ -32,19 +44,19 @@ pub struct Value {
 }
 
 /// The shape of an input of indices.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Deserialize)]
 pub struct Indices {
     pub rows: usize,
     pub width: usize,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Deserialize)]
 pub struct Projection {
     pub matrix: usize,
     pub bias: Option<usize>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Deserialize)]
 pub struct Norm {
     /// Layer norm subtracts the mean, and RMS norm does not.
     pub centred: bool,
@@ -53,7 +65,8 @@ pub struct Norm {
     pub eps: f32,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Op {
     Embed {
         out: Value,
@@ -79,6 +92,7 @@ pub enum Op {
     Norm {
         out: Value,
         x: Value,
+        #[serde(flatten)]
         norm: Norm,
     },
     Add {
@@ -94,6 +108,7 @@ pub enum Op {
         residual: Value,
         x: Value,
         scale: f32,
+        #[serde(flatten)]
         norm: Norm,
     },
     Rope {
@@ -103,6 +118,7 @@ pub enum Op {
     },
     WriteKv {
         keys: Value,
+        #[serde(rename = "vals")]
         values: Value,
         slots: usize,
         group: usize,
@@ -119,6 +135,7 @@ pub enum Op {
         out: Value,
         queries: Value,
         keys: Value,
+        #[serde(rename = "vals")]
         values: Value,
         segments: usize,
         head_size: usize,
@@ -140,37 +157,14 @@ pub enum Op {
         indices: usize,
     },
     /// A collective: the caller's hook turns `x` into `out`, which may be `x` itself.
+    #[serde(alias = "all_reduce", alias = "all_gather")]
     Exchange {
         out: Value,
         x: Value,
     },
 }
 
-impl Op {
-    /// The values that the op writes, its main result first, and those that it only reads.
-    pub(crate) fn operands(&self) -> (Vec<Value>, Vec<Value>) {
-        match *self {
-            Self::Embed { out, .. } => (vec![out], vec![]),
-            Self::Linear { out, x, .. }
-            | Self::GatedLinear { out, x, .. }
-            | Self::Norm { out, x, .. }
-            | Self::TakeRows { out, x, .. }
-            | Self::MeanRows { out, x, .. }
-            | Self::Exchange { out, x }
-            | Self::PagedAttention { out, queries: x, .. }
-            | Self::PutRows { x: out, rows: x, .. }
-            | Self::Rope { x: out, table: x, .. } => (vec![out], vec![x]),
-            Self::Add { out, residual, x, .. } => (vec![out], vec![residual, x]),
-            Self::AddNorm { out, total, residual, x, .. } => (vec![out, total], vec![residual, x]),
-            Self::WriteKv { keys, values, .. } => (vec![], vec![keys, values]),
-            Self::Attention { out, queries, keys, values, .. } => {
-                (vec![out], vec![queries, keys, values])
-            }
-        }
-    }
-}
-
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize)]
 pub struct Program {
     /// For each row count: the floats per row of its region of the arena.
     pub region_widths: Vec<usize>,

@@ -30,7 +30,8 @@ fn polynomial<S: Simd, const N: usize>(s: S, x: S::F, coefficients: &[f32; N]) -
     sum
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Activation {
     Silu,
     Gelu,

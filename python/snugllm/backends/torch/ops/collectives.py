@@ -11,8 +11,7 @@ from snugllm.graph.model import Model
 
 
 def is_sharded(model: Model) -> bool:
-    joining = ops.AllReduce | ops.AllGather
-    return any(isinstance(op, joining) for program in model.programs for op in program.ops)
+    return any(isinstance(op, ops.Collective) for program in model.programs for op in program.ops)
 
 
 def all_reduce(x: Tensor) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from snugllm.graph.ops import Activation, NormKind
+from snugllm.graph.ops import Activation
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -16,9 +16,9 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _MOST_VARIANTS = 256
 
 
-def norm(x: Tensor, kind: NormKind, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+def norm(x: Tensor, centred: bool, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
     runs = torch.unflatten(x.float(), 1, (-1, weight.shape[0]))
-    if kind == "layer":
+    if centred:
         runs = functional.layer_norm(runs, weight.shape, weight, None, eps)
     else:
         runs = functional.rms_norm(runs, weight.shape, weight, eps)
@@ -35,13 +35,13 @@ def add_norm(
     residual: Tensor,
     x: Tensor,
     scale: float,
-    kind: NormKind,
+    centred: bool,
     weight: Tensor,
     bias: Tensor | None,
     eps: float,
 ) -> tuple[Tensor, Tensor]:
     total = add(residual, x, scale, None)
-    return total, norm(total, kind, weight, bias, eps)
+    return total, norm(total, centred, weight, bias, eps)
 
 
 def activate(x: Tensor, activation: Activation) -> Tensor:

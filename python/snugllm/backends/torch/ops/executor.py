@@ -1,7 +1,6 @@
 """Runs a program op by op. It only queues work: on CUDA nothing here waits for the device."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -18,29 +17,29 @@ from snugllm.backends.torch.storage.weights import Product, Weights
 from snugllm.graph import ops
 from snugllm.graph.placement import lifetimes
 from snugllm.graph.program import Program
-from snugllm.graph.values import Buffer, Value
-from snugllm.graph.weights import WeightSpec
+from snugllm.graph.values import Buffer, Indices, Value
 
 
-@dataclass
 class _Run:
     """The state of one run of a program."""
 
-    inputs: Mapping[str, Tensor]
-    host_inputs: Mapping[str, Array]
-    buffers: dict[Buffer, Tensor] = field(default_factory=dict)
+    def __init__(self, inputs: Mapping[str, Tensor], host_inputs: Mapping[str, Array]) -> None:
+        self.inputs = inputs
+        self.host_inputs = host_inputs
+        self.buffers: dict[Buffer, Tensor] = {}
 
-    def __getitem__(self, value: Value) -> Tensor:
-        whole = self.buffers[value.buffer]
-        if value.width == value.buffer.width:
+    def __getitem__(self, operand: Value | Indices) -> Tensor:
+        if isinstance(operand, Indices):
+            return self.inputs[operand.name]
+        whole = self.buffers[operand.buffer]
+        if operand.width == operand.buffer.width:
             return whole
-        return whole.narrow(1, value.start, value.width)
-
-    def __setitem__(self, value: Value, tensor: Tensor) -> None:
-        self.buffers[value.buffer] = tensor
+        return whole.narrow(1, operand.start, operand.width)
 
 
 class Executor:
+    """An op runs as the method of its name, which returns the result unless it works in place."""
+
     def __init__(
         self,
         programs: Sequence[Program],
@@ -54,12 +53,9 @@ class Executor:
         self._caches = caches
         self._device = device
         self._dtype = dtype
-        self._elementwise = Elementwise(compiled)
-        self._last_uses = {program: _last_uses(program) for program in programs}
-        # Rotary tables stay in float32, so that a rotation is rounded only once.
-        self._tables = {
-            op.table.buffer for each in programs for op in each.ops if isinstance(op, ops.Rope)
-        }
+        self._each = Elementwise(compiled)
+        self._schedules = {program: _schedule(program) for program in programs}
+        self._unrounded = {x.buffer for each in programs for op in each.ops for x in op.unrounded()}
         self._write_kv = attention.write_kv
         self._paged_attention = attention.paged_attention
         self._quantized_matmul = matrix.quantized_matmul
@@ -80,99 +76,88 @@ class Executor:
         run = _Run(inputs, host_inputs or {})
         for name, value in program.float_inputs.items():
             x = inputs[name].view(len(inputs[name]), value.width)
-            run[value] = x if value.buffer in self._tables else x.to(self._dtype)
-        with self._elementwise.running():
-            for op, last_used in zip(program.ops, self._last_uses[program], strict=True):
-                self._execute(op, run)
+            run.buffers[value.buffer] = x if value.buffer in self._unrounded else x.to(self._dtype)
+        # Kernels and collectives need at least one row, so an op with none is skipped: all those
+        # after the last attention of a chunk that samples nothing, for one.
+        empty = {each.rows.name for name, each in program.inputs.items() if not len(inputs[name])}
+        with self._each.running():
+            for op, row_counts, last_used in self._schedules[program]:
+                if not empty.isdisjoint(row_counts):
+                    for new in {value.buffer for value in op.values()} - run.buffers.keys():
+                        run.buffers[new] = self._device.empty((0, new.width), self._dtype)
+                elif (out := getattr(self, op.name)(op, run)) is not None:
+                    run.buffers[op.out.buffer] = out
+                    del out
                 for buffer in last_used:
                     del run.buffers[buffer]
         return run[program.output] if program.output else None
 
-    def _execute(self, op: ops.Op, run: _Run) -> None:
-        if self._skips(op, run):
-            return
-        each, vector = self._elementwise, self._vector
-        match op:
-            case ops.Linear():
-                out = self._linear(op, run[op.x])
-                out = out if op.scale == 1 else out.mul_(op.scale)
-                run[op.out] = each.activate(out, op.activation) if op.activation else out
-            case ops.GatedLinear():
-                run[op.out] = each.gate(self._linear(op, run[op.x]), op.activation)
-            case ops.AddNorm():
-                weight, bias = self._weights.vectors[op.weight.name], vector(op.bias)
-                run[op.total], run[op.out] = each.add_norm(
-                    run[op.residual], run[op.x], op.scale, op.kind, weight, bias, op.eps
-                )
-            case ops.Norm():
-                weight, bias = self._weights.vectors[op.weight.name], vector(op.bias)
-                run[op.out] = each.norm(run[op.x], op.kind, weight, bias, op.eps)
-            case ops.Add():
-                run[op.out] = each.add(run[op.residual], run[op.x], op.scale, vector(op.weight))
-            case ops.Rope():
-                heads = torch.unflatten(run[op.x], 1, (-1, op.head_size)).narrow(
-                    2, 0, op.table.width
-                )
-                heads.copy_(each.rotate(heads, run[op.table]))
-            case ops.WriteKV():
-                layer = self._caches[op.group].layers[op.layer]
-                self._write_kv(layer, run[op.keys], run[op.vals], run.inputs[op.slots.name])
-            case ops.PagedAttention():
-                layer = self._caches[op.group].layers[op.layer]
-                queries, paging = run[op.queries], Paging.of(run.inputs)
-                run[op.out] = self._paged_attention(layer, queries, paging, op.group, op.scale)
-            case ops.Attention():
-                operands = (run[op.queries], run[op.keys], run[op.vals])
-                offsets = run.host_inputs[op.segments.name]
-                run[op.out] = attention.segment_attention(
-                    *operands, offsets, op.head_size, op.scale
-                )
-            case ops.Embed():
-                run[op.out] = self._embed(op, run.inputs[op.ids.name])
-            case ops.TakeRows():
-                indices = run.inputs[op.indices.name].flatten()
-                rows = run[op.x].index_select(0, indices.clamp_min(0))
-                run[op.out] = rows.masked_fill_(indices.unsqueeze(1) < 0, 0).view(-1, op.out.width)
-            case ops.MeanRows():
-                rows = run[op.x].index_select(0, run.inputs[op.indices.name].flatten())
-                run[op.out] = rows.view(-1, op.indices.width, op.out.width).mean(1)
-            case ops.PutRows():
-                indices = run.inputs[op.indices.name].flatten().long()
-                run[op.x].index_copy_(0, indices, run[op.rows])
-            case ops.AllReduce():
-                collectives.all_reduce(run[op.x])
-            case ops.AllGather():
-                run[op.out] = collectives.all_gather(run[op.x], op.widths)
-            case _:
-                raise NotImplementedError(f"{op.source}: the torch backend has no {type(op)}")
-
-    def _skips(self, op: ops.Op, run: _Run) -> bool:
-        """Whether the op has no rows, as after the last attention of a chunk that samples nothing.
-
-        Its results are then left empty, since kernels and collectives need at least one row.
-        """
-        if isinstance(op, ops.Embed | ops.TakeRows | ops.MeanRows | ops.PutRows):
-            source = run.inputs[op.ids.name if isinstance(op, ops.Embed) else op.indices.name]
-        else:
-            source = run.buffers[getattr(op, _FIRST_INPUT.get(type(op), "x")).buffer]
-        if source.shape[0]:
-            return False
-        for value in op.values():
-            if value.buffer not in run.buffers:
-                run[value] = self._device.empty((0, value.width), self._dtype)
-        return True
-
-    def _vector(self, spec: WeightSpec | None) -> Tensor | None:
-        return None if spec is None else self._weights.vectors[spec.name]
-
-    def _embed(self, op: ops.Embed, ids: Tensor) -> Tensor:
-        ids = ids - op.first_id if op.first_id else ids
-        held = ids.clamp(0, op.weight.shape[0] - 1)
-        rows = self._weights.table(op.weight).look_up(held, self._dtype)
+    def embed(self, op: ops.Embed, run: _Run) -> Tensor:
+        ids = run[op.ids] - op.first_id if op.first_id else run[op.ids]
+        held = ids.clamp(0, op.matrix.shape[0] - 1)
+        rows = self._weights.table(op.matrix).look_up(held, self._dtype)
         rows.masked_fill_((held != ids).unsqueeze(1), 0)
         return rows if op.scale == 1 else rows.mul_(op.scale)
 
-    def _linear(self, op: ops.Op, x: Tensor) -> Tensor:
+    def linear(self, op: ops.Linear, run: _Run) -> Tensor:
+        out = self._project(op, run[op.x])
+        out = out if op.scale == 1 else out.mul_(op.scale)
+        return self._each.activate(out, op.activation) if op.activation else out
+
+    def gated_linear(self, op: ops.GatedLinear, run: _Run) -> Tensor:
+        return self._each.gate(self._project(op, run[op.x]), op.activation)
+
+    def norm(self, op: ops.Norm, run: _Run) -> Tensor:
+        weight, bias = self._weights.vectors[op.weight.name], self._weights.optional(op.bias)
+        return self._each.norm(run[op.x], op.centred, weight, bias, op.eps)
+
+    def add_norm(self, op: ops.AddNorm, run: _Run) -> Tensor:
+        weight, bias = self._weights.vectors[op.weight.name], self._weights.optional(op.bias)
+        run.buffers[op.total.buffer], out = self._each.add_norm(
+            run[op.residual], run[op.x], op.scale, op.centred, weight, bias, op.eps
+        )
+        return out
+
+    def add(self, op: ops.Add, run: _Run) -> Tensor:
+        weight = self._weights.optional(op.weight)
+        return self._each.add(run[op.residual], run[op.x], op.scale, weight)
+
+    def rope(self, op: ops.Rope, run: _Run) -> None:
+        heads = torch.unflatten(run[op.x], 1, (-1, op.head_size)).narrow(2, 0, op.table.width)
+        heads.copy_(self._each.rotate(heads, run[op.table]))
+
+    def write_kv(self, op: ops.WriteKV, run: _Run) -> None:
+        layer = self._caches[op.group].layers[op.layer]
+        self._write_kv(layer, run[op.keys], run[op.vals], run[op.slots])
+
+    def paged_attention(self, op: ops.PagedAttention, run: _Run) -> Tensor:
+        layer, paging = self._caches[op.group].layers[op.layer], Paging.of(run.inputs)
+        return self._paged_attention(layer, run[op.queries], paging, op.group, op.scale)
+
+    def attention(self, op: ops.Attention, run: _Run) -> Tensor:
+        qkv = (run[op.queries], run[op.keys], run[op.vals])
+        offsets = run.host_inputs[op.segments.name]
+        return attention.segment_attention(*qkv, offsets, op.head_size, op.scale)
+
+    def take_rows(self, op: ops.TakeRows, run: _Run) -> Tensor:
+        indices = run[op.indices].flatten()
+        rows = run[op.x].index_select(0, indices.clamp_min(0))
+        return rows.masked_fill_(indices.unsqueeze(1) < 0, 0).view(-1, op.out.width)
+
+    def mean_rows(self, op: ops.MeanRows, run: _Run) -> Tensor:
+        rows = run[op.x].index_select(0, run[op.indices].flatten())
+        return rows.view(-1, op.indices.width, op.out.width).mean(1)
+
+    def put_rows(self, op: ops.PutRows, run: _Run) -> None:
+        run[op.x].index_copy_(0, run[op.indices].flatten().long(), run[op.rows])
+
+    def all_reduce(self, op: ops.AllReduce, run: _Run) -> None:
+        collectives.all_reduce(run[op.x])
+
+    def all_gather(self, op: ops.AllGather, run: _Run) -> Tensor:
+        return collectives.all_gather(run[op.x], op.widths)
+
+    def _project(self, op: ops.Op, x: Tensor) -> Tensor:
         outs = [self._multiply(x, product) for product in self._weights.products[id(op)]]
         return outs[0] if len(outs) == 1 else torch.cat(outs, 1)
 
@@ -188,17 +173,13 @@ class Executor:
         return out if product.bias is None else out.add_(product.bias)
 
 
-_FIRST_INPUT: dict[type[ops.Op], str] = {
-    ops.WriteKV: "keys",
-    ops.PagedAttention: "queries",
-    ops.Attention: "queries",
-}
-
-
-def _last_uses(program: Program) -> list[list[Buffer]]:
-    """For each op, the buffers that no later op needs."""
-    found: list[list[Buffer]] = [[] for _ in program.ops]
+def _schedule(program: Program) -> list[tuple[ops.Op, set[str], list[Buffer]]]:
+    """Each op, with its operands' row counts and the buffers that no later op needs."""
+    found: list[tuple[ops.Op, set[str], list[Buffer]]] = [
+        (op, {x.rows.name for kind in (op.values(), op.operands(Indices)) for x in kind}, [])
+        for op in program.ops
+    ]
     for buffer, (_, last) in lifetimes(program).items():
         if 0 <= last < len(found):
-            found[last].append(buffer)
+            found[last][2].append(buffer)
     return found

@@ -8,7 +8,6 @@ from snugllm.arrays import Array, Ints
 from snugllm.backends.inputs import decoder_inputs
 from snugllm.backends.interface import BackendSettings, Step
 from snugllm.backends.torch.footprint import table_widths
-from snugllm.backends.torch.layout import declared_inputs
 from snugllm.backends.torch.step.paging import padded, paging_arrays
 from snugllm.graph.model import TOKENS, Model
 
@@ -33,7 +32,7 @@ def decoder_arrays(
 
     Padding rows write to the scratch block, which follows each group's own blocks.
     """
-    declared = declared_inputs(model.decoder)
+    declared = model.decoder.inputs
     arrays = {name: each for name, each in decoder_inputs(model, step).items() if name in declared}
     num_padding = 0 if size is None else size - len(step.batch.token_ids)
     if size is not None:

@@ -11,8 +11,8 @@ from snugllm.arrays import Array
 from snugllm.backends.torch import layout
 from snugllm.backends.torch.devices import Device
 from snugllm.backends.torch.storage.matrix import Matrix
-from snugllm.graph import ops
 from snugllm.graph.model import Model
+from snugllm.graph.ops import Projection
 from snugllm.graph.weights import FloatType, Slab, WeightFormat, WeightReader, WeightSpec
 
 
@@ -39,19 +39,21 @@ class Weights:
         self._places: dict[str, tuple[Product, int]] = {}
         self.vectors: dict[str, Tensor] = {}
         self.products: dict[int, list[Product]] = {}
-        """By the `id` of a linear op."""
+        """By the `id` of an op."""
         self.num_bytes = 0
         """On the device."""
         for stack in layout.stacks(model, reader.formats, dtype, offload_bytes):
             self._load(stack, reader)
         for op in (op for program in model.programs for op in program.ops):
-            if isinstance(op, ops.Linear | ops.GatedLinear):
-                biases = op.biases if isinstance(op, ops.Linear) else (op.gate_bias, op.up_bias)
-                self.products[id(op)] = self._products(layout.multiplied(op), biases, reader)
-                continue
-            for spec in op.weight_specs():
-                if spec.role == "vector" and spec.name not in self.vectors:
+            projections = op.operands(Projection)
+            self.products[id(op)] = self._products(projections, reader)
+            fused = [each.bias for each in projections]
+            for spec in op.operands(WeightSpec):
+                if spec.role == "vector" and spec not in fused and spec.name not in self.vectors:
                     self.vectors[spec.name] = self._keep(reader.vector(spec), torch.float32)
+
+    def optional(self, vector: WeightSpec | None) -> Tensor | None:
+        return self.vectors[vector.name] if vector else None
 
     def table(self, spec: WeightSpec) -> Matrix:
         whole, start = self._places[spec.name]
@@ -81,28 +83,23 @@ class Weights:
                     parts[name].narrow(0, start + slab.first_row, len(rows)).copy_(rows)
             start += spec.shape[0]
 
-    def _products(
-        self, specs: Sequence[WeightSpec], biases: Sequence[WeightSpec | None], reader: WeightReader
-    ) -> list[Product]:
+    def _products(self, projections: Sequence[Projection], reader: WeightReader) -> list[Product]:
         """Joins the weights that lie next to each other in one stack."""
-        runs: list[list[int]] = []
+        runs: list[list[Projection]] = []
         end: tuple[int, int] | None = None
-        for index, spec in enumerate(specs):
-            whole, start = self._places[spec.name]
+        for each in projections:
+            whole, start = self._places[each.weight.name]
             if end != (id(whole), start):
                 runs.append([])
-            runs[-1].append(index)
-            end = (id(whole), start + spec.shape[0])
+            runs[-1].append(each)
+            end = (id(whole), start + each.weight.shape[0])
         products = []
         for run in runs:
-            whole, start = self._places[specs[run[0]].name]
-            matrix = whole.matrix.rows(start, start + sum(specs[i].shape[0] for i in run))
+            whole, start = self._places[run[0].weight.name]
+            matrix = whole.matrix.rows(start, start + sum(each.weight.shape[0] for each in run))
             bias = None
-            if any(biases[i] for i in run):
-                pieces = [
-                    np.array(reader.vector(b)) if (b := biases[i]) else np.zeros(specs[i].shape[0])
-                    for i in run
-                ]
+            if any(each.bias for each in run):
+                pieces = [np.array(reader.vector(b)) if b else np.zeros(w.shape[0]) for w, b in run]
                 bias = self._keep(np.concatenate(pieces), self._dtype)
             products.append(Product(matrix, bias, whole.offloaded))
         return products

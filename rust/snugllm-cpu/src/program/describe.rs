@@ -1,0 +1,89 @@
+//! What each op reads, writes and needs. Saying so checks the extents that its kernel relies on.
+
+use super::Op;
+use super::check::Checker;
+use crate::Result;
+use crate::attention::cache::{LARGEST_HEAD, Tiles};
+use crate::error::ensure;
+
+impl Op {
+    pub(super) fn describe(&self, it: &mut Checker) -> Result<()> {
+        match *self {
+            Self::Embed { out, ids, matrix, .. } => {
+                it.writes(out, (it.list(ids)?, it.matrix(matrix)?.inputs))
+            }
+            Self::Linear { out, x, ref parts, .. } => {
+                let (rows, _) = it.reads(&[x])?;
+                let width = parts.iter().map(|&part| it.multiplies(x, part)).sum::<Result<_>>()?;
+                it.writes(out, (rows, width))
+            }
+            Self::GatedLinear { out, x, gate, up, .. } => {
+                let (rows, _) = it.reads(&[x])?;
+                let width = it.multiplies(x, gate)?;
+                ensure!(it.multiplies(x, up)? == width, "the gate and up matrices differ in size");
+                it.writes(out, (rows, width))
+            }
+            Self::Norm { out, x, norm } => {
+                let shape = it.reads(&[x])?;
+                it.norm(norm, x)?;
+                it.writes(out, shape)
+            }
+            Self::Add { out, residual, x, weight, .. } => {
+                let shape = it.reads(&[x, residual])?;
+                it.vector(weight, x.width)?;
+                it.writes(out, shape)
+            }
+            Self::AddNorm { out, total, residual, x, norm, .. } => {
+                let shape = it.reads(&[x, residual])?;
+                it.norm(norm, x)?;
+                it.writes(out, shape)?;
+                it.writes(total, shape)
+            }
+            Self::Rope { x, table, head_size } => {
+                let (rows, width) = it.reads(&[table])?;
+                ensure!(
+                    x.width.is_multiple_of(head_size) && width <= head_size && width % 2 == 0,
+                    "the table does not fit heads of {head_size}"
+                );
+                it.writes(x, (rows, x.width))
+            }
+            Self::WriteKv { keys, values, slots, group, layer } => {
+                it.reads(&[keys, values])?;
+                it.expect(keys, (it.list(slots)?, it.kv_width(group, layer)?))
+            }
+            Self::PagedAttention { out, queries, group, layer, .. } => {
+                let shape = it.reads(&[queries])?;
+                ensure!(
+                    queries.width.is_multiple_of(it.kv_width(group, layer)?),
+                    "the query heads do not share the KV heads evenly"
+                );
+                it.writes(out, shape)
+            }
+            Self::Attention { out, queries, keys, values, segments, head_size, .. } => {
+                let shape = it.reads(&[queries, keys, values])?;
+                ensure!(
+                    head_size <= LARGEST_HEAD && queries.width.is_multiple_of(head_size),
+                    "heads of size {head_size} are not supported here"
+                );
+                it.list(segments)?;
+                it.needs_scratch(Tiles::bytes_in_scratch, shape);
+                it.writes(out, shape)
+            }
+            Self::TakeRows { out, x, indices } => {
+                let ((_, width), indices) = (it.reads(&[x])?, it.indices(indices)?);
+                it.writes(out, (indices.rows, indices.width * width))
+            }
+            Self::MeanRows { out, x, indices } => {
+                let (_, width) = it.reads(&[x])?;
+                it.writes(out, (it.indices(indices)?.rows, width))
+            }
+            Self::PutRows { x, rows, indices } => {
+                it.reads(&[rows])?;
+                it.expect(rows, (it.list(indices)?, x.width))?;
+                it.writes(x, it.shape(x)?)
+            }
+            // `x` is copied out before anything is written, so `out` may overlap it.
+            Self::Exchange { out, x } => it.writes(out, (it.shape(x)?.0, out.width)),
+        }
+    }
+}

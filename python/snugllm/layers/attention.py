@@ -104,7 +104,8 @@ class SelfAttention(Attention):
 
     def mix(self, at: Scope, x: Value, stream: Stream) -> Value:
         group, layer = stream.claim(self.cache(at.shard))
-        queries, keys, vals = self.qkv(at, x, self.rotary and stream.table(at, self.rotary))
+        rotation = stream.table(at, self.rotary) if self.rotary else None
+        queries, keys, vals = self.qkv(at, x, rotation)
         write_kv(at, keys, vals, group, layer)
         return at.ops.emit(PagedAttention(queries, group, layer, self.scale))
 

@@ -52,7 +52,7 @@ def trace(root: Scope, variant: Variant) -> Model:
     config.require_off("scale_embedding")
     attention, mlp = _layer(config, "decoder")
     num_tokens = config.count("max_source_positions", 1500)
-    cross = _CrossAttention(**vars(attention) | {"name": "encoder_attn"}, num_tokens=num_tokens)
+    cross = replace(_CrossAttention(**vars(attention), num_tokens=num_tokens), name="encoder_attn")
     layer = _Layer(attention, mlp, Norms(_NORM, *_LAYER_NORMS), cross)
     decoder = Decoder(
         vocab_size=config.count("vocab_size"),

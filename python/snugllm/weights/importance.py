@@ -50,12 +50,12 @@ class Importance:
             elif isinstance(op, ops.AllGather) and op.x.buffer in gates:
                 gates[op.out.buffer] = gates[op.x.buffer]
             elif isinstance(op, ops.GatedLinear) and op.x.buffer in gains:
-                self._after_norm |= {op.gate.name: op.up, op.up.name: op.up}
+                self._after_norm |= {each.name: op.up.weight for each in op.matrices}
                 gates[op.out.buffer] = (op, gains[op.x.buffer])
             elif isinstance(op, ops.Linear) and op.x.buffer in gains:
-                self._after_norm |= {each.name: op.weights[-1] for each in op.weights}
+                self._after_norm |= {each.name: op.matrices[-1] for each in op.matrices}
             elif isinstance(op, ops.Linear) and op.x.buffer in gates:
-                self._after_gate |= {each.name: gates[op.x.buffer] for each in op.weights}
+                self._after_gate |= {each.name: gates[op.x.buffer] for each in op.matrices}
 
     def of(self, spec: WeightSpec, group_size: int, source: FloatSource) -> Floats:
         """A weight for each column's squared error. The largest of each group is 1."""
@@ -71,9 +71,7 @@ class Importance:
             elif spec.name in self._after_gate:
                 mlp, norm = self._after_gate[spec.name]
                 gain = source.vector(norm)
-                gate, up = (
-                    _row_energy(source.matrix(m), columns, gain) for m in (mlp.gate, mlp.up)
-                )
+                gate, up = (_row_energy(source.matrix(m), columns, gain) for m in mlp.matrices)
                 guess = gate * up / _column_energy(source.matrix(spec))
             tops = np.maximum.reduceat(guess, np.arange(0, len(columns), group_size))
             relative = guess / tops.repeat(group_size)[: len(columns)]

@@ -4,7 +4,6 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from snugllm.graph import ops
 from snugllm.graph.model import Model
 from snugllm.graph.weights import Role, WeightSpec
 from snugllm.weights.sources.checkpoint import published_name
@@ -37,14 +36,7 @@ class Module:
 
 def multiplied_weights(model: Model) -> set[str]:
     """The names of the matrices that some matrix product reads."""
-    return {
-        spec.name
-        for program in model.programs
-        for op in program.ops
-        if isinstance(op, ops.Linear | ops.GatedLinear)
-        for spec in op.weight_specs()
-        if spec.role != "vector"
-    }
+    return {spec.name for program in model.programs for op in program.ops for spec in op.matrices}
 
 
 def is_projection(spec: WeightSpec, multiplied: set[str]) -> bool:

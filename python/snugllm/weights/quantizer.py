@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from snugllm import _native
-from snugllm.graph import ops
 from snugllm.graph.model import Model
 from snugllm.graph.weights import Slab, WeightFormat, WeightSpec
 from snugllm.weights import storage
@@ -59,12 +58,12 @@ def column_alignment(method: str) -> int:
 
 def _sensitive(model: Model) -> dict[str, WeightFormat]:
     """The matrices of an int4 model in which a further bit buys the most."""
-    products = [op for op in model.decoder.ops if isinstance(op, ops.Linear | ops.GatedLinear)]
-    joint = [op.weights for op in products if isinstance(op, ops.Linear) and len(op.weights) == 3]
+    products = [op for op in model.decoder.ops if op.matrices]
+    joint = [op.matrices for op in products if len(op.matrices) == 3]
     formats = {values.name: _int4(32) for _, _, values in joint}
     # No later layer makes up for errors in the last MLP's up and down projections.
     for op in products[-2:]:
-        formats[(op.up if isinstance(op, ops.GatedLinear) else op.weights[-1]).name] = _INT8
+        formats[op.matrices[-1].name] = _INT8
     return formats
 
 

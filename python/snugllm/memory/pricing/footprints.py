@@ -81,9 +81,7 @@ class NativeFootprint:
         counts = dict(rows)
         arena = self._place(program).arena_bytes(counts)
         # A collective's result passes through Python, which copies it twice.
-        results = (
-            op.values()[0] for op in program.ops if isinstance(op, ops.AllReduce | ops.AllGather)
-        )
+        results = (op.out for op in program.ops if isinstance(op, ops.Collective))
         exchange = max((8 * each.width * counts[each.rows.name] for each in results), default=0)
         return arena + footprint.scratch_bytes(program, counts, threads) + exchange
 

@@ -7,14 +7,14 @@ from snugllm.graph.model import KVGroup, Shard
 from snugllm.graph.ops import Op, Projection, new_value
 from snugllm.graph.placement import place
 from snugllm.graph.values import Value
-from snugllm.layers.attention import Heads, SelfAttention
+from snugllm.layers.attention import Attention, Heads
 from snugllm.layers.decoder import Decoder, trace_model
 from snugllm.layers.layer import Layer, Norms
 from snugllm.layers.mlp import MLP
 from snugllm.layers.norm import Norm
 from snugllm.layers.scope import Scope
 
-ATTENTION = SelfAttention(Heads(4, 2, 16))
+ATTENTION = Attention(Heads(4, 2, 16))
 LAYER = Layer(ATTENTION, MLP(96, "silu"), Norms(Norm("rms", 1e-6)))
 
 
@@ -40,7 +40,7 @@ def trace(*layers):
 
 def test_mixers_with_equal_caches_share_a_group():
     near = replace(LAYER, mixer=replace(ATTENTION, window=8))
-    wide = replace(LAYER, mixer=SelfAttention(Heads(2, 1, 32)))
+    wide = replace(LAYER, mixer=Attention(Heads(2, 1, 32)))
     model = trace(near, LAYER, wide, near, LAYER)
     assert model.kv_groups == (KVGroup(2, 2, 16), KVGroup(1, 1, 32), KVGroup(2, 2, 16, 8))
     for name in ("write_kv", "paged_attention"):

@@ -1,4 +1,4 @@
-"""The projections around attention, split by heads, and the mixer that attends to the KV cache."""
+"""Attention and the projections around it, split by heads."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -41,6 +41,8 @@ def read_heads(config: Section, hidden_size: int, key: str = "num_attention_head
 
 @dataclass(frozen=True)
 class Attention:
+    """A `Mixer`. An encoder has no cache, and attends between `qkv` and `join` by itself."""
+
     heads: Heads
     name: str = "self_attn"
     layout: QKVLayout = "separate"
@@ -53,6 +55,8 @@ class Attention:
     """Applied to each query and key head, before the rotation."""
     head_norms: tuple[str, str] = ("q_norm", "k_norm")
     custom_scale: float | None = None
+    rotary: Rotary | None = None
+    window: int | None = None
 
     @property
     def scale(self) -> float:
@@ -91,12 +95,6 @@ class Attention:
         queries, _ = self.heads.split(at.shard)
         at = at / self.name / self.output
         return joining_linear(at, mixed, queries, hidden_size, bias=self.output_bias)
-
-
-@dataclass(frozen=True)
-class SelfAttention(Attention):
-    rotary: Rotary | None = None
-    window: int | None = None
 
     def cache(self, shard: Shard) -> KVGroup:
         size = self.heads.size

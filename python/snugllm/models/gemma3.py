@@ -9,7 +9,7 @@ from snugllm.graph.model import Model
 from snugllm.graph.ops import Linear, MeanRows, Projection
 from snugllm.graph.program import Program
 from snugllm.graph.weights import FloatType
-from snugllm.layers.attention import SelfAttention
+from snugllm.layers.attention import Attention
 from snugllm.layers.decoder import Decoder, trace_model
 from snugllm.layers.encoder import FEATURES
 from snugllm.layers.layer import Layer, Norms
@@ -70,7 +70,7 @@ def _decoder(config: Section, dtype: FloatType) -> Decoder:
     return replace(decoder, embedding_scale=_rounded(decoder.hidden_size**0.5, dtype))
 
 
-def _mixers(config: Section, norm: Norm) -> list[SelfAttention]:
+def _mixers(config: Section, norm: Norm) -> list[Attention]:
     scale = config.number("query_pre_attn_scalar", 256) ** -0.5
     full = replace(llama.read_attention(config), head_norm=norm, custom_scale=scale)
     by_type = config.child("rope_parameters")

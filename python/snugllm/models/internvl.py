@@ -7,7 +7,7 @@ from snugllm.graph.model import Model
 from snugllm.graph.ops import Embed, PutRows, TakeRows
 from snugllm.graph.program import Program
 from snugllm.graph.values import Rows
-from snugllm.layers.attention import Attention, SelfAttention, read_heads
+from snugllm.layers.attention import Attention, read_heads
 from snugllm.layers.decoder import Decoder, DecoderNames, trace_model
 from snugllm.layers.encoder import FEATURES, PATCHES, Encoder, add_positions, embed_patches
 from snugllm.layers.layer import Layer, Norms
@@ -24,10 +24,10 @@ _TILES = Rows("tiles", within=PATCHES)
 
 def _internlm2(config: Section) -> Decoder:
     usual, bias = llama.read_attention(config), config.flag("bias", True)
-    heads, rope = usual.heads, usual.rotary
+    attention = Attention(usual.heads, "attention", "grouped", ("wqkv",), (bias,), "wo", bias)
     gate, up, down = (f"feed_forward.{name}" for name in ("w1", "w3", "w2"))
     layer = Layer(
-        SelfAttention(heads, "attention", "grouped", ("wqkv",), (bias,), "wo", bias, rotary=rope),
+        replace(attention, rotary=usual.rotary),
         replace(llama.read_mlp(config), gate=gate, up=up, down=down),
         Norms(llama.read_norm(config), "attention_norm", "ffn_norm"),
     )

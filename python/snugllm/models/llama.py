@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from snugllm.config.section import Section
-from snugllm.layers.attention import SelfAttention, read_heads
+from snugllm.layers.attention import Attention, read_heads
 from snugllm.layers.decoder import Decoder
 from snugllm.layers.layer import Layer, Norms
 from snugllm.layers.mlp import ACTIVATIONS, MLP
@@ -34,10 +34,10 @@ def sliding_layers(config: Section, default: list[bool]) -> list[bool]:
     return [each == "sliding_attention" for each in types[: len(default)]]
 
 
-def read_attention(config: Section) -> SelfAttention:
+def read_attention(config: Section) -> Attention:
     heads, bias = read_heads(config, config.count("hidden_size")), config.flag("attention_bias")
     rotary = read_rotary(rope_settings(config), heads.size)
-    return SelfAttention(heads, input_biases=(bias,) * 3, output_bias=bias, rotary=rotary)
+    return Attention(heads, input_biases=(bias,) * 3, output_bias=bias, rotary=rotary)
 
 
 def read_mlp(config: Section) -> MLP:
@@ -83,14 +83,14 @@ def qwen3(config: Section) -> Decoder:
     return _qwen(config, replace(read_attention(config), head_norm=read_norm(config)))
 
 
-def _qwen(config: Section, attention: SelfAttention) -> Decoder:
+def _qwen(config: Section, attention: Attention) -> Decoder:
     config = config.with_defaults({"sliding_window": 4096})
     slides = config.flag("use_sliding_window") and config.has("sliding_window")
     first = config.count("max_window_layers", 28, least=0) if slides else None
     return _dense(config, attention, first)
 
 
-def _dense(config: Section, full: SelfAttention, first_windowed: int | None = None) -> Decoder:
+def _dense(config: Section, full: Attention, first_windowed: int | None = None) -> Decoder:
     mixers = [full] * count_layers(config)
     if first_windowed is not None:
         windowed = replace(full, window=config.count("sliding_window"))

@@ -7,7 +7,7 @@ from snugllm.graph.model import KVGroup, Model, Shard
 from snugllm.graph.ops import PagedAttention, Projection, TakeRows
 from snugllm.graph.program import Program
 from snugllm.graph.values import Rows, Value
-from snugllm.layers.attention import SelfAttention, read_heads, write_kv
+from snugllm.layers.attention import Attention, read_heads, write_kv
 from snugllm.layers.decoder import Decoder, DecoderNames, trace_model
 from snugllm.layers.encoder import PATCHES, Encoder, add_positions
 from snugllm.layers.layer import Layer, Mixer, Norms, Stream
@@ -25,7 +25,7 @@ _TAPS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
-class _CrossAttention(SelfAttention):
+class _CrossAttention(Attention):
     """Attends to the keys and values that the encoder wrote."""
 
     num_tokens: int
@@ -65,12 +65,12 @@ def trace(root: Scope, variant: Variant) -> Model:
     return trace_model(root, decoder, {"audio": _audio(root, config, decoder, cross)})
 
 
-def _layer(config: Section, side: str) -> tuple[SelfAttention, MLP]:
+def _layer(config: Section, side: str) -> tuple[Attention, MLP]:
     heads = read_heads(config, config.count("d_model"), f"{side}_attention_heads")
     activation = config.choice("activation_function", ACTIVATIONS, "gelu")
     mlp = MLP(config.count(f"{side}_ffn_dim"), activation, True, None, "fc1", "fc2")
     biases = (True, False, True)
-    return SelfAttention(heads, input_biases=biases, output="out_proj", output_bias=True), mlp
+    return Attention(heads, input_biases=biases, output="out_proj", output_bias=True), mlp
 
 
 def _audio(root: Scope, config: Section, decoder: Decoder, cross: _CrossAttention) -> Program:
@@ -83,8 +83,8 @@ def _audio(root: Scope, config: Section, decoder: Decoder, cross: _CrossAttentio
     kernel, bias = projection(at / "conv2", (width, width, _TAPS), True)
     x = project(at, x, Projection(replace(kernel, channels_last=True), bias), activation="gelu")
     x = add_positions(at, x, "embed_positions.weight", cross.num_tokens)
-    attention, mlp = _layer(config, "encoder")
-    encoder = Encoder(count_layers(config, "encoder_layers"), attention, mlp, _NORM, _LAYER_NORMS)
+    num_layers = count_layers(config, "encoder_layers")
+    encoder = Encoder(num_layers, *_layer(config, "encoder"), _NORM, _LAYER_NORMS)
     x = encoder(at / "layers", x, at / "layer_norm")
     layers = replace(root, role="linear") / decoder.names.body / "layers"
     group = decoder.caches(root.shard).index(cross.cache(root.shard))

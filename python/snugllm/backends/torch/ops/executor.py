@@ -1,6 +1,6 @@
 """Runs a program op by op. It only queues work: on CUDA nothing here waits for the device."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -54,7 +54,7 @@ class Executor:
         self._device = device
         self._dtype = dtype
         self._each = Elementwise(compiled)
-        self._schedules = {program: _schedule(program) for program in programs}
+        self._schedules = {program: list(_schedule(program)) for program in programs}
         self._unrounded = {x.buffer for each in programs for op in each.ops for x in op.unrounded()}
         self._write_kv = attention.write_kv
         self._paged_attention = attention.paged_attention
@@ -173,13 +173,9 @@ class Executor:
         return out if product.bias is None else out.add_(product.bias)
 
 
-def _schedule(program: Program) -> list[tuple[ops.Op, set[str], list[Buffer]]]:
+def _schedule(program: Program) -> Iterator[tuple[ops.Op, set[str], set[Buffer]]]:
     """Each op, with its operands' row counts and the buffers that no later op needs."""
-    found: list[tuple[ops.Op, set[str], list[Buffer]]] = [
-        (op, {x.rows.name for kind in (op.values(), op.operands(Indices)) for x in kind}, [])
-        for op in program.ops
-    ]
-    for buffer, (_, last) in lifetimes(program).items():
-        if 0 <= last < len(found):
-            found[last][2].append(buffer)
-    return found
+    spans = lifetimes(program)
+    for index, op in enumerate(program.ops):
+        rows = {x.rows.name for kind in (op.values(), op.operands(Indices)) for x in kind}
+        yield op, rows, {x.buffer for x in op.values() if spans[x.buffer][1] == index}

@@ -1,48 +1,41 @@
 """A checkpoint's tensors by their published names, over however many files hold them."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
 
 from snugllm.config import ModelConfig
 from snugllm.errors import ModelError
 from snugllm.weights.sources.locate import INDEX, locate
-from snugllm.weights.sources.tensor_file import StoredTensor, TensorFile
+from snugllm.weights.tensor_file import StoredTensor, TensorFile
+
+Renames = Sequence[tuple[str, str]]
 
 
-def published_name(name: str, renames: Sequence[tuple[str, str]]) -> str:
+def published_name(name: str, renames: Renames) -> str:
     for pattern, replacement in renames:
         name = re.sub(pattern, replacement, name)
     return name
 
 
-class Checkpoint(Collection[str]):
+class Checkpoint:
     """With an index, the names are known before any weight file is downloaded."""
 
-    def __init__(self, config: ModelConfig, renames: Sequence[tuple[str, str]]) -> None:
-        self._config = config
-        self._renames = renames
+    def __init__(self, config: ModelConfig, renames: Renames, stack: ExitStack) -> None:
+        self._config, self._renames, self._stack = config, renames, stack
         self._files: dict[str, TensorFile] = {}
         # From published name to file name and stored name.
         self._places: dict[str, tuple[str, str]] = {}
-
-    def open(self) -> None:
         index, unindexed = locate(self._config)
         for stored, file_name in index.items():
             self._add(file_name, stored)
         self._open_files(unindexed)
-
-    def close(self) -> None:
-        for file in self._files.values():
-            file.close()
 
     def __contains__(self, name: object) -> bool:
         return name in self._places
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._places)
-
-    def __len__(self) -> int:
-        return len(self._places)
 
     def __getitem__(self, name: str) -> StoredTensor:
         file_name, stored = self._places[name]
@@ -54,10 +47,6 @@ class Checkpoint(Collection[str]):
                 "Fetch both files again."
             )
         return file.tensors[stored]
-
-    @property
-    def bytes_read(self) -> int:
-        return sum(file.bytes_read for file in self._files.values())
 
     def stored_name(self, name: str) -> str:
         return self._places[name][1]
@@ -73,7 +62,7 @@ class Checkpoint(Collection[str]):
     def _open_files(self, file_names: Sequence[str]) -> None:
         wanted = [name for name in file_names if name not in self._files]
         for file_name, path in zip(wanted, self._config.files.fetch(wanted), strict=True):
-            self._files[file_name] = TensorFile(path)
+            self._files[file_name] = self._stack.enter_context(closing(TensorFile(path)))
             for stored in self._files[file_name].tensors:
                 self._add(file_name, stored)
 

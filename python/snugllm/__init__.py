@@ -36,11 +36,11 @@ _HOMES = {
     "_native": ("__version__",),
     "config": ("AsyncEngineArgs", "EngineArgs"),
     "engine.async_llm": ("AsyncLLM",),
-    "inputs.prompts": ("TextPrompt", "TokensPrompt"),
     "llm": ("LLM",),
     "memory": ("MemoryPlan", "plan"),
     "outputs": ("CompletionOutput", "Logprob", "RequestOutput"),
     "sampling_params": ("SamplingParams", "StructuredOutputsParams"),
+    "text.prompts": ("TextPrompt", "TokensPrompt"),
 }
 
 

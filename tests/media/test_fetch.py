@@ -162,7 +162,8 @@ def test_a_server_counts_downloads_and_offline_calls_keep_them_on_disk(site, tmp
 
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     source = Fetcher(None, ["media.test"], serving=False).load(site.url("/"), "image")
-    assert (source.held_bytes, len(list(tmp_path.iterdir()))) == (0, 1)
+    with source.open() as file:
+        assert [file.name] == list(map(str, tmp_path.iterdir()))
     del source
     with pytest.raises(RequestError):
         fetch(site.url("/short"), serving=False)

@@ -62,8 +62,6 @@ class LanguageProbe:
 @dataclass(frozen=True, eq=False)
 class MediaPrompt:
     token_ids: Ints
-    held_bytes: int
-    """The files that it keeps in memory while it waits."""
     slices: Sequence[tuple[PromptItem, int, Ints]] = ()
     """In prompt order: an item, one of its slices, and the positions that take its output."""
     bidirectional: bool = False
@@ -113,17 +111,14 @@ class MediaPreparer:
         expander = Expander(settings.processor, self.tokenizer, self.max_model_len)
 
         items: dict[Modality, list[PromptItem]] = {}
-        held_bytes = num_embeddings = 0
+        num_embeddings = 0
         for modality, entries in given.items():
             for index, (data, uuid) in enumerate(entries):
                 name = f"{modality.capitalize()} {index + 1}"
                 identity = None if uuid is None else ascii((uuid, fields.get("cache_salt")))
                 with naming(name, modality):
-                    pieces, held = self._open(
-                        name, modality, data, identity, options[modality], reading
-                    )
+                    pieces = self._open(name, modality, data, identity, options[modality], reading)
                 items.setdefault(modality, []).extend(pieces)
-                held_bytes += held
                 num_embeddings += sum(each.layout.num_embeddings for each in pieces)
                 # Counting goes on past the context, for the message, but not without end.
                 if num_embeddings > self.max_model_len + _MAX_COUNTED_EXCESS:
@@ -144,8 +139,8 @@ class MediaPreparer:
                 item.borrowed_bytes = self.price(item)
                 item.key = item.key or _content_key(item, options[modality], reading)
         if settings.processor.window_samples:
-            return MediaPrompt(token_ids, held_bytes, pieces=every)
-        return self._placed([items[m][i] for m, i in order], token_ids, positions, held_bytes)
+            return MediaPrompt(token_ids, pieces=every)
+        return self._placed([items[m][i] for m, i in order], token_ids, positions)
 
     def _open(
         self,
@@ -155,8 +150,8 @@ class MediaPreparer:
         identity: str | None,
         options: Options,
         reading: ReadOptions,
-    ) -> tuple[list[PromptItem], int]:
-        """An item's pieces, and the bytes that they hold. A cached uuid saves even the download."""
+    ) -> list[PromptItem]:
+        """An item's pieces. A cached uuid saves even the download."""
 
         def key(piece: int) -> bytes:
             if identity is None:
@@ -175,7 +170,7 @@ class MediaPreparer:
         if identity is not None and (first := cached(0)):
             rest = [item for piece in range(1, first.num_pieces) if (item := cached(piece))]
             if 1 + len(rest) == first.num_pieces:
-                return [first, *rest], 0
+                return [first, *rest]
         if data is None and identity is None:
             raise RequestError("it is None and has no uuid. Give its data.")
         if data is None:
@@ -187,11 +182,9 @@ class MediaPreparer:
             pieces.append(
                 PromptItem(name, source.header, layout, source, key(piece), len(opened.pieces))
             )
-        return pieces, opened.held_bytes
+        return pieces
 
-    def _placed(
-        self, items: Sequence[PromptItem], token_ids: Ints, positions: Ints, held_bytes: int
-    ) -> MediaPrompt:
+    def _placed(self, items: Sequence[PromptItem], token_ids: Ints, positions: Ints) -> MediaPrompt:
         slices, spans = [], []
         bidirectional = self.settings.processor.bidirectional
         start = 0
@@ -201,7 +194,7 @@ class MediaPreparer:
                 slices.append((item, index, positions[start : start + each.num_embeddings]))
                 start += each.num_embeddings
         rotary = rotary_positions(len(token_ids), spans, self.num_position_axes)
-        return MediaPrompt(token_ids, held_bytes, slices, bidirectional, rotary)
+        return MediaPrompt(token_ids, slices, bidirectional, rotary)
 
     def check_count(self, modality: Modality, count: int) -> None:
         processor = self.settings.processor

@@ -22,15 +22,13 @@ _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 class MediaFile:
     open: Callable[[], BinaryIO]
     num_bytes: int
-    held_bytes: int = 0
-    """The memory that this keeps alive while its request waits."""
     open_bytes: int = 0
     """The memory that `open` takes."""
 
     @classmethod
     def from_bytes(cls, data: bytes | bytearray | memoryview) -> MediaFile:
         kept = bytes(data)
-        return cls(lambda: io.BytesIO(kept), len(kept), held_bytes=len(kept))
+        return cls(lambda: io.BytesIO(kept), len(kept))
 
     @classmethod
     def from_base64(cls, text: str, start: int = 0) -> MediaFile:
@@ -38,7 +36,6 @@ class MediaFile:
         return cls(
             lambda: io.BytesIO(decode_base64(text[start:])),
             (len(text) - start) * 3 // 4,
-            held_bytes=len(text),
             open_bytes=3 * len(text),
         )
 

@@ -27,7 +27,6 @@ _URL = re.compile(r"data:|[a-z]{2,8}://", re.IGNORECASE)
 class Opened:
     pieces: Sequence[Item]
     """One, except for audio that is longer than the model's window."""
-    held_bytes: int
 
 
 class Reader:
@@ -43,12 +42,10 @@ class Reader:
             return data
         if modality == "video" and has_metadata(data) and _is_file(data[0]):
             data = data[0]
-        held_bytes = 0
         if _is_file(data):
             data = self._file(data, modality)
             check_bytes(modality, data.num_bytes)
-            held_bytes = data.held_bytes
-        return Opened(self._pieces(modality, data, options), held_bytes)
+        return Opened(self._pieces(modality, data, options))
 
     def _pieces(self, modality: Modality, data: object, options: ReadOptions) -> Sequence[Item]:
         if modality == "image":

@@ -56,7 +56,7 @@ def settings_for(model, **changes):
 
 
 def loaded(model, *forms, opener=None, **changes):
-    from snugllm.backends.torch import TorchBackend
+    from snugllm.backends.torch.backend import TorchBackend
 
     settings = settings_for(model, **changes)
     backend = TorchBackend(model, settings, opener and opener(settings))

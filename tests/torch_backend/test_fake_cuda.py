@@ -18,7 +18,8 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import JITFunction
 
 from snugllm.backends.interface import Scoring, Step
-from snugllm.backends.torch import TorchBackend, footprint
+from snugllm.backends.torch import footprint
+from snugllm.backends.torch.backend import TorchBackend
 from snugllm.backends.torch.devices import CudaDevice
 from snugllm.backends.torch.ops import elementwise
 from snugllm.config.compilation import CompilationConfig

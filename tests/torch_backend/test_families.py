@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from snugllm import SamplingParams
-from snugllm.backends.torch import TorchBackend
+from snugllm.backends.torch.backend import TorchBackend
 from tests import checkpoints
 from tests.models import oracle
 from tests.models.test_internvl import as_transformers_model

@@ -9,7 +9,7 @@ def create_backend(
 ) -> Backend:
     """One rank's backend. The torch one joins its ranks through torch's default process group."""
     if settings.backend == "torch":
-        from snugllm.backends.torch import TorchBackend
+        from snugllm.backends.torch.backend import TorchBackend
 
         return TorchBackend(model, settings)
     from snugllm.backends.cpu import CpuBackend

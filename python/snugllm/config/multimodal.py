@@ -15,7 +15,6 @@ Modality = Literal["image", "video", "audio"]
 
 MODALITIES: tuple[Modality, ...] = ("image", "video", "audio")
 DEFAULT_COUNT = 999
-DEFAULT_CACHE_BYTES = 4 << 30
 
 _FIELDS: dict[Modality, tuple[str, ...]] = {
     "image": ("count", "width", "height"),

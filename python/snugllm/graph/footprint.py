@@ -14,12 +14,8 @@ from snugllm.graph.weights import FloatType, WeightFormat, WeightSpec
 
 KVType = FloatType | Literal["fp8_e4m3", "fp8_e5m2", "int8"]
 
-_BITS = {"float32": 32, "float16": 16, "bfloat16": 16}
+ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "uint8": 1}
 _THREAD_SCRATCH_BYTES = 256 << 10
-
-
-def _round_up(value: int, step: int) -> int:
-    return -(-value // step) * step
 
 
 def weight_bytes(spec: WeightSpec, form: WeightFormat | None) -> int:
@@ -29,7 +25,7 @@ def weight_bytes(spec: WeightSpec, form: WeightFormat | None) -> int:
 
 def kv_bytes_per_token(group: KVGroup, kv_type: KVType) -> int:
     """Keys and values over the group's layers. int8 keeps a float32 scale per token and head."""
-    head_bytes = group.head_size * _BITS.get(kv_type, 8) // 8 + 4 * (kv_type == "int8")
+    head_bytes = group.head_size * ELEMENT_BYTES.get(kv_type, 1) + 4 * (kv_type == "int8")
     return 2 * group.num_layers * group.num_kv_heads * head_bytes
 
 

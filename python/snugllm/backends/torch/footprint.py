@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from snugllm.backends.interface import BackendSettings
-from snugllm.backends.torch.layout import ELEMENT_BYTES, stacks
+from snugllm.backends.torch.layout import stacks
 from snugllm.backends.torch.probe import TYPICAL_CONTEXT_BYTES
+from snugllm.graph.footprint import ELEMENT_BYTES
 from snugllm.graph.model import LOGITS, MEDIA, OUTPUTS, TOKENS, Model
 from snugllm.graph.placement import lifetimes
 from snugllm.graph.program import Program

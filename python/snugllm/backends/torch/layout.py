@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby
 
+from snugllm.graph.footprint import ELEMENT_BYTES
 from snugllm.graph.model import Model
 from snugllm.graph.weights import FloatType, WeightFormat, WeightSpec
-
-ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "uint8": 1}
 
 # Encoders run once for each item, so they go first. A table that is looked up never goes.
 _OFFLOAD_ORDER = ("encoder", "linear", "head")

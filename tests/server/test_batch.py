@@ -3,10 +3,11 @@ import json
 import os
 import signal
 import subprocess
+import sys
 
-import psutil
 import pytest
 
+from benches.memory_workloads import status_bytes
 from snugllm.batch.signals import CancelOnSignal
 from snugllm.cli import main
 from tests.server.servers import HELLO, command, wait_until
@@ -174,27 +175,28 @@ def test_a_signal_raises_nothing_until_the_next_safe_point(then):
     assert reached == [True]
 
 
-def test_memory_does_not_grow_with_the_batch(batch):
-    count, readings = int(os.environ.get("BATCH_LINES", "8000")), []
+REPORT_PEAK = """
+import sys
+from benches.memory_workloads import status_bytes
+from snugllm.cli import main
+assert main(sys.argv[1:]) == 0
+print(status_bytes("VmHWM"))
+"""
+
+
+def test_memory_does_not_grow_with_the_batch(batch, pytestconfig):
+    count = int(os.environ.get("BATCH_LINES", "8000"))
     batch.write([line(f"request-{i:036}", prompt=f"{i}", max_tokens=1) for i in range(count)])
-    with psutil.Popen(batch.command) as process:
 
-        def finished():
-            readings.append((batch.output.exists() and batch.output.stat().st_size, rss(process)))
-            return process.poll() is not None
+    def num_results():
+        return batch.output.exists() and batch.output.read_bytes().count(b"\n")
 
-        wait_until(finished, seconds=500)
-    assert process.returncode == 0
-    assert batch.output.read_bytes().count(b"\n") == count
-    thousand_lines = batch.output.stat().st_size * 1000 / count
-    early = max(resident for size, resident in readings if size <= thousand_lines)
-    peak = max(resident for _, resident in readings)
+    words = [sys.executable, "-c", REPORT_PEAK, *batch.command[3:]]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, cwd=pytestconfig.rootpath) as process:
+        wait_until(lambda: num_results() >= 1000 or process.poll() is not None, seconds=500)
+        early = status_bytes("VmHWM", process.pid)
+        printed, _ = process.communicate()
+    assert (process.returncode, num_results()) == (0, count)
+    peak = int(printed.split()[-1])
     print(f"{early / 2**20:.1f} MiB after 1,000 lines, {peak / 2**20:.1f} MiB after {count:,}")
     assert peak - early < 4 << 20
-
-
-def rss(process):
-    try:
-        return process.memory_info().rss
-    except psutil.NoSuchProcess:
-        return 0

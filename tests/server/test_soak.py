@@ -5,12 +5,12 @@ import os
 import random
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-
-import psutil
+from pathlib import Path
 
 import snugllm
+from benches.memory_workloads import status_bytes
 from tests.server.servers import HELLO, ProcessServer, answer_on, events_of, wait_until
 
 CAPACITY = 8
@@ -65,13 +65,13 @@ def test_soak(tiny, tmp_path):
         closing(ProcessServer(model, tmp_path / "log", *flags)) as server,
         ThreadPoolExecutor(10 * CAPACITY) as pool,
     ):
-        process = psutil.Process(server.process.pid)
+        assert status_bytes("VmHWM", server.process.pid) <= budget
         for number in range(ROUNDS):
+            # Restarts the high-water mark, so that an earlier peak cannot hide growth.
+            Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")
             clients = [pool.submit(client, f"{number} {i}") for i in range(10 * CAPACITY)]
-            peaks.append(process.memory_info().rss)
-            while wait(clients, timeout=0.02).not_done:
-                peaks[-1] = max(peaks[-1], process.memory_info().rss)
             outcomes.update(outcome for each in clients for outcome in each.result())
+            peaks.append(status_bytes("VmHWM", server.process.pid))
         held = ("queued_requests", "queue_bytes", "used_kv_blocks")
         wait_until(lambda: not any(map(server.usage().get, held)))
         assert server.metric("vllm:num_requests_running") == 0

@@ -1,6 +1,9 @@
 """Backends run a traced model. Each is imported only when it is chosen."""
 
+from importlib.util import find_spec
+
 from snugllm.backends.interface import Backend, BackendSettings, Collectives
+from snugllm.errors import ConfigError
 from snugllm.graph.model import Model
 
 
@@ -9,6 +12,11 @@ def create_backend(
 ) -> Backend:
     """One rank's backend. The torch one joins its ranks through torch's default process group."""
     if settings.backend == "torch":
+        # A worker under Ray may lack what the machine that made the plan has.
+        if find_spec("torch") is None:
+            raise ConfigError(
+                'This rank needs torch. Install it with pip install "snugllm[torch]".'
+            )
         from snugllm.backends.torch.backend import TorchBackend
 
         return TorchBackend(model, settings)

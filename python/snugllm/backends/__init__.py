@@ -15,7 +15,7 @@ def create_backend(
         # A worker under Ray may lack what the machine that made the plan has.
         if find_spec("torch") is None:
             raise ConfigError(
-                'This rank needs torch. Install it with pip install "snugllm[torch]".'
+                'This rank needs torch. Run pip install "snugllm[torch]" there.'
             )
         from snugllm.backends.torch.backend import TorchBackend
 

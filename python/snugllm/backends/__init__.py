@@ -14,9 +14,7 @@ def create_backend(
     if settings.backend == "torch":
         # A worker under Ray may lack what the machine that made the plan has.
         if find_spec("torch") is None:
-            raise ConfigError(
-                'This rank needs torch. Run pip install "snugllm[torch]" there.'
-            )
+            raise ConfigError('This rank needs torch. Run pip install "snugllm[torch]" there.')
         from snugllm.backends.torch.backend import TorchBackend
 
         return TorchBackend(model, settings)

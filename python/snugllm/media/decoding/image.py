@@ -106,7 +106,7 @@ class _FileImage:
     def _reduction(self, layout: Layout) -> int:
         """A JPEG larger than a usual photo is decoded at 1/2, 1/4 or 1/8 of its size.
 
-        The rule ignores the memory at hand, so that a budget never changes an answer.
+        The rule ignores the memory at hand, so that a budget never changes the pixels.
         """
         width, height = self.header.width, self.header.height
         reduction = 1

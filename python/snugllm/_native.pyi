@@ -380,7 +380,12 @@ class Executor:
         """The committed bytes of the weights, the KV cache and the arena."""
 
 Stepped: TypeAlias = tuple[
-    int, list[tuple[int, int]], list[int], list[int], dict[int, TokenLogprobs], list[tuple[int, str]]
+    int,
+    list[tuple[int, int]],
+    list[int],
+    list[int],
+    dict[int, TokenLogprobs],
+    list[tuple[int, str]],
 ]
 """A batch's number of tokens, `admitted` and `sample_sequences`; its samples; who finished."""
 

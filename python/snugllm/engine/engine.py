@@ -13,13 +13,13 @@ from snugllm._native import Scheduler
 from snugllm.backends import create_backend
 from snugllm.backends.interface import Backend
 from snugllm.config import EngineArgs, load_model_config
-from snugllm.engine.step.backlog import Backlog
-from snugllm.engine.step.completion import Completion
 from snugllm.engine.defaults import load_sampling_defaults
-from snugllm.engine.step.loop import StepLoop
 from snugllm.engine.preparer import Preparer
 from snugllm.engine.request import Delta, Request
 from snugllm.engine.stats import EngineStats, StatsLog
+from snugllm.engine.step.backlog import Backlog
+from snugllm.engine.step.completion import Completion
+from snugllm.engine.step.loop import StepLoop
 from snugllm.errors import ConfigError, EngineError
 from snugllm.heap import resident_bytes, trim_heap
 from snugllm.logs import configure_logging
@@ -72,7 +72,12 @@ class Engine:
             eos_token_id=None if self.tokenizer is None else self.tokenizer.eos_token_id,
         )
         self._loop = StepLoop(
-            self._scheduler, self._backend, self.media.encoder, self._backlog, new_completion, args.seed
+            self._scheduler,
+            self._backend,
+            self.media.encoder,
+            self._backlog,
+            new_completion,
+            args.seed,
         )
         quiet = not serving if args.disable_log_stats is None else args.disable_log_stats
         self._stats_log = None if quiet else StatsLog()

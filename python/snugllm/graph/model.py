@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-import numpy as np
-
 from snugllm.arrays import Floats, Ints
 from snugllm.graph.program import Program
 from snugllm.graph.values import Rows

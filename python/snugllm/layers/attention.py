@@ -1,13 +1,15 @@
-"""The projections around attention, split by heads. The caller attends between them."""
+"""Attention and the projections around it, split by heads."""
 
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
 
 from snugllm.config.section import Section
-from snugllm.graph.model import Shard
+from snugllm.graph.model import KVGroup, Rotary, Shard
+from snugllm.graph.ops import PagedAttention, Projection, Rope, WriteKV
 from snugllm.graph.values import Value
-from snugllm.layers.linear import Projection, joining_linear, project, projection
+from snugllm.layers.layer import Stream
+from snugllm.layers.linear import joining_linear, project, projection
 from snugllm.layers.norm import Norm
 from snugllm.layers.scope import Scope
 from snugllm.layers.split import Split, split_heads
@@ -39,6 +41,8 @@ def read_heads(config: Section, hidden_size: int, key: str = "num_attention_head
 
 @dataclass(frozen=True)
 class Attention:
+    """A `Mixer`. An encoder has no cache, and attends between `qkv` and `join` by itself."""
+
     heads: Heads
     name: str = "self_attn"
     layout: QKVLayout = "separate"
@@ -51,6 +55,8 @@ class Attention:
     """Applied to each query and key head, before the rotation."""
     head_norms: tuple[str, str] = ("q_norm", "k_norm")
     custom_scale: float | None = None
+    rotary: Rotary | None = None
+    window: int | None = None
 
     @property
     def scale(self) -> float:
@@ -81,14 +87,29 @@ class Attention:
             rotated = [queries, keys]
         if rotation:
             for each in rotated:
-                at.ops.rope(each, rotation, size)
+                at.ops.emit(Rope(each, rotation, size))
         return queries, keys, vals
 
-    def join(self, at: Scope, attended: Value, hidden_size: int) -> Value:
+    def join(self, at: Scope, mixed: Value, hidden_size: int) -> Value:
         """The output projection, over all ranks' heads."""
         queries, _ = self.heads.split(at.shard)
         at = at / self.name / self.output
-        return joining_linear(at, attended, queries, hidden_size, bias=self.output_bias)
+        return joining_linear(at, mixed, queries, hidden_size, bias=self.output_bias)
+
+    def cache(self, shard: Shard) -> KVGroup:
+        size = self.heads.size
+        return KVGroup(1, len(self.heads.split(shard)[1].own) // size, size, self.window)
+
+    def mix(self, at: Scope, x: Value, stream: Stream) -> Value:
+        group, layer = stream.claim(self.cache(at.shard))
+        rotation = stream.table(at, self.rotary) if self.rotary else None
+        queries, keys, vals = self.qkv(at, x, rotation)
+        write_kv(at, keys, vals, group, layer)
+        return at.ops.emit(PagedAttention(queries, group, layer, self.scale))
+
+
+def write_kv(at: Scope, keys: Value, vals: Value, group: int, layer: int) -> None:
+    at.ops.emit(WriteKV(keys, vals, at.ops.indices(f"slots.{group}", keys.rows), group, layer))
 
 
 @lru_cache(maxsize=8)

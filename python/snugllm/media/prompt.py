@@ -118,9 +118,7 @@ class MediaPreparer:
                 name = f"{modality.capitalize()} {index + 1}"
                 identity = None if uuid is None else ascii((uuid, fields.get("cache_salt")))
                 with naming(name, modality):
-                    pieces = self._open(
-                        name, modality, data, identity, options[modality], reading
-                    )
+                    pieces = self._open(name, modality, data, identity, options[modality], reading)
                 items.setdefault(modality, []).extend(pieces)
                 num_embeddings += sum(each.layout.num_embeddings for each in pieces)
                 # Counting goes on past the context, for the message, but not without end.
@@ -187,9 +185,7 @@ class MediaPreparer:
             )
         return pieces
 
-    def _placed(
-        self, items: Sequence[PromptItem], token_ids: Ints, positions: Ints
-    ) -> MediaPrompt:
+    def _placed(self, items: Sequence[PromptItem], token_ids: Ints, positions: Ints) -> MediaPrompt:
         slices, spans = [], []
         bidirectional = self.settings.processor.bidirectional
         start = 0

@@ -8,8 +8,8 @@ from typing import Any
 from snugllm.config import EngineArgs, ModelConfig, load_model_config
 from snugllm.config.sizes import format_size
 from snugllm.memory.advice import find_advice
-from snugllm.memory.fitting import Fitter
 from snugllm.memory.estimate import Sizes
+from snugllm.memory.fitting import Fitter
 from snugllm.memory.memory_plan import MemoryPlan
 from snugllm.memory.pricing import runtime
 from snugllm.memory.pricing.costs import Costs

@@ -15,9 +15,9 @@ from snugllm._native import Batch, Scheduler
 from snugllm.arrays import Ints
 from snugllm.backends.cpu import CpuBackend
 from snugllm.backends.interface import Backend, Scoring, Step, StepResult, TokenLogprobs
+from snugllm.engine.request import Delta, Request
 from snugllm.engine.step.backlog import Backlog
 from snugllm.engine.step.completion import Completion, OpenRequest
-from snugllm.engine.request import Delta, Request
 from snugllm.errors import RequestError, SnugError, StepError
 
 if TYPE_CHECKING:

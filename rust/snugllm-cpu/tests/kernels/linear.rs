@@ -2,7 +2,7 @@ use half::{bf16, f16};
 use snugllm_cpu::program::{Op, Projection};
 use snugllm_cpu::{Activation, Executor, Format, Isa, Kind, Slab};
 
-use crate::rig::{Random, Rig, assert_close, dot, executor, fp8};
+use crate::rig::{Random, Rig, assert_close, executor, fp8};
 
 /// A format, and whether its columns are reordered.
 type Case = (Format, bool);
@@ -28,12 +28,29 @@ fn cases() -> Vec<Case> {
     all
 }
 
-fn tolerance(format: Format) -> f64 {
-    match format.kind {
-        Kind::Int4 => 2.5e-2,
-        Kind::Int8 => 1e-4,
-        _ => 1e-5,
+/// The input that each stored column multiplies.
+fn order(reordered: bool, inputs: usize) -> Vec<usize> {
+    (0..inputs).map(|j| if reordered { (inputs + 7 - j) % inputs } else { j }).collect()
+}
+
+/// What the kernels make of a row: for integer weights, a code times its block's scale.
+fn rounded((format, reordered): Case, x: &[f32]) -> Vec<f64> {
+    let mut all: Vec<_> = x.iter().map(|&x| f64::from(x)).collect();
+    let (largest, longest) = match format.kind {
+        Kind::Int4 => (127.0, 64),
+        Kind::Int8 => (32000.0, 128),
+        _ => return all,
+    };
+    let grouped = (1..x.len()).contains(&format.group_size);
+    let len = if grouped { longest.min(1 << format.group_size.trailing_zeros()) } else { longest };
+    for block in order(reordered, x.len()).chunks(len) {
+        let size = block.iter().fold(0f32, |size, &input| size.max(x[input].abs()));
+        for &input in block {
+            let code = (x[input] * (largest / size)).round_ties_even();
+            all[input] = f64::from(code) * f64::from(size / largest);
+        }
     }
+    all
 }
 
 /// Adds a random matrix, and returns its number and the weights that it stands for.
@@ -46,8 +63,7 @@ fn add_matrix(
     let mut random = Random(seed);
     let group_size = if format.group_size == 0 { inputs } else { format.group_size };
     let (mut values, mut scales, mut zeros) = (Vec::new(), Vec::new(), Vec::new());
-    let order: Vec<_> =
-        (0..inputs).map(|j| if reordered { (inputs + 7 - j) % inputs } else { j }).collect();
+    let order = order(reordered, inputs);
     let mut weights = vec![0.0; outputs * inputs];
     let (mut scale, mut zero) = (1.0, 0.0);
     for (index, float) in random.floats(outputs * inputs).into_iter().enumerate() {
@@ -90,11 +106,13 @@ fn add_matrix(
     (matrix, weights)
 }
 
-fn product(x: &[f32], weights: &[f64], inputs: usize) -> Vec<f64> {
-    x.chunks(inputs).flat_map(|x| weights.chunks(inputs).map(|weights| dot(x, weights))).collect()
+fn product(case: Case, x: &[f32], weights: &[f64], inputs: usize) -> Vec<f64> {
+    let dot = |x: &[f64], weights: &[f64]| x.iter().zip(weights).map(|(x, w)| x * w).sum();
+    let rows = x.chunks(inputs).map(|x| rounded(case, x));
+    rows.flat_map(|x| weights.chunks(inputs).map(move |weights| dot(&x, weights))).collect()
 }
 
-fn multiply(
+pub fn multiply(
     executor: &mut Executor,
     matrix: usize,
     x: &[f32],
@@ -120,8 +138,8 @@ fn products_match_the_naive_one_and_ignore_batching_and_threads() {
                 let whole = multiply(&mut threaded, matrix, &x, shape);
                 assert_close(
                     &whole,
-                    &product(&x, &weights, inputs),
-                    2.0 * tolerance(case.0),
+                    &product(case, &x, &weights, inputs),
+                    2e-5,
                     (isa, case, shape),
                 );
                 for count in 1..=8 {
@@ -226,11 +244,11 @@ fn one_op_mixes_formats() {
             let [(gate, gates), (up, ups)] = [(first, 4), (second, 5)].map(|(case, seed)| {
                 let (matrix, weights) = add_matrix(&mut executor, case, [41, 150], seed);
                 let bias = Random(seed).floats(41);
-                let sums = product(&x, &weights, 150).into_iter().zip(bias.iter().cycle());
+                let sums = product(case, &x, &weights, 150).into_iter().zip(bias.iter().cycle());
                 let expected: Vec<_> = sums.map(|(sum, &bias)| sum + f64::from(bias)).collect();
                 (Projection { matrix, bias: Some(executor.add_vector(bias)) }, expected)
             });
-            let tolerance = 4.0 * tolerance(first.0).max(tolerance(second.0));
+            let tolerance = 4e-5;
 
             let mut rig = Rig::default();
             let op = Op::Linear {

@@ -2,6 +2,7 @@
 
 mod attention;
 mod guards;
+mod integers;
 mod linear;
 mod rig;
 mod rows;

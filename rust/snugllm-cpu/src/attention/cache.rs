@@ -117,14 +117,21 @@ impl KvCache {
         }
     }
 
-    /// Checks that the slots exist, and counts their blocks as committed.
+    /// Checks that the slots exist and differ, and counts their blocks as committed.
     pub fn claim(&mut self, slots: &[i32]) -> Result<()> {
-        for &slot in slots {
-            let block = slot as usize / self.group.block_size;
+        let mut sorted = slots.to_vec();
+        sorted.sort_unstable();
+        for &slot in sorted.first().into_iter().chain(sorted.last()) {
             ensure!(
-                slot >= 0 && block < self.group.num_blocks,
+                slot >= 0 && slot as usize / self.group.block_size < self.group.num_blocks,
                 "slot {slot} is outside the KV cache"
             );
+        }
+        for pair in sorted.windows(2) {
+            ensure!(pair[0] != pair[1], "two rows write to KV slot {}", pair[0]);
+        }
+        for slot in sorted {
+            let block = slot as usize / self.group.block_size;
             if block >= self.written.len() {
                 self.written.resize(block + 1, false);
             }
@@ -163,14 +170,15 @@ pub(crate) struct Tiles<'a> {
     pub kind: KvType,
     pub num_heads: usize,
     pub head_size: usize,
+    /// For each head.
+    pub count: usize,
     start: *mut u8,
-    count: usize,
     tile_stride: usize,
     head_stride: usize,
     memory: PhantomData<&'a Pages>,
 }
 
-// SAFETY: an op either writes tiles, each head from one thread, or only reads them.
+// SAFETY: an op either writes tiles, each slot of a head from one thread, or only reads them.
 unsafe impl Sync for Tiles<'_> {}
 
 impl Tiles<'_> {
@@ -182,6 +190,9 @@ impl Tiles<'_> {
     pub fn in_scratch(scratch: &mut Scratch, keys: View, head_size: usize) -> Self {
         let (kind, count) = (KvType::F32, keys.rows.div_ceil(LANES));
         let start = scratch.take(Self::bytes_in_scratch(keys.rows, keys.width)).as_ptr();
+        // A ragged head's last value is read as a whole vector, so what follows must not be handed
+        // to another thread. This comes out of the pooled scratch that every op has.
+        scratch.take(4 * LANES);
         let tile_stride = kind.tile_bytes(head_size);
         Self {
             kind,
@@ -202,6 +213,8 @@ impl Tiles<'_> {
     }
 
     /// Stores each row of `keys` and `values` at the slot that `slot_of` gives for it.
+    ///
+    /// No two rows may have the same slot, which `KvCache::claim` checks.
     pub fn write(
         &self,
         context: &mut Context,
@@ -220,7 +233,7 @@ impl Tiles<'_> {
                     let (key, value) = (&keys.row(row)[head * size..][..size], &values.row(row)[head * size..][..size]);
                     let slot = slot_of(row);
                     let (tile, lane) = (self.at(slot / LANES, head), slot % LANES);
-                    // SAFETY: `at` checked the tile, and the rows of a batch have distinct slots.
+                    // SAFETY: `at` checked the tile, and the rows have distinct slots.
                     dispatch!(isa, s => with_element!(self.kind, E => unsafe { write_token::<_, E>(s, tile, lane, key, value) }));
                 }
             }
@@ -277,4 +290,17 @@ unsafe fn encode<S: Simd, E: Storable>(s: S, head: &[f32], out: *mut u8) -> f32 
         unsafe { E::store(s, out.add(index * LANES * E::BYTES), x) };
     }
     scale
+}
+
+#[test]
+fn scratch_that_is_left_lies_beyond_what_attention_reads() {
+    let (pages, rows, head_size) = (Pages::reserve(1 << 16).unwrap(), 32, 20);
+    // SAFETY: the pages outlive both, and nothing is read or written through either.
+    let (mut scratch, keys) = unsafe {
+        let keys = View::new(pages.as_ptr().cast(), rows, 2 * head_size, 2 * head_size);
+        (Scratch::new(pages.as_ptr(), pages.len()), keys)
+    };
+    let tiles = Tiles::in_scratch(&mut scratch, keys, head_size);
+    let last_value = tiles.at(1, 1).addr() + 4 * (2 * LANES - 1) * head_size;
+    assert!(last_value + 4 * head_size.next_multiple_of(LANES) <= scratch.as_ptr().addr());
 }

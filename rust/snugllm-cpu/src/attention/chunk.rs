@@ -55,7 +55,8 @@ impl Chunk<'_> {
     /// Writes each padded row's partial softmax. `scores` is working space.
     ///
     /// # Safety
-    /// The tiles must hold elements `E`, and be followed by a vector's worth of readable bytes.
+    /// The tiles must hold elements `E`, and be followed by a vector's worth of bytes that no
+    /// thread writes.
     pub unsafe fn attend<S: Simd, E: Storable>(
         &self,
         s: S,

@@ -5,6 +5,7 @@
 
 pub(crate) mod cache;
 mod chunk;
+pub(crate) mod packed;
 
 use std::ops::Range;
 
@@ -205,7 +206,7 @@ impl Attention<'_> {
             keys,
             tiles: &tiles[..wanted.len()],
         };
-        // SAFETY: `at` checked each tile, and all tiles lie in `Pages`, which end in slack.
+        // SAFETY: `at` checked each tile, and slack that nothing writes follows the last.
         dispatch!(isa, s => with_element!(self.tiles.kind, E => unsafe { chunk.attend::<_, E>(s, space.scores, space.partials) }));
     }
 

@@ -21,7 +21,7 @@ pub struct Batch<'a> {
 }
 
 /// The runs between offsets, which must rise from 0 to `rows`.
-fn runs(offsets: &[i32], rows: usize) -> Result<impl Iterator<Item = Range<usize>>> {
+pub(super) fn runs(offsets: &[i32], rows: usize) -> Result<impl Iterator<Item = Range<usize>>> {
     let covers = offsets.first() == Some(&0) && offsets.last() == Some(&(rows as i32));
     ensure!(covers && offsets.is_sorted(), "the offsets do not rise from 0 to {rows}");
     Ok(offsets.windows(2).map(|bounds| bounds[0] as usize..bounds[1] as usize))
@@ -72,11 +72,4 @@ impl<'a> Batch<'a> {
         };
         Ok(Visibility { query_starts: self.query_starts, keys, locate })
     }
-}
-
-/// Each row sees its own segment, among keys stored in row order.
-pub(super) fn segment_visibility(offsets: &[i32], rows: usize) -> Result<Visibility<'_>> {
-    let keys =
-        runs(offsets, rows)?.flat_map(|run| std::iter::repeat_n(run.clone(), run.len())).collect();
-    Ok(Visibility { query_starts: offsets, keys, locate: Box::new(|_, tile| tile) })
 }

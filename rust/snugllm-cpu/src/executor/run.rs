@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use super::batch::segment_visibility;
+use super::batch::runs;
 use super::{Hooks, Inputs};
 use crate::Result;
-use crate::attention::cache::{KvCache, Tiles};
+use crate::attention::cache::KvCache;
+use crate::attention::packed::Packed;
 use crate::attention::{Attention, Visibility};
 use crate::error::ensure;
 use crate::kernels::Context;
@@ -175,11 +176,9 @@ impl<'a> Run<'a> {
             }
             Op::Attention { out, queries, keys, values, segments, head_size, scale } => {
                 let [out, queries, keys, values] = self.views([out, queries, keys, values]);
-                let visibility = &segment_visibility(self.inputs.indices[segments], queries.rows)?;
-                let mut context = Context { pool: self.context.pool, ..self.context };
-                let tiles = Tiles::in_scratch(&mut context.shared, keys, head_size);
-                tiles.write(&mut context, keys, values, &|row| row);
-                Attention { tiles, visibility, queries, scale, out }.run(&mut context);
+                let segments = runs(self.inputs.indices[segments], queries.rows)?;
+                Packed { queries, keys, values, head_size, scale, out }
+                    .run(&mut self.context, segments);
             }
             Op::TakeRows { out, x, indices } | Op::MeanRows { out, x, indices } => {
                 let ([out, x], taking) = (self.views([out, x]), matches!(op, Op::TakeRows { .. }));

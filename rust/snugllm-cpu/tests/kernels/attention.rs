@@ -223,6 +223,35 @@ fn values_round_to_the_nearest_and_saturate() {
     }
 }
 
+/// Attention within the segments between `offsets`, which need not start at the first token.
+fn encode(executor: &mut Executor, sequence: &Sequence, offsets: &[i32]) -> Vec<f32> {
+    let KvGroup { num_heads, head_size, .. } = sequence.group;
+    let (mut rig, width) = (Rig::default(), num_heads * head_size);
+    let (first, end) = (offsets[0] as usize, offsets[offsets.len() - 1] as usize);
+    let [queries, keys, values] =
+        sequence.tensors.each_ref().map(|all| rig.input(&all[first * width..end * width], width));
+    let out = rig.output(end - first, width);
+    let segments = rig.indices(&Vec::from_iter(offsets.iter().map(|at| at - offsets[0])), 1);
+    rig.run(
+        executor,
+        Op::Attention { out, queries, keys, values, segments, head_size, scale: SCALE },
+    )
+}
+
+#[test]
+fn a_segment_has_the_same_bits_packed_as_alone() {
+    let sequence = Sequence::new(group(KvType::F32, 2, 20), 1, 400, 0..0);
+    let single_rows: Vec<_> = (0..=40).collect();
+    for isa in Isa::available() {
+        let (mut alone, mut threaded) = (executor(isa, 1, &[]), executor(isa, 3, &[]));
+        for offsets in [&[0, 5, 5, 42, 330, 333, 400][..], &[0, 240, 304], &single_rows] {
+            let each = offsets.windows(2).flat_map(|bounds| encode(&mut alone, &sequence, bounds));
+            let same = each.eq(encode(&mut threaded, &sequence, offsets));
+            assert!(same, "{isa:?} {offsets:?}");
+        }
+    }
+}
+
 #[test]
 fn encoders_attend_within_segments() {
     let offsets = [0, 1, 1, 20, 290, 301];
@@ -232,13 +261,12 @@ fn encoders_attend_within_segments() {
         offsets[next - 1] as usize..offsets[next] as usize
     });
     for isa in Isa::available() {
-        let mut rig = Rig::default();
-        let [queries, keys, values] =
-            sequence.tensors.each_ref().map(|tensor| rig.input(tensor, 40));
-        let (out, segments) = (rig.output(301, 40), rig.indices(&offsets, 1));
-        let op =
-            Op::Attention { out, queries, keys, values, segments, head_size: 20, scale: SCALE };
-        assert_close(&rig.run(&mut executor(isa, 2, &[]), op), &expected, 5e-5, isa);
+        assert_close(
+            &encode(&mut executor(isa, 2, &[]), &sequence, &offsets),
+            &expected,
+            5e-5,
+            isa,
+        );
     }
 }
 

@@ -63,6 +63,18 @@ fn malformed_ops() {
 }
 
 #[test]
+fn two_rows_cannot_share_a_slot() {
+    // The first and the last row would go to different threads.
+    let (mut executor, mut rig) = (executor(Isa::best(), 2, &[GROUP]), Rig::default());
+    let x = rig.input(&[0.0; 4 * 20], 4);
+    let slots = rig.indices(&Vec::from_iter((3..22).chain([3])), 1);
+    let op = Op::WriteKv { keys: x, values: x, slots, group: 0, layer: 0 };
+    let error = rig.try_run(&mut executor, &[op], Batch::default()).unwrap_err().to_string();
+    assert!(error.contains("two rows write to KV slot 3"), "{error}");
+    assert_eq!(executor.usage().kv_cache_bytes, 0);
+}
+
+#[test]
 fn block_tables_must_hold_what_is_seen() {
     for (position, table) in [(16, &[0][..]), (16, &[0, -1]), (0, &[2]), (0, &[])] {
         let batch = Batch {

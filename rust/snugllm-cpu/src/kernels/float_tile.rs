@@ -58,7 +58,21 @@ pub(crate) unsafe fn accumulate<S: Simd, E: Element, const R: usize, const P: us
     // SAFETY: every `k` is below `depth`.
     unsafe {
         let mut k = 0;
-        while const { !S::LANE_LOOPS } && k + 8 <= depth {
+        if const { S::LANE_LOOPS } {
+            while k + 2 <= depth {
+                for p in 0..P {
+                    s.fetch(fetches[p].wrapping_add(k * fetch_stride));
+                }
+                step!(k, p => E::load(s, runs[p].add(k * run_stride)));
+                step!(k + 1, p => E::load_next(s, runs[p].add(k * run_stride), run_stride));
+                k += 2;
+            }
+            if k < depth {
+                step!(k, p => E::load(s, runs[p].add(k * run_stride)));
+            }
+            return;
+        }
+        while k + 8 <= depth {
             macro_rules! four {
                 ($k:expr) => {
                     for p in 0..P {

@@ -1,4 +1,6 @@
+import gc
 import json
+import tracemalloc
 
 import openai
 import pytest
@@ -105,6 +107,23 @@ def test_a_large_body_of_unstated_length(server):
 def test_a_small_body_that_would_take_much_memory(server, change):
     response = server.http.post(COMPLETE, json=GOOD[COMPLETE] | change)
     assert_error(response, 413, saying="--max-queued-bytes")
+
+
+@pytest.mark.parametrize(
+    "end", [b', "seed": "x"}', b', "temprature": 1}', b', "seed": }', b', "model": "x"}']
+)
+def test_a_refused_body_is_freed_without_the_collector(server, end):
+    body = b'{"prompt": "Hi", "user": "%b"%b' % (b"x" * (1 << 20), end)
+    answer_on(server.send(body))
+    gc.disable()
+    tracemalloc.start()
+    try:
+        assert {answer_on(server.send(body)).status_code for _ in range(5)} <= {400, 404}
+        server.wait_until_idle()
+        assert tracemalloc.get_traced_memory()[0] < 2 << 20
+    finally:
+        tracemalloc.stop()
+        gc.enable()
 
 
 def test_the_client_raises_its_own_errors(server):

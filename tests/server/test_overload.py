@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from snugllm.server.http import connections, exchange
+from snugllm.server.http import connections, intake
 from tests.server.servers import ThreadServer, answer_on, assert_error, events_of, wait_until
 
 SHORT = {"prompt": "Hi", "max_tokens": 4}
@@ -94,7 +94,7 @@ def test_a_slow_reader_is_cut_off_and_told_why(server):
 
 
 def test_clients_that_stall_lose_their_place(server, monkeypatch):
-    for module in (exchange, connections):
+    for module in (intake, connections):
         monkeypatch.setattr(module, "STALL_SECONDS", 0.5)
     with small_send_buffers(server), server.send(WORDY, buffer_bytes=4096):
         wait_until(lambda: server.service.queue.num_requests)

@@ -6,9 +6,11 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
 from tqdm import tqdm
 
 from snugllm.batch.requests import ENCODING_CURE, Entry, read_entries
@@ -18,21 +20,15 @@ from snugllm.config import EngineArgs
 from snugllm.engine.async_llm import AsyncLLM
 from snugllm.errors import ConfigError, EngineError, RequestError, SnugError
 from snugllm.server.admission import Ticket
-from snugllm.server.api.openai.chat import chat
-from snugllm.server.api.openai.completions import complete
-from snugllm.server.api.openai.protocol import ChatRequest, CompletionRequest, GenerationRequest
+from snugllm.server.api import ROUTES
 from snugllm.server.bodies import parse_object, reserve_body
-from snugllm.server.failures import ApiError
+from snugllm.server.failures import ApiError, invalid_request
 from snugllm.server.service import Service
 from snugllm.server.settings import ApiSettings
 
 logger = logging.getLogger(__name__)
 
-_Handler = Callable[[Service, Any, Ticket], Awaitable[Any]]
-_ROUTES: dict[str, tuple[type[GenerationRequest], _Handler]] = {
-    "/v1/chat/completions": (ChatRequest, chat),
-    "/v1/completions": (CompletionRequest, complete),
-}
+_ROUTES = {path: route for path, route in ROUTES.items() if route.in_batches}
 # How fast a window that proved too wide for the queue widens again, for each result.
 _REGROWTH = 1 / 16
 
@@ -151,11 +147,13 @@ class _Batch:
             raise RequestError("method must be POST.", "method")
         if not isinstance(body, dict):
             raise RequestError("body must be a JSON object that holds the request.", "body")
-        kind, handler = _ROUTES[url]
-        request = self._service.check(kind, body)
-        if request.stream:
+        try:
+            request = _ROUTES[url].kind.model_validate(body)
+        except ValidationError as error:
+            raise invalid_request(error.errors(include_url=False)) from None
+        if getattr(request, "stream", False):
             raise RequestError("A batch cannot stream. Leave stream out.", "stream")
-        return handler(self._service, request, ticket)
+        return _ROUTES[url].answer(self._service, request, ticket)
 
     async def _collect(self, wait: bool) -> None:
         if wait and self._running:
@@ -195,11 +193,11 @@ class _Batch:
         self._tick()
 
 
+@dataclass
 class _Job:
-    def __init__(self, entry: Entry) -> None:
-        self.entry = entry
-        self.custom_id: CustomId | None = None
-        self.ticket: Ticket | None = None
+    entry: Entry
+    custom_id: CustomId | None = None
+    ticket: Ticket | None = None
 
     def release(self) -> None:
         if self.ticket is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from snugllm.errors import EngineError, RequestError, SnugError
@@ -55,6 +56,21 @@ class ApiError(SnugError):
         if self.status == 401:
             return {"www-authenticate": "Bearer"}
         return {"retry-after": str(RETRY_AFTER_SECONDS)} if self.status == 429 else {}
+
+
+def invalid_request(errors: Sequence[Mapping[str, Any]]) -> RequestError:
+    """The first field that pydantic refused. A check of the whole request names it as `param`."""
+    if not errors[0]["loc"]:
+        return RequestError(errors[0]["msg"], errors[0].get("ctx", {}).get("param"))
+    # A union reports once for each member. The one that got furthest is the one meant.
+    param = errors[0]["loc"][0]
+    worst = max((e for e in errors if e["loc"][0] == param), key=lambda e: len(e["loc"]))
+    path = ".".join(str(step) for step in worst["loc"] if not _names_a_type(str(step)))
+    return RequestError(f"{path}: {worst['msg']}.", str(param))
+
+
+def _names_a_type(step: str) -> bool:
+    return step == "str" or "[" in step or step[:1].isupper()
 
 
 def _printable(text: str) -> str:

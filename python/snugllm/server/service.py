@@ -5,24 +5,19 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from snugllm.engine.async_llm import AsyncLLM, engine_of
 from snugllm.engine.request import Delta, Request
 from snugllm.errors import EngineError
 from snugllm.server.admission import RequestQueue, Ticket
-from snugllm.server.api.openai.protocol import ApiRequest, validate
-from snugllm.server.bodies import parse_object
 from snugllm.server.failures import ApiError
 from snugllm.server.metrics import Metrics, RequestTimer
 from snugllm.server.settings import ApiSettings
 from snugllm.text.tokenizer import Tokenizer
 
 _Result = TypeVar("_Result")
-_Request = TypeVar("_Request", bound=ApiRequest)
 
-# Below this, parsing is quicker than handing it to a thread.
-_INLINE_BODY_BYTES = 16 << 10
 _PROMPT_TOKEN_BYTES = 8
 _COMPLETION_BYTES = 2 << 10
 # A typical compiled constraint. Each completion has a copy.
@@ -45,22 +40,6 @@ class Service:
     @property
     def tokenizer(self) -> Tokenizer:
         return self.engine.preparer.require_tokenizer("This request")
-
-    async def read(self, kind: type[_Request], body: bytearray, ticket: Ticket) -> _Request:
-        """Parses and checks a body, and empties it."""
-
-        def work() -> _Request:
-            fields = parse_object(body, ticket, "Send it as UTF-8.")
-            body.clear()
-            return self.check(kind, fields)
-
-        return work() if len(body) < _INLINE_BODY_BYTES else await self.core.offload(work)
-
-    def check(self, kind: type[_Request], fields: dict[str, Any]) -> _Request:
-        request = validate(kind, fields)
-        if request.model:
-            self.require_model(request.model)
-        return request
 
     def require_model(self, name: str) -> None:
         if name not in self.names:

@@ -2,77 +2,42 @@
 
 from __future__ import annotations
 
-import functools
 import time
-from collections.abc import Awaitable, Callable
 from typing import Any
 
 from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from pydantic.json_schema import models_json_schema
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse, Response
 
 from snugllm import __version__
 from snugllm.errors import SnugError
-from snugllm.server.admission import Ticket
-from snugllm.server.api.openai import protocol
-from snugllm.server.api.openai.chat import chat
-from snugllm.server.api.openai.completions import complete
-from snugllm.server.api.openai.tokens import detokenize, tokenize
-from snugllm.server.api.openai.transcriptions import transcribe
-from snugllm.server.failures import ApiError
+from snugllm.server.api import ROUTES
+from snugllm.server.failures import ApiError, invalid_request
 from snugllm.server.http.api_key import ApiKeyGuard
-from snugllm.server.http.exchange import Answer, Exchange, Reply
+from snugllm.server.http.intake import QueuedRoute, endpoint
 from snugllm.server.service import Service
 from snugllm.server.settings import HttpSettings
 
-Handler = Callable[[Service, Any, Ticket], Awaitable[Reply]]
-
-_JSON_ROUTES: dict[str, tuple[type[protocol.ApiRequest], Handler]] = {
-    "/v1/chat/completions": (protocol.ChatRequest, chat),
-    "/v1/completions": (protocol.CompletionRequest, complete),
-    "/tokenize": (protocol.TokenizeRequest, tokenize),
-    "/detokenize": (protocol.DetokenizeRequest, detokenize),
-}
-_SCHEMAS = "#/components/schemas/"
-
-
-class _App(FastAPI):
-    def openapi(self) -> dict[str, Any]:
-        """The routes read their own bodies, so FastAPI does not know these models."""
-        kinds = [kind for kind, _ in _JSON_ROUTES.values()]
-        kinds.append(protocol.TranscriptionRequest)
-        _, schemas = models_json_schema(
-            [(kind, "validation") for kind in kinds], ref_template=_SCHEMAS + "{model}"
-        )
-        form = schemas["$defs"]["TranscriptionRequest"]
-        form["properties"]["file"] = {"type": "string", "format": "binary"}
-        form["required"] = ["file"]
-        document = super().openapi()
-        document.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
-        return document
-
 
 def build_app(service: Service, settings: HttpSettings) -> FastAPI:
-    app = _App(
-        title="snugllm", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False
+    app = FastAPI(
+        title="snugllm",
+        version=__version__,
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+        responses={"4XX": {"description": "A refusal. Its message names the cause and the cure."}},
     )
-    for path, (kind, handler) in _JSON_ROUTES.items():
-        answer = functools.partial(_answer_json, service, kind, handler)
-        _add_queued_route(app, service, path, answer, "application/json", kind)
-    _add_queued_route(
-        app,
-        service,
-        "/v1/audio/transcriptions",
-        functools.partial(transcribe, service),
-        "multipart/form-data",
-        protocol.TranscriptionRequest,
-    )
+    app.state.service = service
+    for path, route in ROUTES.items():
+        app.router.add_api_route(
+            path, endpoint(route), methods=["POST"], name=path, route_class_override=QueuedRoute
+        )
     _add_status_routes(app, service)
-    for failure in (HTTPException, SnugError, Exception):
+    for failure in (HTTPException, RequestValidationError, SnugError, Exception):
         app.add_exception_handler(failure, _report)
     if settings.api_key:
         open_paths = {"/health", "/metrics"} if settings.public_metrics else {"/health"}
@@ -86,28 +51,6 @@ def build_app(service: Service, settings: HttpSettings) -> FastAPI:
         expose_headers=["retry-after"],
     )
     return app
-
-
-async def _answer_json(
-    service: Service,
-    kind: type[protocol.ApiRequest],
-    handler: Handler,
-    body: bytearray,
-    headers: Headers,
-    ticket: Ticket,
-) -> Reply:
-    return await handler(service, await service.read(kind, body, ticket), ticket)
-
-
-def _add_queued_route(
-    app: FastAPI, service: Service, path: str, answer: Answer, media_type: str, kind: type
-) -> None:
-    async def endpoint() -> Response:
-        return Exchange(service.queue, answer)
-
-    content = {media_type: {"schema": {"$ref": _SCHEMAS + kind.__name__}}}
-    extra = {"requestBody": {"required": True, "content": content}}
-    app.post(path, name=path, openapi_extra=extra)(endpoint)
 
 
 def _add_status_routes(app: FastAPI, service: Service) -> None:
@@ -167,8 +110,12 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
         return JSONResponse({"plan": plan.to_dict(), "usage": usage | held})
 
 
-async def _report(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
+async def _report(request: Request, error: BaseException) -> Response:
+    if isinstance(error, RequestValidationError):
+        error = invalid_request([each | {"loc": each["loc"][1:]} for each in error.errors()])
+    elif isinstance(error, HTTPException) and error.__cause__:
+        error = error.__cause__  # FastAPI wraps whatever reading the body raises.
+    elif isinstance(error, HTTPException):
         problem = f"{error.detail}: {request.method} {request.scope['path'][:200]!r}."
         failure = ApiError(error.status_code, f"{problem} /openapi.json lists the routes.")
         return JSONResponse(failure.body(), failure.status, error.headers)

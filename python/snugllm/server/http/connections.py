@@ -8,7 +8,7 @@ from pydantic_core import to_json
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from snugllm.server.failures import RETRY_AFTER_SECONDS, ApiError
-from snugllm.server.http.exchange import STALL_SECONDS
+from snugllm.server.http.intake import STALL_SECONDS
 
 _SPARE_CONNECTIONS = 512
 _READ_BYTES = 16 << 10

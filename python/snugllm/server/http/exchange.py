@@ -1,95 +1,53 @@
-"""One request's life on the wire: admission, its body, its answer, and the client leaving."""
+"""An answer's way out: whole or streamed, a little at a time, and stopped if the client leaves."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any
 
 from pydantic_core import to_json
-from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from snugllm.server.admission import RequestQueue, Ticket
-from snugllm.server.bodies import reserve_body
+from snugllm.server.admission import Ticket
+from snugllm.server.api.route import Events, Reply
 from snugllm.server.documents import encode
 from snugllm.server.failures import ApiError
 
-Events = AsyncGenerator[dict[str, Any], None]
-Reply = dict[str, Any] | str | Events
-"""A JSON document, plain text, or the events of a stream."""
-Answer = Callable[[bytearray, Headers, Ticket], Awaitable[Reply]]
-
-STALL_SECONDS = 60
-"""How long a client may neither send nor read before it loses its place."""
-_UPLOAD_SECONDS = 600
 # The transport buffers whatever it is given, unseen by the queue, so it gets little at a time.
 _WRITE_BYTES = 16 << 10
 _DONE = b"data: [DONE]\n\n"
-
-
-class _ClientGoneError(Exception):
-    pass
+_NO_BUFFERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
 class Exchange(Response):
-    """A response that reads its own request, so that it can refuse before the body arrives."""
+    """Works out the answer only as it is sent, and closes the ticket after its last byte."""
 
-    def __init__(self, queue: RequestQueue, answer: Answer) -> None:
+    def __init__(self, answer: Callable[[], Awaitable[Reply]], ticket: Ticket) -> None:
         super().__init__()
-        self._queue = queue
-        self._answer = answer
+        self._answer, self._ticket = answer, ticket
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        writer = _Writer(send)
-        with contextlib.suppress(_ClientGoneError):
+        with self._ticket:
             try:
-                with self._queue.admit() as ticket:
-                    headers = Headers(scope=scope)
-                    body = await _read_body(headers, receive, ticket)
-                    await _first_of(self._reply(body, headers, ticket, writer), _hang_up(receive))
-            except _ClientGoneError:
-                raise
+                await _first_of(self._reply(send), _hang_up(receive))
             except Exception as error:
-                failure = ApiError.of(error)
-                await writer.whole(failure.status, [to_json(failure.body())], failure.headers())
+                raise ApiError.of(error) from None
 
-    async def _reply(
-        self, body: bytearray, headers: Headers, ticket: Ticket, writer: _Writer
-    ) -> None:
-        reply = await self._answer(body, headers, ticket)
+    async def _reply(self, send: Send) -> None:
+        reply = await self._answer()
         if isinstance(reply, dict):
-            await writer.whole(200, list(encode(reply)), {})
+            kind, pieces = "application/json", list(encode(reply))
         elif isinstance(reply, str):
-            await writer.whole(200, [reply.encode()], {"content-type": "text/plain; charset=utf-8"})
+            kind, pieces = "text/plain; charset=utf-8", [reply.encode()]
         else:
             async with contextlib.aclosing(reply):
-                await _stream(reply, ticket, writer)
-
-
-async def _read_body(headers: Headers, receive: Receive, ticket: Ticket) -> bytearray:
-    if headers.get("content-encoding", "identity").lower() != "identity":
-        raise ApiError(415, "Compressed requests are not supported. Send the body as it is.")
-    reserved = int(headers.get("content-length", 0))
-    reserve_body(ticket, reserved, reserved)
-    body, loop = bytearray(), asyncio.get_running_loop()
-    deadline = loop.time() + _UPLOAD_SECONDS
-    while True:
-        try:
-            message = await asyncio.wait_for(receive(), min(STALL_SECONDS, deadline - loop.time()))
-        except asyncio.TimeoutError:
-            raise ApiError(408, "The request's body took too long to arrive.") from None
-        if message["type"] == "http.disconnect":
-            raise _ClientGoneError
-        if (size := len(body) + len(message["body"])) > reserved:
-            reserve_body(ticket, size - reserved, size)
-            reserved = size
-        body += message["body"]
-        if not message.get("more_body"):
-            return body
+                return await _stream(reply, self._ticket, send)
+        await _start(send, {"content-type": kind, "content-length": str(sum(map(len, pieces)))})
+        await _write(send, pieces, last=True)
 
 
 async def _hang_up(receive: Receive) -> None:
@@ -111,7 +69,7 @@ async def _first_of(*work: Awaitable[None]) -> None:
             raise error
 
 
-async def _stream(events: Events, ticket: Ticket, writer: _Writer) -> None:
+async def _stream(events: Events, ticket: Ticket, send: Send) -> None:
     """Takes events as fast as the engine makes them, so that all that is unsent is counted here."""
     backlog: deque[bytes] = deque()
     backlog_bytes = 0
@@ -140,12 +98,12 @@ async def _stream(events: Events, ticket: Ticket, writer: _Writer) -> None:
 
     async def deliver() -> None:
         nonlocal backlog_bytes
-        await writer.start(200, {"content-type": "text/event-stream; charset=utf-8"} | _NO_BUFFERS)
+        await _start(send, {"content-type": "text/event-stream; charset=utf-8"} | _NO_BUFFERS)
         while await more.wait():
             more.clear()
             pieces = [backlog.popleft() for _ in range(len(backlog))]
             num_bytes, backlog_bytes = backlog_bytes, 0
-            await writer.write(pieces, last=pieces[-1] is _DONE)
+            await _write(send, pieces, last=pieces[-1] is _DONE)
             if pieces[-1] is _DONE:
                 return
             ticket.hold_result(-num_bytes)
@@ -155,35 +113,17 @@ async def _stream(events: Events, ticket: Ticket, writer: _Writer) -> None:
     await _first_of(deliver(), produce())
 
 
-_NO_BUFFERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+async def _start(send: Send, headers: Mapping[str, str]) -> None:
+    raw = [(name.encode(), value.encode()) for name, value in headers.items()]
+    await send({"type": "http.response.start", "status": 200, "headers": raw})
 
 
-class _Writer:
-    def __init__(self, send: Send) -> None:
-        self._send = send
-
-    async def whole(
-        self, status: int, pieces: list[bytes | bytearray], headers: Mapping[str, str]
-    ) -> None:
-        length = str(sum(map(len, pieces)))
-        await self.start(
-            status, {"content-type": "application/json", "content-length": length, **headers}
-        )
-        await self.write(pieces, last=True)
-
-    async def start(self, status: int, headers: Mapping[str, str]) -> None:
-        raw = [(name.encode(), value.encode()) for name, value in headers.items()]
-        await self._send({"type": "http.response.start", "status": status, "headers": raw})
-
-    async def write(self, pieces: Iterable[bytes | bytearray], last: bool) -> None:
-        buffer = bytearray()
-        for piece in pieces:
-            for start in range(0, len(piece), _WRITE_BYTES):
-                if len(buffer) >= _WRITE_BYTES:
-                    await self._body(buffer, last=False)
-                    buffer.clear()
-                buffer += piece[start : start + _WRITE_BYTES]
-        await self._body(buffer, last)
-
-    async def _body(self, data: bytearray, last: bool) -> None:
-        await self._send({"type": "http.response.body", "body": bytes(data), "more_body": not last})
+async def _write(send: Send, pieces: Iterable[bytes | bytearray], last: bool) -> None:
+    buffer = bytearray()
+    for piece in pieces:
+        for start in range(0, len(piece), _WRITE_BYTES):
+            if len(buffer) >= _WRITE_BYTES:
+                await send({"type": "http.response.body", "body": bytes(buffer), "more_body": True})
+                buffer.clear()
+            buffer += piece[start : start + _WRITE_BYTES]
+    await send({"type": "http.response.body", "body": bytes(buffer), "more_body": not last})

@@ -13,8 +13,8 @@ from snugllm.server.api.openai.protocol import ChatRequest, Conversation, Messag
 from snugllm.server.api.openai.replies import Choice, Generation
 from snugllm.server.api.openai.sampling import sampling_params
 from snugllm.server.api.openai.tool_choice import ToolUse, plan_tool_use
+from snugllm.server.api.route import Reply
 from snugllm.server.documents import is_empty
-from snugllm.server.http.exchange import Reply
 from snugllm.server.service import Service, reserve_request
 from snugllm.text.tool_calls import CallReader, NamedCallReader
 

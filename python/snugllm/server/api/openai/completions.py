@@ -12,7 +12,7 @@ from snugllm.server.api.openai.logprobs import LogprobWriter, prompt_logprobs
 from snugllm.server.api.openai.protocol import CompletionRequest
 from snugllm.server.api.openai.replies import Choice, Generation
 from snugllm.server.api.openai.sampling import sampling_params
-from snugllm.server.http.exchange import Reply
+from snugllm.server.api.route import Reply
 from snugllm.server.service import Service, reserve_request
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, StrictBytes, StrictInt, model_validator
+from pydantic_core import PydanticCustomError
 
 from snugllm.errors import RequestError
 from snugllm.server.api.openai.other_fields import check_other_fields
@@ -68,6 +69,18 @@ class Message(Schema):
 
 class ApiRequest(Schema):
     model: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_fields(cls, body: dict[str, Any]) -> dict[str, Any]:
+        """A null means the same as a field left out."""
+        given = {name: value for name, value in body.items() if value is not None}
+        try:
+            check_other_fields(given, cls.model_fields)
+        except RequestError as error:
+            context = {"param": error.param, "message": str(error)}
+            raise PydanticCustomError("other_field", "{message}", context) from None
+        return given
 
 
 class Sampled(ApiRequest):
@@ -143,6 +156,7 @@ class ChatRequest(GenerationRequest, Conversation):
 
 
 class TranscriptionRequest(Sampled):
+    file: StrictBytes
     language: str | None = None
     prompt: str | None = None
     response_format: Literal["json", "text"] = "json"
@@ -157,25 +171,3 @@ class TokenizeRequest(ApiRequest, Conversation):
 
 class DetokenizeRequest(ApiRequest):
     tokens: TokenIds
-
-
-R = TypeVar("R", bound=ApiRequest)
-
-
-def validate(kind: type[R], body: dict[str, Any]) -> R:
-    """A null means the same as a field left out."""
-    given = {name: value for name, value in body.items() if value is not None}
-    check_other_fields(given, kind.model_fields)
-    try:
-        return kind.model_validate(given)
-    except ValidationError as error:
-        # A union reports once for each member. The one that got furthest is the one meant.
-        errors = error.errors(include_url=False, include_context=False, include_input=False)
-        param = errors[0]["loc"][0]
-        worst = max((e for e in errors if e["loc"][0] == param), key=lambda e: len(e["loc"]))
-        path = ".".join(str(step) for step in worst["loc"] if not _names_a_type(str(step)))
-        raise RequestError(f"{path}: {worst['msg']}.", str(param)) from None
-
-
-def _names_a_type(step: str) -> bool:
-    return step == "str" or "[" in step or step[:1].isupper()

@@ -12,8 +12,8 @@ from typing import Any
 from snugllm.engine.request import Delta, Request
 from snugllm.server.admission import Ticket
 from snugllm.server.api.openai.protocol import GenerationRequest, StreamOptions
+from snugllm.server.api.route import Events
 from snugllm.server.documents import merge
-from snugllm.server.http.exchange import Events
 from snugllm.server.service import Service
 
 Choice = dict[str, Any]

@@ -9,8 +9,8 @@ from snugllm.sampling_params import SamplingParams
 from snugllm.server.admission import Ticket
 from snugllm.server.api.openai.chat import has_media, render
 from snugllm.server.api.openai.protocol import DetokenizeRequest, TokenizeRequest
+from snugllm.server.api.route import Reply
 from snugllm.server.documents import merge
-from snugllm.server.http.exchange import Reply
 from snugllm.server.service import Service
 
 # Clients count texts that are longer than the context, so these routes have no limit of their own

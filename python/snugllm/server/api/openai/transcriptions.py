@@ -2,40 +2,24 @@
 
 from __future__ import annotations
 
-import asyncio
 import math
-import sys
-from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
-from starlette.datastructures import Headers
-from starlette.formparsers import MultiPartException, MultiPartParser
-
 from snugllm.engine.request import Request
-from snugllm.errors import RequestError
 from snugllm.server.admission import Ticket
 from snugllm.server.api.openai.protocol import TranscriptionRequest
 from snugllm.server.api.openai.sampling import sampling_params
-from snugllm.server.http.exchange import Events, Reply
+from snugllm.server.api.route import Events, Reply
 from snugllm.server.service import Service, reserve_request
 
-_PARSE_BYTES = 64 << 10
 
-
-class _FormParser(MultiPartParser):
-    """Keeps the file in memory, where the queue has counted it."""
-
-    spool_max_size = max_file_size = sys.maxsize
-
-
-async def transcribe(service: Service, body: bytearray, headers: Headers, ticket: Ticket) -> Reply:
-    fields, audio = await _read_form(body, headers)
-    request = service.check(TranscriptionRequest, {"temperature": 0} | fields)
+async def transcribe(service: Service, request: TranscriptionRequest, ticket: Ticket) -> Reply:
+    request.temperature = request.temperature or 0
     engine = service.engine
 
     def prepare() -> tuple[Request, float]:
-        prompt, seconds = engine.media.transcription(audio, request.language, request.prompt)
+        prompt, seconds = engine.media.transcription(request.file, request.language, request.prompt)
         params = sampling_params(request, engine.defaults, engine.plan.max_model_len)
         return reserve_request(ticket, engine.preparer.prepare(prompt, params)), seconds
 
@@ -63,26 +47,3 @@ async def _events(
             choice = {"delta": {"content": news}, "finish_reason": delta.finish_reason}
             yield head | {"type": "transcript.text.delta", "delta": news, "choices": [choice]}
     yield head | {"type": "transcript.text.done", "text": text, "choices": [], "usage": usage}
-
-
-async def _read_form(body: bytearray, headers: Headers) -> tuple[dict[str, Any], bytes]:
-    async def pieces() -> AsyncGenerator[bytes, None]:
-        while body:
-            yield bytes(body[:_PARSE_BYTES])
-            del body[:_PARSE_BYTES]
-            await asyncio.sleep(0)
-
-    if not headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        raise RequestError("Send the audio as the 'file' of a multipart/form-data body.", "file")
-    try:
-        form = await _FormParser(headers, pieces(), max_files=1, max_fields=64).parse()
-    except (MultiPartException, ValueError, LookupError) as error:
-        raise RequestError(f"The multipart form cannot be read: {error}") from None
-    try:
-        file = form.get("file")
-        if file is None or isinstance(file, str):
-            raise RequestError("The form has no 'file'. Attach the audio under that name.", "file")
-        fields = {name: value for name, value in form.items() if name != "file" and value}
-        return fields, await file.read()
-    finally:
-        await form.close()

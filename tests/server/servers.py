@@ -138,23 +138,23 @@ class ThreadServer(Client):
     @contextlib.contextmanager
     def stepping(self):
         """Within this, the engine stops after each step, until the semaphore lets it go on."""
-        core, gate, reached = self.service.core, threading.Semaphore(0), threading.Event()
-        before = core.on_step
+        async_engine, gate, reached = self.service.async_engine, threading.Semaphore(0), threading.Event()
+        before = async_engine.on_step
 
         def pause(_):
             reached.set()
             gate.acquire()
 
-        gate.reached, core.on_step = reached, pause
+        gate.reached, async_engine.on_step = reached, pause
         try:
             yield gate
         finally:
-            core.on_step = before
+            async_engine.on_step = before
             gate.release()
 
     def wait_until_idle(self):
-        core, queue = self.service.core, self.service.queue
-        wait_until(lambda: queue.num_requests == 0 and not core.engine.has_work())
+        async_engine, queue = self.service.async_engine, self.service.queue
+        wait_until(lambda: queue.num_requests == 0 and not async_engine.engine.has_work())
         assert queue.used_bytes == 0
         assert self.usage()["used_kv_blocks"] == 0
 

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from snugllm import AsyncEngineArgs, AsyncLLM, SamplingParams
-from snugllm.engine.async_llm import engine_of
+from snugllm.engine.async_llm import async_engine_of
 from snugllm.errors import EngineError, RequestError
 from snugllm.sampling_params import RequestOutputKind
 from tests.server.servers import HELLO, wait_until
@@ -59,18 +59,18 @@ def test_abort_ends_the_generator_and_frees_its_id(llm):
 
 
 def test_a_cancelled_task_stops_its_work(llm):
-    core = engine_of(llm)
-    before = core.engine.stats().generation_tokens
+    async_engine = async_engine_of(llm)
+    before = async_engine.engine.stats().generation_tokens
 
     async def main():
         task = asyncio.ensure_future(collect(llm.generate("Hi", ENDLESS)))
-        while not core.engine.has_work():
+        while not async_engine.engine.has_work():
             await asyncio.sleep(0.001)
         task.cancel()
 
     asyncio.run(main())
-    wait_until(lambda: not core.engine.has_work() and core.stats.used_blocks == 0)
-    assert core.stats.generation_tokens - before < 64 * 1000
+    wait_until(lambda: not async_engine.engine.has_work() and async_engine.stats.used_blocks == 0)
+    assert async_engine.stats.generation_tokens - before < 64 * 1000
 
 
 def test_a_bad_prompt_raises(llm):

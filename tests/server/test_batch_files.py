@@ -6,6 +6,7 @@ from contextlib import closing
 
 import pytest
 
+from snugllm._native import Ledger
 from snugllm.batch.requests import ENCODING_CURE, read_entries
 from snugllm.batch.results import ResultFile
 from snugllm.errors import ConfigError, RequestError
@@ -38,7 +39,7 @@ def entries(tmp_path, data, encoding=None):
 
 
 def parse(entry):
-    return parse_object(entry.data, RequestQueue(1, 1 << 20).admit(), ENCODING_CURE)
+    return parse_object(entry.data, RequestQueue(1, Ledger({"queue": 1 << 20})).admit(), ENCODING_CURE)
 
 
 @pytest.mark.parametrize("how", SAVED)

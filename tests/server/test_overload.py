@@ -43,8 +43,8 @@ def test_the_queue_is_capped_in_bytes_too(server):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("phase", ["upload", "queue", "prefill", "decode"])
 def test_a_hang_up_stops_the_work_and_frees_its_memory(server, phase, stream):
-    core, queue = server.service.core, server.service.queue
-    before, computed = core.engine.stats(), server.metric("vllm:iteration_tokens_total_sum")
+    async_engine, queue = server.service.async_engine, server.service.queue
+    before, computed = async_engine.engine.stats(), server.metric("vllm:iteration_tokens_total_sum")
     body = ENDLESS | {"stream": stream, "cache_salt": f"{phase}{stream}"}
     with server.stepping() as gate:
         sockets = []
@@ -59,12 +59,12 @@ def test_a_hang_up_stops_the_work_and_frees_its_memory(server, phase, stream):
             gate.reached.wait()
         if phase == "decode":
             gate.release(3)
-            wait_until(lambda: core.stats.generation_tokens >= before.generation_tokens + 3)
+            wait_until(lambda: async_engine.stats.generation_tokens >= before.generation_tokens + 3)
         for each in sockets:
             each.close()
         wait_until(lambda: queue.num_requests == 0)
     server.wait_until_idle()
-    after = core.engine.stats()
+    after = async_engine.engine.stats()
     assert after.generation_tokens - before.generation_tokens <= (16 if phase == "queue" else 5)
     assert server.metric("vllm:iteration_tokens_total_sum") - computed <= 128
 
@@ -80,11 +80,11 @@ def small_send_buffers(server):
 
 
 def test_a_slow_reader_is_cut_off_and_told_why(server):
-    core, queue = server.service.core, server.service.queue
+    async_engine, queue = server.service.async_engine, server.service.queue
     with small_send_buffers(server):
         reader = server.send(WORDY, buffer_bytes=4096)
-        wait_until(core.engine.has_work)
-    wait_until(lambda: not core.engine.has_work())
+        wait_until(async_engine.engine.has_work)
+    wait_until(lambda: not async_engine.engine.has_work())
     assert queue.used_bytes < 3 << 20
     assert server.complete().choices
     *tokens, last = events_of(answer_on(reader).text)

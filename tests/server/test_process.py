@@ -53,7 +53,7 @@ def test_a_drain_takes_no_new_work_and_ends_on_a_second_signal(tiny, impatient):
             wait_until(lambda: server.listener.fileno() == -1)
             if impatient:
                 server.interrupt()
-                wait_until(lambda: server.service.core.failure)
+                wait_until(lambda: server.service.async_engine.failure)
         events = events_of(answer_on(streaming).text)
         assert events[-1]["error"]["code"] == 503 if impatient else len(events) == 300
 

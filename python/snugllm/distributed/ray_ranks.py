@@ -111,7 +111,10 @@ def _link(rank: int, actor: Any, listening: Any, stack: ExitStack) -> Link:
 
 
 def _knows(connection: socket.socket, secret: bytes) -> bool:
-    """Nothing is unpickled from a peer that does not."""
+    """Nothing is unpickled from a peer that does not.
+
+    multiprocessing's own challenge has no timeout, so one silent peer would hold the rank.
+    """
     connection.settimeout(_GREETING_SECONDS)
     given = b""
     with suppress(OSError):

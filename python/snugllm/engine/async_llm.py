@@ -44,10 +44,10 @@ class AsyncLLM:
         return llm
 
     def _start(self, args: EngineArgs) -> None:
-        self._core = AsyncEngine(Engine(args, serving=True))
-        self._finalizer = weakref.finalize(self, self._core.close)
+        self._async_engine = AsyncEngine(Engine(args, serving=True))
+        self._finalizer = weakref.finalize(self, self._async_engine.close)
         self._aborts: dict[str, Callable[[], None]] = {}
-        self.memory_plan: MemoryPlan = self._core.engine.plan
+        self.memory_plan: MemoryPlan = self._async_engine.engine.plan
 
     def generate(
         self,
@@ -59,7 +59,7 @@ class AsyncLLM:
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Outputs as `sampling_params.output_kind` says. Closing the generator stops the work."""
-        preparer, params = self._core.engine.preparer, self._or_default(sampling_params)
+        preparer, params = self._async_engine.engine.preparer, self._or_default(sampling_params)
         return self._stream(
             lambda: preparer.prepare(prompt, params, priority, tokenization_kwargs),
             request_id,
@@ -77,7 +77,7 @@ class AsyncLLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Like `generate`, for one conversation."""
-        preparer, params = self._core.engine.preparer, self._or_default(sampling_params)
+        preparer, params = self._async_engine.engine.preparer, self._or_default(sampling_params)
 
         def prepare() -> Request:
             prompt, special = preparer.chat(
@@ -94,11 +94,11 @@ class AsyncLLM:
                 abort()
 
     def get_tokenizer(self) -> Tokenizer:
-        return self._core.engine.preparer.require_tokenizer("get_tokenizer()")
+        return self._async_engine.engine.preparer.require_tokenizer("get_tokenizer()")
 
     async def check_health(self) -> None:
         """Raises `EngineError` if the engine has failed or been shut down."""
-        self._core.check_health()
+        self._async_engine.check_health()
 
     async def memory_usage(self) -> dict[str, int]:
         return await self._call(Engine.memory_usage)
@@ -118,7 +118,7 @@ class AsyncLLM:
         await self._call(Engine.wake_up)
 
     async def is_sleeping(self) -> bool:
-        return self._core.engine.is_sleeping
+        return self._async_engine.engine.is_sleeping
 
     def shutdown(self) -> None:
         """Fails the open requests and gives back the memory. Deleting the object does the same."""
@@ -131,10 +131,10 @@ class AsyncLLM:
         await asyncio.to_thread(self.shutdown)
 
     def _or_default(self, params: SamplingParams | None) -> SamplingParams:
-        return SamplingParams(**self._core.engine.defaults.values) if params is None else params
+        return SamplingParams(**self._async_engine.engine.defaults.values) if params is None else params
 
     async def _call(self, method: Callable[[Engine], _Result]) -> _Result:
-        return await self._core.between_steps(lambda: method(self._core.engine))
+        return await self._async_engine.between_steps(lambda: method(self._async_engine.engine))
 
     async def _stream(
         self, prepare: Callable[[], Request], request_id: str | None, media: bool
@@ -145,11 +145,11 @@ class AsyncLLM:
         aborted_early = asyncio.Event()
         self._aborts[request_id] = aborted_early.set
         try:
-            request = await self._core.offload(prepare, media)
+            request = await self._async_engine.offload(prepare, media)
             collector, kind = Collector(request_id, request), request.params.output_kind
             read = collector.take if kind is RequestOutputKind.DELTA else collector.output
             open_indices = set(range(request.params.n))
-            with self._core.submit([] if aborted_early.is_set() else [request]) as stream:
+            with self._async_engine.submit([] if aborted_early.is_set() else [request]) as stream:
                 self._aborts[request_id] = stream.abort
                 async for arrived in stream:
                     for _, delta in arrived:
@@ -167,6 +167,6 @@ class AsyncLLM:
         yield read()
 
 
-def engine_of(llm: AsyncLLM) -> AsyncEngine:
+def async_engine_of(llm: AsyncLLM) -> AsyncEngine:
     """For the server, which works below the public interface."""
-    return llm._core
+    return llm._async_engine

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from snugllm.errors import EngineError, RequestError, SnugError
+from snugllm.errors import EngineError, RequestError, SnugError, StepError
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +35,8 @@ class ApiError(SnugError):
             return error
         if isinstance(error, RequestError):
             return cls(400, str(error), error.param)
+        if isinstance(error, StepError):
+            return cls(500, str(error))
         if isinstance(error, EngineError):
             return cls(503, str(error))
         if isinstance(error, SnugError):

@@ -49,13 +49,13 @@ _ENGINE_COUNTS = {
 
 
 class Metrics:
-    def __init__(self, core: AsyncEngine, queue: RequestQueue, model_name: str) -> None:
+    def __init__(self, async_engine: AsyncEngine, queue: RequestQueue, model_name: str) -> None:
         self.memory: Mapping[str, int] = {}
         """Live bytes by category. The caller refreshes it before each scrape."""
         self.registry = registry = CollectorRegistry()
-        self._core, self._queue = core, queue
+        self._async_engine, self._queue = async_engine, queue
         self._labels = labels = (model_name, "0")
-        sizes = _one_two_five(core.engine.plan.max_model_len)
+        sizes = _one_two_five(async_engine.engine.plan.max_model_len)
         self.histograms = {
             name: Histogram(
                 f"vllm:{name}", text, _LABELS, registry=registry, buckets=buckets
@@ -79,11 +79,11 @@ class Metrics:
         }
         ProcessCollector(registry=registry)
         registry.register(self)
-        core.on_step = self.histograms["iteration_tokens_total"].observe
+        async_engine.on_step = self.histograms["iteration_tokens_total"].observe
 
     def collect(self) -> Iterator[Metric]:
         """The figures that are read, rather than counted here."""
-        stats, plan, queue = self._core.stats, self._core.engine.plan, self._queue
+        stats, plan, queue = self._async_engine.stats, self._async_engine.engine.plan, self._queue
         for name, text, value in (
             ("vllm:num_requests_running", "Running sequences.", stats.num_requests_running),
             ("vllm:num_requests_waiting", "Waiting sequences.", stats.num_requests_waiting),
@@ -111,7 +111,7 @@ class Metrics:
             "engine": "0",
             "block_size": plan.block_size,
             "cache_dtype": plan.kv_cache_dtype,
-            "enable_prefix_caching": self._core.engine.args.enable_prefix_caching,
+            "enable_prefix_caching": self._async_engine.engine.args.enable_prefix_caching,
             "kv_cache_memory_bytes": plan.kv_cache_bytes,
             "num_gpu_blocks": sum(plan.num_blocks),
         }

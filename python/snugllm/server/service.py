@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import TypeVar
 
-from snugllm.engine.async_llm import AsyncLLM, engine_of
+from snugllm.engine.async_llm import AsyncLLM, async_engine_of
 from snugllm.engine.request import Delta, Request
 from snugllm.errors import EngineError
 from snugllm.server.admission import RequestQueue, Ticket
@@ -28,13 +28,12 @@ _MEMORY_WAIT_SECONDS = 2
 class Service:
     def __init__(self, llm: AsyncLLM, settings: ApiSettings) -> None:
         self._llm = llm  # Its engine lives only as long as it does.
-        self.core = engine_of(llm)
-        self.engine = self.core.engine
+        self.async_engine = async_engine_of(llm)
+        self.engine = self.async_engine.engine
         self.settings = settings
         self.names = settings.served_model_name or (self.engine.args.model,)
-        plan = self.engine.plan
-        self.queue = RequestQueue(plan.max_queued_requests, plan.max_queued_bytes)
-        self.metrics = Metrics(self.core, self.queue, self.names[0])
+        self.queue = RequestQueue(self.engine.plan.max_queued_requests, self.engine.ledger)
+        self.metrics = Metrics(self.async_engine, self.queue, self.names[0])
         self._engine_memory: dict[str, int] = {}
 
     @property
@@ -55,7 +54,7 @@ class Service:
     ) -> _Result:
         """Runs the work on a worker thread. Whatever media it fetches counts against the queue."""
         if not media:
-            return await self.core.offload(work)
+            return await self.async_engine.offload(work)
 
         def counted() -> _Result:
             from snugllm.media.fetch import on_hold
@@ -63,7 +62,7 @@ class Service:
             on_hold.set(ticket.reserve)
             return work()
 
-        return await self.core.offload(counted, media=True)
+        return await self.async_engine.offload(counted, media=True)
 
     async def generate(
         self, requests: Sequence[Request], ticket: Ticket
@@ -72,7 +71,7 @@ class Service:
         timers = [RequestTimer(self.metrics, each, ticket.arrival_time) for each in requests]
         unfinished_reason = "abort"
         try:
-            with self.core.submit(requests) as stream:
+            with self.async_engine.submit(requests) as stream:
                 async for arrived in stream:
                     for position, delta in arrived:
                         if delta.error is not None:

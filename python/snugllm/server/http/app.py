@@ -86,7 +86,7 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
     @app.get("/health")
     @app.head("/health", include_in_schema=False)
     async def health() -> Response:
-        if service.core.failure is not None:
+        if service.async_engine.failure is not None:
             # Anyone may ask, so the cause stays in the log.
             raise ApiError(503, "The engine has stopped. The server's log has the cause.")
         return Response()
@@ -105,7 +105,7 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
         usage = await service.memory_usage()
         held = {
             "queued_requests": service.queue.num_requests,
-            "used_kv_blocks": service.core.stats.used_blocks,
+            "used_kv_blocks": service.async_engine.stats.used_blocks,
         }
         return JSONResponse({"plan": plan.to_dict(), "usage": usage | held})
 

@@ -76,7 +76,7 @@ class HttpServer(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         self._loop = loop = asyncio.get_running_loop()
-        self._service.core.on_failure = lambda: loop.call_soon_threadsafe(self._exit_soon)
+        self._service.async_engine.on_failure = lambda: loop.call_soon_threadsafe(self._exit_soon)
         await super().startup(sockets)
         for listener in sockets or ():
             _announce(listener, self._service, self._settings)
@@ -100,7 +100,7 @@ class HttpServer(uvicorn.Server):
         deadline.cancel()
 
     def _end_requests(self) -> None:
-        asyncio.get_running_loop().run_in_executor(None, self._service.core.close)
+        asyncio.get_running_loop().run_in_executor(None, self._service.async_engine.close)
 
     def _exit_soon(self) -> None:
         self.engine_failed = True

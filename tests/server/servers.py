@@ -138,7 +138,11 @@ class ThreadServer(Client):
     @contextlib.contextmanager
     def stepping(self):
         """Within this, the engine stops after each step, until the semaphore lets it go on."""
-        async_engine, gate, reached = self.service.async_engine, threading.Semaphore(0), threading.Event()
+        async_engine, gate, reached = (
+            self.service.async_engine,
+            threading.Semaphore(0),
+            threading.Event(),
+        )
         before = async_engine.on_step
 
         def pause(_):

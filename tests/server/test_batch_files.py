@@ -39,7 +39,9 @@ def entries(tmp_path, data, encoding=None):
 
 
 def parse(entry):
-    return parse_object(entry.data, RequestQueue(1, Ledger({"queue": 1 << 20})).admit(), ENCODING_CURE)
+    return parse_object(
+        entry.data, RequestQueue(1, Ledger({"queue": 1 << 20})).admit(), ENCODING_CURE
+    )
 
 
 @pytest.mark.parametrize("how", SAVED)

@@ -131,7 +131,11 @@ class AsyncLLM:
         await asyncio.to_thread(self.shutdown)
 
     def _or_default(self, params: SamplingParams | None) -> SamplingParams:
-        return SamplingParams(**self._async_engine.engine.defaults.values) if params is None else params
+        return (
+            SamplingParams(**self._async_engine.engine.defaults.values)
+            if params is None
+            else params
+        )
 
     async def _call(self, method: Callable[[Engine], _Result]) -> _Result:
         return await self._async_engine.between_steps(lambda: method(self._async_engine.engine))

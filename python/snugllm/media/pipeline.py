@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class Media:
-    """The methods up to `stats` are safe on any thread. The rest is the engine's, with `encoder`."""
+    """Methods up to `stats` are safe on any thread. The rest, and `encoder`, is the engine's."""
 
     def __init__(
         self,

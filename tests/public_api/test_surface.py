@@ -24,7 +24,7 @@ UNDOCUMENTED = {
     "MemoryPlan": {
         *("model", "backend_settings", "encoder_bytes", "require_structured_outputs"),
         *("require_fit", "media", "model_name", "device", "backend", "tensor_parallel_size"),
-        *("block_size", "num_blocks", "kv_cache_dtype", "max_queued_requests"),
+        *("block_size", "num_blocks", "kv_cache_dtype", "max_queued_requests", "ledger"),
     },
     "RequestOutput": {"lora_request"},
     "SamplingParams": {"clone"},

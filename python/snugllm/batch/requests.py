@@ -17,7 +17,7 @@ from snugllm.errors import ConfigError
 
 ENCODING_CURE = "Save the file as UTF-8, or name its encoding, as in --encoding cp1252."
 # Bytes that do not decode reach the JSON parser as 0xFF, so that only their own request fails.
-codecs.register_error("snugllm.spoil", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error("snugllm.spoil", lambda error: ("\udcff", error.end))
 
 # Blanks, the marks that joined files leave behind, and JSON text sequences' record separator.
 _PADDING = " \t\n\f\v\0\x1a\x1e\xa0\u200b\ufeff"

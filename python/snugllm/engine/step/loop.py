@@ -112,7 +112,8 @@ class StepLoop:
     def _launch(self, batch: Batch) -> _Launched:
         self.step_tokens = len(batch.token_ids)
         self._admit(batch.admitted, time.monotonic())
-        media, failed = None, {}
+        media = None
+        failed: Mapping[int, Exception] = {}
         if self._encoder:
             media, failed = self._encoder.embed(self._backend, self._scheduler, batch)
         media_rows = None if media is None else batch.media_rows

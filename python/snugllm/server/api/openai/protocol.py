@@ -16,25 +16,21 @@ Strings = Annotated[list[str], Field(fail_fast=True)]
 Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
 
 
-class Schema(BaseModel):
-    model_config = ConfigDict(defer_build=True)
-
-
-class StreamOptions(Schema):
+class StreamOptions(BaseModel):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
 
-class JsonSchema(Schema):
+class JsonSchema(BaseModel):
     schema_: dict[str, Any] = Field({"type": "object"}, alias="schema")
 
 
-class ResponseFormat(Schema):
+class ResponseFormat(BaseModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
 
-class StructuredOutputs(Schema):
+class StructuredOutputs(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     json_: str | dict[str, Any] | None = Field(None, alias="json")
@@ -46,7 +42,7 @@ class StructuredOutputs(Schema):
     whitespace_pattern: str | None = None
 
 
-class Function(Schema):
+class Function(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     name: str = Field(min_length=1, max_length=256, pattern=r'^[^"\\\x00-\x1f]+$')
@@ -54,12 +50,12 @@ class Function(Schema):
     parameters: dict[str, Any] | None = None
 
 
-class Tool(Schema):
+class Tool(BaseModel):
     type: Literal["function"] = "function"
     function: Function
 
 
-class Message(Schema):
+class Message(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     role: str
@@ -67,7 +63,7 @@ class Message(Schema):
     tool_calls: Objects | None = None
 
 
-class ApiRequest(Schema):
+class ApiRequest(BaseModel):
     model: str | None = None
 
     @model_validator(mode="before")
@@ -134,7 +130,7 @@ class CompletionRequest(GenerationRequest):
     add_special_tokens: bool = True
 
 
-class Conversation(Schema):
+class Conversation(BaseModel):
     """What the chat template is given."""
 
     tools: Annotated[list[Tool], Field(fail_fast=True)] | None = None

@@ -11,7 +11,7 @@ from typing import ClassVar, Literal, NamedTuple, TypeVar
 from snugllm.graph.values import Buffer, Indices, Rows, Value
 from snugllm.graph.weights import WeightSpec
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu2"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu2", "sigmoid"]
 _Operand = TypeVar("_Operand")
 
 # A native matrix product prepares at most this many rows of its input at a time.
@@ -166,6 +166,23 @@ class Add(Op):
 
     def result(self) -> Value:
         return _like(self.residual, self.x)
+
+
+@dataclass
+class Multiply(Op):
+    """`x * activation(factor)`, where `factor` is as wide as `x` or has one column."""
+
+    x: Value
+    factor: Value
+    activation: Activation | None = None
+
+    def result(self) -> Value:
+        fit = self.factor.rows == self.x.rows and self.factor.width in (1, self.x.width)
+        _require(fit, "the factor does not fit")
+        return _like(self.x)
+
+    def temporary_bytes(self, element_bytes: int) -> int:
+        return 2 * self.factor.width * element_bytes
 
 
 @dataclass

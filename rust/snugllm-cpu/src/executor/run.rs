@@ -142,6 +142,12 @@ impl<'a> Run<'a> {
                     dispatch!(isa, s => rows::norm(s, norm, total, out));
                 });
             }
+            Op::Multiply { out, x, factor, activation } => {
+                let [out, x, factor] = self.views([out, x, factor]);
+                for_each_row(&mut self.context, out, &|row, out| {
+                    dispatch!(isa, s => rows::multiply(s, x.row(row), factor.row(row), activation, out));
+                });
+            }
             Op::Rope { x, table, head_size } => {
                 let [x, table] = self.views([x, table]);
                 for_each_row(

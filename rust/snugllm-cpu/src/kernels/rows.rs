@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::Context;
+use crate::Activation;
 use crate::simd::{LANES, Simd, vectorized};
 use crate::view::View;
 
@@ -88,6 +89,28 @@ pub(crate) fn add<S: Simd>(
                     *out = residual + x * scale;
                 }
             }
+        }
+    })
+}
+
+/// `x * activation(factor)`. A single factor serves the whole row.
+pub(crate) fn multiply<S: Simd>(
+    s: S,
+    x: &[f32],
+    factor: &[f32],
+    activation: Option<Activation>,
+    out: &mut [f32],
+) {
+    vectorized!(s, {
+        for at in (0..out.len()).step_by(LANES) {
+            let mut factors = match *factor {
+                [only] => s.splat(only),
+                _ => s.read(&factor[at..]),
+            };
+            if let Some(activation) = activation {
+                factors = activation.apply(s, factors);
+            }
+            s.write(&mut out[at..], s.mul(s.read(&x[at..]), factors));
         }
     })
 }

@@ -39,6 +39,12 @@ impl Op {
                 it.writes(out, shape)?;
                 it.writes(total, shape)
             }
+            Self::Multiply { out, x, factor, .. } => {
+                let (rows, width) = it.reads(&[x])?;
+                it.reads(&[factor])?;
+                it.expect(factor, (rows, if factor.width == 1 { 1 } else { width }))?;
+                it.writes(out, (rows, width))
+            }
             Self::Rope { x, table, head_size } => {
                 let (rows, width) = it.reads(&[table])?;
                 ensure!(

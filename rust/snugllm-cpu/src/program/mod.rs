@@ -111,6 +111,12 @@ pub enum Op {
         #[serde(flatten)]
         norm: Norm,
     },
+    Multiply {
+        out: Value,
+        x: Value,
+        factor: Value,
+        activation: Option<Activation>,
+    },
     Rope {
         x: Value,
         table: Value,

@@ -38,6 +38,7 @@ pub enum Activation {
     GeluTanh,
     /// The square of ReLU.
     Relu2,
+    Sigmoid,
 }
 
 impl Activation {
@@ -46,6 +47,7 @@ impl Activation {
         let (zero, one) = (s.splat(0.0), s.splat(1.0));
         match self {
             Self::Silu => s.div(x, s.add(one, exp(s, s.sub(zero, x)))),
+            Self::Sigmoid => s.div(one, s.add(one, exp(s, s.sub(zero, x)))),
             Self::GeluTanh => {
                 // (1 + tanh u) / 2 is the logistic function of 2u.
                 const SLOPE: f32 = -1.595_769_2;

@@ -195,6 +195,7 @@ fn activate(activation: Activation, x: f64) -> f64 {
         Activation::GeluTanh => {
             x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh()) / 2.0
         }
+        Activation::Sigmoid => 1.0 / (1.0 + (-x).exp()),
         Activation::Relu2 => x.max(0.0).powi(2),
         Activation::Gelu => {
             let step = x.clamp(-9.0, 9.0) / 4000.0;

@@ -1,5 +1,5 @@
-use snugllm_cpu::Isa;
 use snugllm_cpu::program::{Norm, Op};
+use snugllm_cpu::{Activation, Isa};
 
 use crate::rig::{Random, Rig, assert_close, executor};
 
@@ -75,6 +75,29 @@ fn norms_and_sums() {
             let (total, out, residual, x, rig) = start();
             let op = Op::AddNorm { out, total, residual, x, scale: 0.25, norm };
             assert_close(&rig.run(&mut executor, op), &sums(&[1.0]), 1e-6, (isa, len));
+        }
+    }
+}
+
+#[test]
+fn a_factor_is_a_whole_row_or_one_column() {
+    let (width, mut random) = (37, Random(3));
+    for isa in Isa::available() {
+        for (columns, activation) in [(width, None), (width, Some(())), (1, None), (1, Some(()))] {
+            let (x, factors) = (random.floats(ROWS * width), random.floats(ROWS * columns));
+            let expected = x.iter().enumerate().map(|(i, &x)| {
+                let factor = f64::from(factors[i / width * columns + i % width % columns]);
+                f64::from(x) * activation.map_or(factor, |()| 1.0 / (1.0 + (-factor).exp()))
+            });
+            let mut rig = Rig::default();
+            let op = Op::Multiply {
+                out: rig.output(ROWS, width),
+                x: rig.input(&x, width),
+                factor: rig.input(&factors, columns),
+                activation: activation.map(|()| Activation::Sigmoid),
+            };
+            let actual = rig.run(&mut executor(isa, 2, &[]), op);
+            assert_close(&actual, &expected.collect::<Vec<_>>(), 2e-6, (isa, columns));
         }
     }
 }

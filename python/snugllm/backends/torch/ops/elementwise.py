@@ -47,6 +47,8 @@ def add_norm(
 def activate(x: Tensor, activation: Activation) -> Tensor:
     if activation == "silu":
         return functional.silu(x)
+    if activation == "sigmoid":
+        return torch.sigmoid(x)
     if activation == "relu2":
         return functional.relu(x).square()
     return functional.gelu(x, approximate="tanh" if activation == "gelu_tanh" else "none")
@@ -55,6 +57,10 @@ def activate(x: Tensor, activation: Activation) -> Tensor:
 def gate(gate_and_up: Tensor, activation: Activation) -> Tensor:
     gates, ups = gate_and_up.chunk(2, 1)
     return activate(gates, activation) * ups
+
+
+def multiply(x: Tensor, factor: Tensor, activation: Activation | None) -> Tensor:
+    return x * (activate(factor, activation) if activation else factor)
 
 
 def rotate(heads: Tensor, table: Tensor) -> Tensor:
@@ -75,6 +81,7 @@ class Elementwise:
         self.add_norm = self._prepare(add_norm)
         self.activate = self._prepare(activate)
         self.gate = self._prepare(gate)
+        self.multiply = self._prepare(multiply)
         self.rotate = self._prepare(rotate)
 
     def running(self) -> AbstractContextManager[object]:

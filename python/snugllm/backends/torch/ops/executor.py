@@ -122,6 +122,9 @@ class Executor:
         weight = self._weights.optional(op.weight)
         return self._each.add(run[op.residual], run[op.x], op.scale, weight)
 
+    def multiply(self, op: ops.Multiply, run: _Run) -> Tensor:
+        return self._each.multiply(run[op.x], run[op.factor], op.activation)
+
     def rope(self, op: ops.Rope, run: _Run) -> None:
         heads = torch.unflatten(run[op.x], 1, (-1, op.head_size)).narrow(2, 0, op.table.width)
         heads.copy_(self._each.rotate(heads, run[op.table]))

@@ -97,9 +97,8 @@ class Client:
         if buffer_bytes:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, buffer_bytes)
         connection.connect(("127.0.0.1", self.port))
-        head = (
-            f"POST {path} HTTP/1.1\r\nhost: test\r\ncontent-length: {length or len(data)}\r\n\r\n"
-        )
+        size = length or len(data)
+        head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {size}\r\n\r\n"
         connection.sendall(head.encode() + data)
         return connection
 

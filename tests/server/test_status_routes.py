@@ -88,7 +88,7 @@ def test_any_listed_key_works(guarded):
 
 
 def test_a_browser_may_ask_first_without_the_key(guarded):
-    headers = {"origin": "http://app.test", "access-control-request-method": "POST"}
+    headers = {"origin": "http://localhost:3000", "access-control-request-method": "POST"}
     assert guarded.http.options("/v1/completions", headers=headers).status_code == 200
 
 

@@ -35,7 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--allowed-origins",
         nargs="+",
         metavar="ORIGIN",
-        help="The web pages that may call the server, as words or a JSON list. Unset is all.",
+        help="Web pages that may call the server besides its own and those on this machine, as "
+        "words or a JSON list. * is all.",
     )
     add("--ssl-certfile", metavar="FILE", help="Serve HTTPS with this PEM certificate.")
     add("--ssl-keyfile", metavar="FILE", help="The certificate's key, if it is in another file.")

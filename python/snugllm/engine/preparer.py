@@ -14,6 +14,7 @@ from snugllm.config import EngineArgs, ModelConfig
 from snugllm.engine.request import Decoding, Request
 from snugllm.errors import RequestError
 from snugllm.sampling_params import SamplingParams
+from snugllm.scope import scope_of
 from snugllm.text.chat_template import Message, check_messages
 from snugllm.text.prompts import Prompt, check_keys, prompt_fields
 from snugllm.text.tokenizer import Tokenizer
@@ -129,6 +130,8 @@ class Preparer:
     ) -> Request:
         decoding = params if isinstance(params, Decoding) else self.decoding(params)
         fields = prompt_fields(prompt)
+        scope = scope_of(fields.get("cache_salt"))
+        fields = {**fields, "cache_salt": scope}
         add_special_tokens, keep = self._tokenization(tokenization_kwargs or {})
         self._check_priority(priority)
         text, given = fields.get("prompt"), fields.get("prompt_token_ids")
@@ -150,8 +153,7 @@ class Preparer:
             ids = ids[-keep:].copy()
         room = self._room(len(ids), decoding.params)
         max_tokens = min(decoding.params.max_tokens or room, room)
-        salt = fields.get("cache_salt")
-        return Request(text, ids, decoding, max_tokens, int(priority), salt, media)
+        return Request(text, ids, decoding, max_tokens, int(priority), scope, media)
 
     def _encode(self, text: str, add_special_tokens: bool, keep: int | None) -> Ints:
         tokenizer = self.require_tokenizer("A text prompt", "prompt")

@@ -40,6 +40,7 @@ class Request:
     """Cut to what the context leaves."""
     priority: int = 0
     cache_salt: str | None = None
+    """The scope of the caller's key and salt."""
     media: MediaPrompt | None = None
 
     @property

@@ -14,6 +14,7 @@ RETRY_AFTER_SECONDS = 1
 _MAX_MESSAGE_LENGTH = 2000
 _TYPES = {
     401: "AuthenticationError",
+    403: "PermissionDeniedError",
     404: "NotFoundError",
     429: "RateLimitError",
     500: "InternalServerError",

@@ -23,7 +23,7 @@ class HttpSettings:
     root_path: str = ""
     api_key: tuple[str, ...] = field(default=(), repr=False)
     public_metrics: bool = False
-    allowed_origins: tuple[str, ...] = ("*",)
+    allowed_origins: tuple[str, ...] = ()
     ssl_keyfile: str | None = None
     ssl_certfile: str | None = None
     shutdown_timeout: float = 30

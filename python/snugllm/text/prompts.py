@@ -50,8 +50,6 @@ def prompt_fields(prompt: Prompt) -> Mapping[str, Any]:
     for name in ("prompt", "cache_salt"):
         if not isinstance(prompt.get(name), str | None):
             raise RequestError(f"{name!r} must be a string.", name)
-    if not _is_unicode(prompt.get("cache_salt") or ""):
-        raise RequestError("'cache_salt' is not valid Unicode.", "cache_salt")
     if all(prompt.get(key) is None for key in ("prompt", "prompt_token_ids", "multi_modal_data")):
         raise RequestError("A prompt dict needs 'prompt' or 'prompt_token_ids'.", "prompt")
     return prompt
@@ -77,10 +75,6 @@ def _join_encoder_and_decoder(prompt: Mapping[str, Any]) -> Mapping[str, Any]:
     if media.pop("prompt", None) or "prompt_token_ids" in media:
         raise RequestError("The encoder reads only audio. Move text to decoder_prompt.", "prompt")
     return {**media, **prompt_fields(rest.pop("decoder_prompt", None) or ""), **rest}
-
-
-def _is_unicode(text: str) -> bool:
-    return not any("\ud800" <= character <= "\udfff" for character in text)
 
 
 def check_keys(given: Mapping[str, Any], known: Collection[str], what: str) -> None:

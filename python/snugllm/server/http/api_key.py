@@ -9,6 +9,7 @@ from collections.abc import Collection
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from snugllm.scope import caller
 from snugllm.server.failures import ApiError
 
 
@@ -21,8 +22,13 @@ class ApiKeyGuard:
         self._open_paths = open_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or self._is_open(scope) or self._has_key(scope):
-            await self._app(scope, receive, send)
+        key = None if scope["type"] == "lifespan" else self._known_key(scope)
+        if key or scope["type"] == "lifespan" or self._is_open(scope):
+            before = caller.set(key or "")
+            try:
+                await self._app(scope, receive, send)
+            finally:
+                caller.reset(before)
             return
         failure = ApiError(
             401, "The API key is missing or wrong. Send 'Authorization: Bearer KEY'."
@@ -32,13 +38,14 @@ class ApiKeyGuard:
     def _is_open(self, scope: Scope) -> bool:
         return scope["path"].removeprefix(scope.get("root_path", "")) in self._open_paths
 
-    def _has_key(self, scope: Scope) -> bool:
+    def _known_key(self, scope: Scope) -> str | None:
+        """The digest of the request's key, if that is one of ours."""
         header = next((value for name, value in scope["headers"] if name == b"authorization"), b"")
         scheme, _, key = header.partition(b" ")
         # Digests have one length and all are compared, so the time taken says nothing of a key.
         given = _digest(key.strip())
         matches = sum(hmac.compare_digest(given, digest) for digest in self._digests)
-        return scheme.lower() == b"bearer" and matches > 0
+        return given.hex() if scheme.lower() == b"bearer" and matches else None
 
 
 def _digest(key: bytes) -> bytes:

@@ -9,7 +9,6 @@ from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse, Response
 
 from snugllm import __version__
@@ -18,6 +17,7 @@ from snugllm.server.api import ROUTES
 from snugllm.server.failures import ApiError, invalid_request
 from snugllm.server.http.api_key import ApiKeyGuard
 from snugllm.server.http.intake import QueuedRoute, endpoint
+from snugllm.server.http.origins import OriginGuard
 from snugllm.server.service import Service
 from snugllm.server.settings import HttpSettings
 
@@ -43,13 +43,7 @@ def build_app(service: Service, settings: HttpSettings) -> FastAPI:
         open_paths = {"/health", "/metrics"} if settings.public_metrics else {"/health"}
         app.add_middleware(ApiKeyGuard, keys=settings.api_key, open_paths=open_paths)
     # Added last, so that it runs first: a browser sends no key when it asks what is allowed.
-    app.add_middleware(
-        CORSMiddleware,
-        allow_origins=settings.allowed_origins,
-        allow_methods=["*"],
-        allow_headers=["*"],
-        expose_headers=["retry-after"],
-    )
+    app.add_middleware(OriginGuard, settings=settings)
     return app
 
 

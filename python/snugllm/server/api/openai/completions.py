@@ -7,6 +7,7 @@ from typing import Any
 
 from snugllm.engine.request import Delta, Logprobs, Request
 from snugllm.errors import RequestError
+from snugllm.scope import scope_of
 from snugllm.server.admission import Ticket
 from snugllm.server.api.openai.logprobs import LogprobWriter, prompt_logprobs
 from snugllm.server.api.openai.protocol import CompletionRequest
@@ -43,9 +44,10 @@ def _prepare(service: Service, request: CompletionRequest, ticket: Ticket) -> li
         "truncate_prompt_tokens": request.truncate_prompt_tokens,
     }
     prompts: list[Request] = []
+    scope = scope_of(request.cache_salt)
     for each in given if several else [given]:
         key = "prompt" if isinstance(each, str) else "prompt_token_ids"
-        prompt = {key: each, "cache_salt": request.cache_salt}
+        prompt = {key: each, "cache_salt": scope}
         prepared = engine.preparer.prepare(prompt, decoding, request.priority, tokenization)
         prompts.append(reserve_request(ticket, prepared, first=not prompts))
     return prompts

@@ -58,7 +58,8 @@ impl Scheduler {
     #[pyo3(signature = (
         kv_groups, num_blocks, *, block_size, max_model_len, max_num_seqs, max_num_batched_tokens,
         mixed_prefill_tokens = None, enable_chunked_prefill = true, enable_prefix_caching = true,
-        max_cached_blocks = None, encoder_cache_rows = Int(0), num_position_axes = Int(1)
+        max_cached_blocks = None, state_slots = Int(0), max_snapshots = None,
+        encoder_cache_rows = Int(0), num_position_axes = Int(1)
     ))]
     #[expect(clippy::too_many_arguments, reason = "they are Python keywords")]
     fn new(
@@ -72,6 +73,8 @@ impl Scheduler {
         enable_chunked_prefill: bool,
         enable_prefix_caching: bool,
         max_cached_blocks: Option<Vec<Int<usize>>>,
+        state_slots: Int<usize>,
+        max_snapshots: Option<Int<usize>>,
         encoder_cache_rows: Int<usize>,
         num_position_axes: Int<usize>,
     ) -> PyResult<Self> {
@@ -93,6 +96,8 @@ impl Scheduler {
         config.mixed_prefill_tokens = mixed_prefill_tokens.map(|tokens| tokens.0);
         config.chunked_prefill = enable_chunked_prefill;
         config.prefix_caching = enable_prefix_caching;
+        config.state_slots = state_slots.0;
+        config.max_snapshots = max_snapshots.map_or(state_slots.0, |count| count.0);
         config.encoder_cache_rows = encoder_cache_rows.0;
         config.num_position_axes = num_position_axes.0;
         core::Scheduler::new(config).map(Self).map_err(value_error)
@@ -192,7 +197,8 @@ impl Scheduler {
     fn stats(&self) -> SchedulerStats {
         let stats = self.0.stats();
         let pools = &stats.pools;
-        let shares = pools.iter().map(|it| it.used as f64 / it.num_blocks as f64);
+        let shares =
+            pools.iter().chain(&stats.states).map(|it| it.used as f64 / it.num_blocks as f64);
         SchedulerStats {
             num_running: stats.num_running,
             num_waiting: stats.num_waiting,
@@ -220,6 +226,8 @@ pub struct Batch {
     query_starts: Py<PyArray1<i32>>,
     slots: Py<PyList>,
     block_tables: Py<PyList>,
+    state_reads: Py<PyArray1<i32>>,
+    state_writes: Py<PyArray1<i32>>,
     sample_rows: Py<PyArray1<i32>>,
     sample_sequences: Py<PyList>,
     sequences: Py<PyList>,
@@ -259,6 +267,8 @@ impl Batch {
             query_starts: array(batch.query_starts),
             slots: PyList::new(py, each(batch.slots, array))?.unbind(),
             block_tables: PyList::new(py, tables)?.unbind(),
+            state_reads: array(batch.state_reads),
+            state_writes: array(batch.state_writes),
             sample_rows: array(batch.sample_rows),
             sample_sequences: PyList::new(py, batch.sample_sequences)?.unbind(),
             sequences: PyList::new(py, batch.sequences)?.unbind(),
@@ -283,6 +293,7 @@ impl Batch {
 #[pyclass(module = "snugllm._native", frozen, get_all)]
 struct Released {
     blocks: Py<PyList>,
+    state_slots: Py<PyArray1<i32>>,
     evicted_outputs: Vec<u64>,
 }
 
@@ -291,6 +302,7 @@ impl Released {
         let blocks = each(released.blocks, |blocks| blocks.into_pyarray(py));
         Ok(Self {
             blocks: PyList::new(py, blocks)?.unbind(),
+            state_slots: released.state_slots.into_pyarray(py).unbind(),
             evicted_outputs: released.evicted_outputs,
         })
     }

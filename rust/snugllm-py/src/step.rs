@@ -54,6 +54,10 @@ struct RowFields<'py> {
     positions: Ints<'py>,
     rotary_positions: Ints<'py>,
     slots: Vec<Ints<'py>>,
+    #[pyo3(default)]
+    state_reads: Option<Ints<'py>>,
+    #[pyo3(default)]
+    state_writes: Option<Ints<'py>>,
     sample_rows: Ints<'py>,
 }
 
@@ -80,6 +84,8 @@ impl StepFields<'_> {
             positions: flat(&self.batch.positions)?,
             rotary_positions: flat(&self.batch.rotary_positions)?,
             slots: all_flat(&self.batch.slots)?,
+            state_reads: self.batch.state_reads.as_ref().map_or(Ok(&[][..]), flat)?,
+            state_writes: self.batch.state_writes.as_ref().map_or(Ok(&[][..]), flat)?,
             sample_rows: flat(&self.batch.sample_rows)?,
             score_rows: self.scoring.as_ref().map_or(Ok(&[][..]), |it| flat(&it.rows))?,
             media_rows: self.media_rows.as_ref().map_or(Ok(&[][..]), flat)?,

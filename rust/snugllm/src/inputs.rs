@@ -12,6 +12,8 @@ pub struct Rows<'a> {
     pub positions: &'a [i32],
     pub rotary_positions: &'a [i32],
     pub slots: Vec<&'a [i32]>,
+    pub state_reads: &'a [i32],
+    pub state_writes: &'a [i32],
     pub sample_rows: &'a [i32],
     pub score_rows: &'a [i32],
     pub media_rows: &'a [i32],
@@ -30,6 +32,10 @@ pub enum Input {
     OutputRows,
     /// Where each row's keys and values go in this KV group.
     Slots(usize),
+    /// The slot of recurrent state that each row goes on from.
+    StateReads,
+    /// The slot that takes the state after each row.
+    StateWrites,
     /// The rows whose embedding comes from an encoder.
     MediaRows,
     /// Those embeddings.
@@ -54,6 +60,8 @@ impl Input {
             "token_ids" => Self::TokenIds,
             "positions" => Self::Positions,
             "output_rows" => Self::OutputRows,
+            "state_reads" => Self::StateReads,
+            "state_writes" => Self::StateWrites,
             "media_rows" => Self::MediaRows,
             "media" => Self::Media,
             _ => Self::Slots(name.strip_prefix("slots.")?.parse().ok()?),
@@ -85,6 +93,8 @@ impl Input {
                 let missing = || Error::Invalid(format!("KV group {group} has no slots"));
                 indices(rows.slots.get(*group).ok_or_else(missing)?)
             }
+            Self::StateReads => indices(rows.state_reads),
+            Self::StateWrites => indices(rows.state_writes),
             Self::MediaRows => indices(rows.media_rows),
             Self::Media => Filled::Floats(rows.media.into()),
             Self::Rotary(rotary) => {

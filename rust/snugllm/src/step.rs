@@ -52,6 +52,8 @@ pub fn step(
             positions: &batch.positions,
             rotary_positions: &batch.rotary_positions,
             slots: batch.slots.iter().map(Vec::as_slice).collect(),
+            state_reads: &batch.state_reads,
+            state_writes: &batch.state_writes,
             sample_rows: &batch.sample_rows,
             ..Rows::default()
         },

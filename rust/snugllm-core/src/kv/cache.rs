@@ -126,7 +126,7 @@ impl KvCache {
     }
 
     /// The most leading blocks after which every group has all that the next query sees.
-    fn longest_hit(&self, hashes: &[Digest]) -> usize {
+    pub fn longest_hit(&self, hashes: &[Digest]) -> usize {
         let mut length = hashes.len();
         loop {
             let before = length;
@@ -173,10 +173,16 @@ impl KvCache {
     }
 
     /// Offers the prefix cache the leading blocks, one for each hash.
-    pub fn publish(&mut self, holding: &mut Holding, hashes: &[Digest]) {
+    ///
+    /// With `replace`, a block takes the place of an unused one with the same content.
+    pub fn publish(&mut self, holding: &mut Holding, hashes: &[Digest], replace: bool) {
         for (index, hash) in hashes.iter().enumerate().skip(holding.num_published) {
             for (group, table) in self.groups.iter_mut().zip(&holding.tables) {
                 if !group.attention.is_cross() && index >= table.first_held {
+                    let twin = replace.then(|| group.pool.find(hash)).flatten();
+                    if let Some(twin) = twin.filter(|&id| !group.pool.is_used(id)) {
+                        group.pool.unpublish(twin);
+                    }
                     group.pool.publish(table.blocks[index], *hash);
                 }
             }

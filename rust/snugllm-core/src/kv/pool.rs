@@ -31,7 +31,7 @@ struct Block {
 
 /// A block without references is in exactly one of `cached`, `free` and `released`.
 #[derive(Debug, Default)]
-pub(super) struct BlockPool {
+pub(crate) struct BlockPool {
     capacity: usize,
     max_cached: usize,
     /// Reaches only as far as the highest resident block.
@@ -82,6 +82,21 @@ impl BlockPool {
 
     pub fn find(&self, hash: &Digest) -> Option<BlockId> {
         self.by_hash.get(hash).copied()
+    }
+
+    /// Blocks that `find` can return, used or not.
+    pub fn num_published(&self) -> usize {
+        self.by_hash.len()
+    }
+
+    /// Rises each time that a block is left to the cache.
+    pub fn tick(&self) -> u64 {
+        self.tick
+    }
+
+    /// When the block that would be evicted first was left to the cache.
+    pub fn oldest_tick(&self) -> Option<u64> {
+        self.cached.keys().next().copied()
     }
 
     pub fn is_used(&self, id: BlockId) -> bool {
@@ -173,7 +188,7 @@ impl BlockPool {
         self.blocks[id as usize].last_used
     }
 
-    fn evict_oldest(&mut self) {
+    pub fn evict_oldest(&mut self) {
         if let Some((_, &id)) = self.cached.first_key_value() {
             self.unpublish(id);
         }

@@ -29,6 +29,15 @@ pub struct Batch {
     pub slots: Vec<Vec<i32>>,
     /// One for each group, unless the batch was scheduled in place.
     pub block_tables: Vec<BlockTable>,
+    /// `[T]` in a model with recurrent state: the slot whose state a row goes on from.
+    ///
+    /// Only a sequence's first row has one, which is [`ZERO_STATE`](Self::ZERO_STATE) at position 0.
+    /// The others have [`NO_SLOT`](Self::NO_SLOT), and go on from the row before.
+    pub state_reads: Vec<i32>,
+    /// `[T]` likewise: the slot that takes the state after a row, or [`NO_SLOT`](Self::NO_SLOT).
+    ///
+    /// A sequence's last row always has one. No other sequence of the batch reads or writes it.
+    pub state_writes: Vec<i32>,
     /// The rows from which to sample a token.
     pub sample_rows: Vec<i32>,
     /// The sequence that each of `sample_rows` belongs to.
@@ -53,6 +62,13 @@ pub struct Batch {
     pub media_slices: Vec<MediaSlice>,
     /// Cross-attention keys to write.
     pub cross_runs: Vec<CrossRun>,
+}
+
+impl Batch {
+    /// The row reads no slot of recurrent state, or writes none.
+    pub const NO_SLOT: i32 = -1;
+    /// The row starts from a state of zeros.
+    pub const ZERO_STATE: i32 = -2;
 }
 
 /// One group's blocks for the sequences of a batch.

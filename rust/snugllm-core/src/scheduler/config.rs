@@ -29,6 +29,14 @@ pub struct SchedulerConfig {
     pub prefix_caching: bool,
     /// The most rows of encoder output that are held at once. 0 by default, which refuses media.
     pub encoder_cache_rows: usize,
+    /// Slots of recurrent state. A running sequence holds one, and each snapshot another.
+    /// 0 by default, for a model that has no such state.
+    pub state_slots: usize,
+    /// The most snapshots that are kept for the prefix cache alone. By default, any number.
+    pub max_snapshots: usize,
+    /// A prompt's snapshot lies at least this many tokens before its end, where a chat template
+    /// puts what it will leave out of the next turn. 8 by default.
+    pub snapshot_margin: usize,
     /// Rotary positions for each token. 1 by default.
     pub num_position_axes: usize,
 }
@@ -46,6 +54,9 @@ impl SchedulerConfig {
             chunked_prefill: true,
             prefix_caching: true,
             encoder_cache_rows: 0,
+            state_slots: 0,
+            max_snapshots: usize::MAX,
+            snapshot_margin: 8,
             num_position_axes: 1,
         }
     }
@@ -61,6 +72,8 @@ impl SchedulerConfig {
         within("block_size", self.block_size, 1, MAX_INDEX)?;
         within("max_model_len", self.max_model_len, 2, MAX_INDEX)?;
         within("max_num_seqs", self.max_num_seqs, 1, MAX_INDEX)?;
+        within("state_slots", self.state_slots, 0, MAX_INDEX)?;
+        within("snapshot_margin", self.snapshot_margin, 1, MAX_INDEX)?;
         let axes = self.num_position_axes;
         within("num_position_axes", axes, 1, MAX_POSITION_AXES)?;
 

@@ -140,6 +140,9 @@ impl Scheduler {
             };
             self.store.publish(sequence);
             self.store.kv.unpublish(&sequence.holding, tainted_from);
+            if let Some(state) = &mut sequence.state {
+                self.store.states.withdraw_fresh(state);
+            }
             outputs.extend(pinned);
             dropped.push(sequence.id);
         }
@@ -229,14 +232,14 @@ impl Scheduler {
         Ok(finished)
     }
 
-    /// Gives up the blocks and encoder outputs that nothing has used after the time `cutoff`.
+    /// Gives up the blocks, states and encoder outputs that nothing has used after `cutoff`.
     ///
     /// Finds nothing while a batch is in flight, as that may still read them.
     pub fn release_idle(&mut self, cutoff: f64) -> Released {
         if !self.in_flight.is_empty() {
             return Released {
                 blocks: vec![Vec::new(); self.config().groups.len()],
-                evicted_outputs: Vec::new(),
+                ..Released::default()
             };
         }
         if self.ranks.is_empty() {
@@ -245,6 +248,7 @@ impl Scheduler {
         self.store.encoder_cache.evict_idle(cutoff);
         Released {
             blocks: self.store.kv.release(cutoff),
+            state_slots: self.store.states.pool.release(cutoff),
             evicted_outputs: std::mem::take(&mut self.store.encoder_cache.evicted),
         }
     }
@@ -259,9 +263,10 @@ impl Scheduler {
 
     /// The lowest cutoff for which [`release_idle`](Self::release_idle) has something to give up.
     pub fn idle_since(&self) -> Option<f64> {
-        let Store { kv, encoder_cache, .. } = &self.store;
+        let Store { kv, states, encoder_cache, .. } = &self.store;
         let unreported = (!encoder_cache.evicted.is_empty()).then_some(0.0);
-        let times = [kv.idle_since(), encoder_cache.idle_since(), unreported];
+        let times =
+            [kv.idle_since(), states.pool.idle_since(), encoder_cache.idle_since(), unreported];
         times.into_iter().flatten().reduce(f64::min)
     }
 
@@ -281,6 +286,7 @@ impl Scheduler {
             num_running: self.running.len(),
             num_waiting: self.waiting.len(),
             pools: self.store.kv.stats(),
+            states: (self.config().state_slots > 0).then(|| self.store.states.pool.stats()),
             encoder_cache_rows: self.store.encoder_cache.num_rows(),
             ..self.totals
         }

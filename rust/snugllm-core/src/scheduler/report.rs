@@ -30,6 +30,8 @@ pub struct Finished {
 pub struct Released {
     /// For each group, in rising order: blocks that will be written before they are next read.
     pub blocks: Vec<Vec<i32>>,
+    /// Slots of recurrent state, likewise.
+    pub state_slots: Vec<i32>,
     /// Encoder outputs that no batch will name again.
     pub evicted_outputs: Vec<OutputId>,
 }
@@ -44,6 +46,8 @@ pub struct SchedulerStats {
     pub num_waiting: usize,
     /// One for each group.
     pub pools: Vec<PoolStats>,
+    /// The slots of recurrent state, if the model has any. Those that are cached are snapshots.
+    pub states: Option<PoolStats>,
     /// Rows of the encoder outputs that are kept now.
     pub encoder_cache_rows: usize,
     /// Total preemptions.

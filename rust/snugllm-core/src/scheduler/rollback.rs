@@ -6,7 +6,7 @@ use super::Scheduler;
 use super::encoder_cache::OutputKey;
 use super::sequence::Sequence;
 use crate::SequenceId;
-use crate::kv::BlockId;
+use crate::kv::{BlockId, StateHolding};
 
 /// What is needed to confirm a batch, or to take it back. Sequences go by id and arrival.
 #[derive(Debug, Default)]
@@ -17,13 +17,15 @@ pub(super) struct InFlight {
     pub scored: Vec<(SequenceId, u64, usize)>,
     /// The group and id of each block that it writes to.
     pub written: Vec<(usize, BlockId)>,
+    /// The slots of recurrent state that it writes to.
+    pub states: Vec<BlockId>,
     pub encoded: Vec<OutputKey>,
 }
 
 impl Scheduler {
     /// Takes back the batches in flight, and returns the unfinished sequences that were in them.
     ///
-    /// Call it when a batch did not run to its end. No block or encoder output that those batches
+    /// Call it when a batch did not run to its end. No block, state or encoder output that they
     /// should have filled is ever used, and all else stays cached. The sequences keep their
     /// confirmed tokens and are recomputed, unless you [`abort`](Self::abort) them.
     ///
@@ -32,6 +34,7 @@ impl Scheduler {
     pub fn roll_back(&mut self) -> Vec<SequenceId> {
         let mut members = Vec::new();
         let (mut written, mut encoded) = (HashSet::new(), HashSet::new());
+        let mut states = HashSet::new();
         while let Some(batch) = self.in_flight.pop_back() {
             for (id, arrival) in batch.members {
                 if let Some(sequence) = self.find(id, arrival) {
@@ -45,6 +48,7 @@ impl Scheduler {
                 }
             }
             written.extend(batch.written);
+            states.extend(batch.states);
             encoded.extend(batch.encoded);
         }
         members.sort_unstable();
@@ -53,9 +57,12 @@ impl Scheduler {
         self.requeue(|sequence| {
             members.binary_search(&sequence.id).is_ok()
                 || sequence.holding.blocks().any(|block| written.contains(&block))
+                || (sequence.state.as_ref().and_then(StateHolding::latest))
+                    .is_some_and(|slot| states.contains(&slot))
                 || sequence.pins.iter().any(|(output, _)| encoded.contains(output))
         });
         written.into_iter().for_each(|(group, block)| self.store.kv.withdraw(group, block));
+        states.into_iter().for_each(|slot| self.store.states.pool.unpublish(slot));
         encoded.iter().for_each(|output| self.store.encoder_cache.evict(output));
         members
     }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::encoder_cache::OutputKey;
 use super::queue::Rank;
-use crate::kv::Holding;
+use crate::kv::{Holding, StateHolding};
 use crate::{Digest, FinishReason, MediaItem, Request, SchedulerConfig, SequenceId};
 
 #[derive(Debug)]
@@ -34,6 +34,7 @@ pub(super) struct Sequence {
     /// The prompt rows that have yet to be put in a batch for scoring.
     pub unscored: Range<usize>,
     pub holding: Holding,
+    pub state: Option<StateHolding>,
     /// The encoder outputs that it pins, each with the position at which it is done with them.
     pub pins: Vec<(OutputKey, usize)>,
     /// The step of its latest admission.
@@ -69,6 +70,7 @@ impl Sequence {
             latest_sample: 0,
             unscored: 0..if request.score_prompt { prompt_len - 1 } else { 0 },
             holding: Holding::default(),
+            state: None,
             pins: Vec::new(),
             admitted_in: None,
         }
@@ -143,6 +145,11 @@ impl Sequence {
     /// The first `num_blocks` that `hash_blocks` counted, beside the blocks that they describe.
     pub fn hashed(&mut self, num_blocks: usize) -> (&[Digest], &mut Holding) {
         (&self.hashes[..num_blocks], &mut self.holding)
+    }
+
+    /// The same, beside its slots of recurrent state.
+    pub fn hashed_state(&mut self, num_blocks: usize) -> Option<(&[Digest], &mut StateHolding)> {
+        Some((&self.hashes[..num_blocks], self.state.as_mut()?))
     }
 
     /// Covers all that the block's keys depend on. What came before enters through the parent.

@@ -99,6 +99,8 @@ impl<'a> Driver<'a> {
         self.release(Scheduler::reset_prefix_cache);
         assert!(self.scheduler.stats().pools.iter().all(|pool| pool.resident == 0));
         assert!(self.model.keys.iter().flatten().all(|&key| key == GARBAGE), "never released");
+        assert!(self.scheduler.stats().states.is_none_or(|pool| pool.resident == 0));
+        assert!(self.model.carried.iter().all(|&state| state == GARBAGE), "never released");
         assert!(self.outputs.is_empty() && self.scheduler.idle_since().is_none());
     }
 
@@ -166,6 +168,9 @@ impl<'a> Driver<'a> {
                 let cross_slots = cross_keys.iter().filter(|_| slots.is_empty()).map(|it| &it.0);
                 slots.iter().chain(cross_slots).for_each(|&slot| keys[slot as usize] = GARBAGE);
             }
+            for &slot in batch.state_writes.iter().filter(|&&slot| slot >= 0) {
+                self.model.carried[slot as usize] = GARBAGE;
+            }
             for run in &batch.encoder_runs {
                 self.outputs.entry(run.output).and_modify(|rows| rows.fill(GARBAGE));
             }
@@ -183,6 +188,7 @@ impl<'a> Driver<'a> {
     fn release(&mut self, call: impl FnOnce(&mut Scheduler) -> Released) {
         let released = call(&mut self.scheduler);
         self.evict(&released.evicted_outputs);
+        released.state_slots.iter().for_each(|&slot| self.model.carried[slot as usize] = GARBAGE);
         let block_size = self.config.block_size;
         for (keys, blocks) in self.model.keys.iter_mut().zip(&released.blocks) {
             assert!(blocks.is_sorted());
@@ -358,6 +364,8 @@ impl<'a> Driver<'a> {
         });
         assert!(config.prefix_caching || !(hit || hit_in_span));
         self.note("prefix hit", hit);
+        self.note("prefix hit at a snapshot", hit && config.state_slots > 0);
+        self.check_states(batch);
         self.note("prefix hit with a window", hit && has_window);
         self.note("prefix hit inside a span", hit_in_span);
         self.note("preemption", !batch.preempted.is_empty());
@@ -370,6 +378,25 @@ impl<'a> Driver<'a> {
         self.note("encoder output reused", batch.media_slices.len() > batch.encoder_runs.len());
         self.note("encoder output evicted", !batch.evicted_outputs.is_empty());
         self.note("cross keys written", !batch.cross_runs.is_empty());
+    }
+
+    /// No sequence writes a slot that another touches.
+    fn check_states(&mut self, batch: &Batch) {
+        if self.config.state_slots == 0 {
+            return assert!(batch.state_reads.is_empty() && batch.state_writes.is_empty());
+        }
+        let (mut read, mut written) = (BTreeSet::new(), BTreeSet::new());
+        for bounds in batch.query_starts.windows(2) {
+            let rows = bounds[0] as usize..bounds[1] as usize;
+            let (source, writes) = (batch.state_reads[rows.start], &batch.state_writes[rows]);
+            assert!(writes[writes.len() - 1] >= 0 && !written.contains(&source));
+            for &slot in writes.iter().filter(|&&slot| slot >= 0) {
+                assert!(!read.contains(&slot) && written.insert(slot));
+            }
+            let forks = !read.insert(source) && source >= 0;
+            self.note("fork of a snapshot", forks);
+            self.note("snapshot inside a chunk", writes.iter().rev().skip(1).any(|&at| at >= 0));
+        }
     }
 
     fn check_totals(&self) {

@@ -1,4 +1,4 @@
-//! A transformer whose numbers are hashes, with one layer for each KV group.
+//! A transformer whose numbers are hashes, with one layer for each KV group and a recurrent one.
 //!
 //! A row's state depends on every key that it sees, in order, so reading a wrong or stale slot
 //! changes it.
@@ -90,6 +90,13 @@ fn forward(request: &Request, tokens: &[u32], config: &SchedulerConfig) -> Vec<u
                 .fold(*state, mix);
         }
     }
+    if config.state_slots > 0 {
+        let mut carried = 0;
+        for state in &mut states {
+            carried = mix(carried, *state);
+            *state = carried;
+        }
+    }
     states
 }
 
@@ -98,12 +105,15 @@ pub struct Paged {
     config: SchedulerConfig,
     /// For each group, by slot.
     pub keys: Vec<Vec<u64>>,
+    /// The recurrent layer's, by slot.
+    pub carried: Vec<u64>,
 }
 
 impl Paged {
     pub fn new(config: &SchedulerConfig) -> Self {
         let slots = config.groups.iter().map(|group| group.num_blocks * config.block_size);
-        Self { config: config.clone(), keys: slots.map(|count| vec![GARBAGE; count]).collect() }
+        let keys = slots.map(|count| vec![GARBAGE; count]).collect();
+        Self { config: config.clone(), keys, carried: vec![GARBAGE; config.state_slots] }
     }
 
     pub fn with_media(token: u64, row: u64) -> u64 {
@@ -131,6 +141,20 @@ impl Paged {
                         .map(key)
                         .fold(*state, mix);
                 }
+            }
+        }
+        let mut carried = GARBAGE;
+        let slots = batch.state_reads.iter().zip(&batch.state_writes);
+        for ((&read, &write), state) in slots.zip(states) {
+            carried = match read {
+                Batch::ZERO_STATE => 0,
+                Batch::NO_SLOT => carried,
+                _ => self.carried[read as usize],
+            };
+            carried = mix(carried, *state);
+            *state = carried;
+            if write != Batch::NO_SLOT {
+                self.carried[write as usize] = carried;
             }
         }
     }

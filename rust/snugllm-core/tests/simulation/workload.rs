@@ -13,6 +13,11 @@ pub fn config(rng: &mut Rng) -> SchedulerConfig {
     config.prefix_caching = rng.u8(..8) > 0;
     config.encoder_cache_rows = rng.usize(..12);
     config.num_position_axes = rng.usize(1..=2);
+    if rng.u8(..5) < 2 {
+        config.state_slots = rng.usize(1..=12);
+        config.max_snapshots = rng.usize(..10);
+        config.snapshot_margin = rng.usize(1..4);
+    }
 
     let mut kinds: Vec<_> = (0..rng.usize(1..=3))
         .map(|_| if rng.bool() { Attention::Full } else { Attention::Window(rng.usize(1..10)) })

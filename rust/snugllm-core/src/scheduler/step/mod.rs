@@ -19,6 +19,7 @@ struct Budget {
 impl Scheduler {
     pub(super) fn step(&mut self) -> Option<Batch> {
         self.num_steps += 1;
+        self.store.states.fresh.clear();
         for sequence in &mut self.running {
             self.store.advance(sequence);
         }

@@ -41,7 +41,7 @@ impl BatchBuilder {
         self.push_scores(sequence, start..end);
         self.push_tokens(sequence, start..end, store.config.num_position_axes);
         let batch = &mut self.batch;
-        (store.kv).grow(&mut sequence.holding, start..end, &mut batch.slots);
+        store.grow(sequence, start..end, batch);
         batch.sequences.push(sequence.id);
         batch.query_starts.push(batch.token_ids.len() as i32);
         self.in_flight.members.push((sequence.id, sequence.rank.arrival));
@@ -69,6 +69,8 @@ impl BatchBuilder {
             written.extend(slots.map(|slot| (index, slot / config.block_size as i32)));
         }
         written.dedup();
+        let states = self.batch.state_writes.iter().filter(|&&slot| slot != Batch::NO_SLOT);
+        self.in_flight.states.extend(states);
         (!self.batch.sequences.is_empty()).then_some((self.batch, self.in_flight))
     }
 

@@ -66,6 +66,14 @@ class Client:
         self.http.close()
         self.openai.close()
 
+    def anthropic(self):
+        import anthropic
+
+        http = anthropic.DefaultHttpxClient(trust_env=False, verify=False)
+        return anthropic.Anthropic(
+            base_url=self.url, api_key="secret", max_retries=0, http_client=http
+        )
+
     def chat(self, messages=HELLO, extra=None, **fields):
         fields = {"model": MODEL, "max_tokens": 8, "temperature": 0} | fields
         return self.openai.chat.completions.create(messages=messages, extra_body=extra, **fields)

@@ -7,6 +7,7 @@ import pytest
 import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
 
+from snugllm.server.api import ROUTES
 from tests.server.servers import HELLO, answer_on, assert_error
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
@@ -140,7 +141,7 @@ def test_the_client_raises_its_own_errors(server):
 def test_generated_requests_never_cause_a_500(server, mode):
     schema = schemathesis.openapi.from_dict(server.http.get("/openapi.json").json())
     posts = [each.ok() for each in schema.get_all_operations() if each.ok().method == "post"]
-    assert len(posts) == 5
+    assert {each.path for each in posts} >= ROUTES.keys()
     for operation in posts:
 
         @settings(

@@ -4,6 +4,7 @@ import openai
 import pytest
 
 import snugllm
+from snugllm.server.api import ROUTES
 from tests.server.servers import HELLO, MODEL, ThreadServer, assert_error
 
 TIMES = (
@@ -70,11 +71,11 @@ def guarded(tiny):
 def test_the_key_guards_every_route_but_health(guarded, header):
     paths = guarded.http.get("/openapi.json", headers={"authorization": "Bearer secret"})
     routes = [(m, path) for path, methods in paths.json()["paths"].items() for m in methods]
-    assert len(routes) == 12
+    assert {path for _, path in routes} > ROUTES.keys()
     headers = {} if header is None else {"authorization": header}
     for method, path in [*routes, ("get", "/openapi.json"), ("get", "/health/"), ("get", "/x")]:
         response = guarded.http.request(method, path, headers=headers)
-        if path == "/health":
+        if path in ("/health", "/ping"):
             assert response.status_code == 200
         else:
             assert_error(response, 401)

@@ -1,4 +1,4 @@
-"""`snugllm serve`: an OpenAI-compatible server."""
+"""`snugllm serve`: a server for OpenAI's and Anthropic's clients."""
 
 from __future__ import annotations
 
@@ -22,13 +22,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host", help="The address to listen on. Unset is 127.0.0.1: this machine only.")
     add("--port", type=int, help="Unset is 8000. 0 takes any free port, and logs it.")
     add("--uds", metavar="PATH", help="Listen on this Unix socket instead.")
-    add("--root-path", metavar="PREFIX", help="The prefix that a proxy strips from each path.")
+    add(
+        "--root-path", metavar="PREFIX", help="The prefix of each path at a proxy, stripped or not."
+    )
     add(
         "--api-key",
         nargs="+",
         action="extend",
         metavar="KEY",
-        help=f"Keys that every route but /health asks for. Unset is {' or '.join(_KEY_VARIABLES)}.",
+        help=f"Keys that all but /health asks for. Unset is {' or '.join(_KEY_VARIABLES)}.",
     )
     add("--public-metrics", action="store_true", help="Serve /metrics without the API key.")
     add(
@@ -40,6 +42,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--ssl-certfile", metavar="FILE", help="Serve HTTPS with this PEM certificate.")
     add("--ssl-keyfile", metavar="FILE", help="The certificate's key, if it is in another file.")
+    add("--ssl-ca-certs", metavar="FILE", help="The authorities that sign clients' certificates.")
+    add(
+        "--ssl-cert-reqs",
+        type=int,
+        choices=(0, 1, 2),
+        help="A client's certificate is not asked for (0, the default), optional, or required.",
+    )
+    add("--ssl-ciphers", metavar="LIST", help="The ciphers up to TLS 1.2, in OpenSSL's format.")
+    add(
+        "--h11-max-incomplete-event-size",
+        type=int,
+        metavar="BYTES",
+        help="The largest head of a request. Unset is 16 KiB.",
+    )
+    add(
+        "--enable-request-id-headers",
+        action="store_true",
+        help="Answer with X-Request-Id: the request's own, or a new one.",
+    )
+    add("--disable-fastapi-docs", action="store_true", help="Serve no /docs and /openapi.json.")
+    add(
+        "--dev-mode",
+        action="store_true",
+        default=os.environ.get("VLLM_SERVER_DEV_MODE", "0") not in ("", "0"),
+        help="Add /sleep, /wake_up, /reset_prefix_cache and the like, which any client may then "
+        "use. So does VLLM_SERVER_DEV_MODE=1.",
+    )
     add(
         "--shutdown-timeout",
         type=float,
@@ -47,6 +76,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="How long open requests may go on after SIGTERM. Unset is 30.",
     )
     add("--disable-uvicorn-access-log", action="store_true", help="Log no line for each request.")
+    add(
+        "--disable-access-log-for-endpoints",
+        type=lambda text: [each.strip() for each in text.split(",")],
+        metavar="PATH,...",
+        help="Log these paths only when they fail.",
+    )
     add(
         "--uvicorn-log-level",
         choices=("critical", "error", "warning", "info", "debug"),

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from snugllm._native import Ledger
 from snugllm.config.sizes import format_size
 from snugllm.errors import ConfigError, RequestError
+from snugllm.memory.pricing.runtime import stored_response_bytes
 
 if TYPE_CHECKING:
     from snugllm.backends.interface import BackendSettings
@@ -119,7 +120,13 @@ class MemoryPlan:
 
     def ledger(self) -> Ledger:
         """For the engine: the pools that work reserves from while it runs."""
-        return Ledger({"queue": self.max_queued_bytes, "sequences": self._sequence_pool_bytes})
+        return Ledger(
+            {
+                "queue": self.max_queued_bytes,
+                "responses": stored_response_bytes(self.max_queued_bytes),
+                "sequences": self._sequence_pool_bytes,
+            }
+        )
 
     def model(self, rank: int = 0) -> Model:
         """For the engine: the traced model that was planned."""

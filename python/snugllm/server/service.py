@@ -14,6 +14,7 @@ from snugllm.server.admission import RequestQueue, Ticket
 from snugllm.server.failures import ApiError
 from snugllm.server.metrics import Metrics, RequestTimer
 from snugllm.server.settings import ApiSettings
+from snugllm.server.store import DocumentStore
 from snugllm.text.tokenizer import Tokenizer
 
 _Result = TypeVar("_Result")
@@ -33,6 +34,7 @@ class Service:
         self.settings = settings
         self.names = settings.served_model_name or (self.engine.args.model,)
         self.queue = RequestQueue(self.engine.plan.max_queued_requests, self.engine.ledger)
+        self.responses = DocumentStore(self.engine.ledger, "responses")
         self.metrics = Metrics(self.async_engine, self.queue, self.names[0])
         self._engine_memory: dict[str, int] = {}
 
@@ -88,7 +90,8 @@ class Service:
         with contextlib.suppress(asyncio.TimeoutError, EngineError):
             reading = self._llm.memory_usage()
             self._engine_memory = await asyncio.wait_for(reading, _MEMORY_WAIT_SECONDS)
-        return self._engine_memory | {"queue_bytes": self.queue.used_bytes}
+        held = {"queue_bytes": self.queue.used_bytes, "responses_bytes": self.responses.used_bytes}
+        return self._engine_memory | held
 
 
 def reserve_request(ticket: Ticket, request: Request, first: bool = True) -> Request:

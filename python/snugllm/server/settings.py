@@ -26,6 +26,14 @@ class HttpSettings:
     allowed_origins: tuple[str, ...] = ()
     ssl_keyfile: str | None = None
     ssl_certfile: str | None = None
+    ssl_ca_certs: str | None = None
+    ssl_cert_reqs: int = 0
+    ssl_ciphers: str | None = None
+    h11_max_incomplete_event_size: int | None = None
+    enable_request_id_headers: bool = False
+    disable_fastapi_docs: bool = False
+    dev_mode: bool = False
     shutdown_timeout: float = 30
     disable_uvicorn_access_log: bool = False
+    disable_access_log_for_endpoints: tuple[str, ...] = ()
     uvicorn_log_level: str = "info"

@@ -116,6 +116,7 @@ class Costs:
             parsing = process + self._tokenizer.loading_bytes
             process += self._tokenizer.resident_bytes
             requests = runtime.request_bytes(sizes, self.block_size) + sizes.max_queued_bytes
+            requests += runtime.stored_response_bytes(sizes.max_queued_bytes)
             if media:
                 host_media += media.encoder_cache_bytes + media.working_bytes
                 host_media += sizes.mm_processor_cache_bytes

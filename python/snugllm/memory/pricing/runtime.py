@@ -37,12 +37,21 @@ _LIVE_TOKEN_BYTES = 16
 # Tokenizing one prompt of the longest kind, or holding 5 logprobs for each of its tokens.
 _PROMPT_TOKEN_BYTES = 1300
 
+_program_bytes = 0
+
+
+def reserve_for_program(num_bytes: int) -> None:
+    """Adds to this process's later plans what the program holds around the engine."""
+    global _program_bytes
+    _program_bytes = num_bytes
+
 
 def process_bytes(args: EngineArgs, settings: BackendSettings, rank: int) -> int:
     """One rank's process. Where ranks are workers, the first also answers for their driver."""
     on_ray = args.distributed_executor_backend == "ray"
     several = args.tensor_parallel_size > 1
-    total = settings.num_threads * _THREAD_BYTES + (_INTERPRETER_BYTES if rank == 0 else 0)
+    total = settings.num_threads * _THREAD_BYTES
+    total += _INTERPRETER_BYTES + _program_bytes if rank == 0 else 0
     if on_ray:
         total += _INTERPRETER_BYTES + _RAY_BYTES * (2 if rank == 0 else 1)
     elif several:
@@ -62,6 +71,11 @@ def grammar_bytes(vocab_size: int) -> int:
 
 def server_bytes(vocab_size: int) -> int:
     return _SERVER_BYTES + grammar_bytes(vocab_size)
+
+
+def stored_response_bytes(max_queued_bytes: int) -> int:
+    """The ledger's pool for the responses that a server keeps: as much as its largest body."""
+    return max_queued_bytes // 4
 
 
 def request_bytes(sizes: Sizes, block_size: int) -> int:

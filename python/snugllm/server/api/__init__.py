@@ -1,5 +1,13 @@
 """A file or folder for each protocol. Each translates its requests for the one service."""
 
-from snugllm.server.api import openai
+from typing import Any
 
-ROUTES = {**openai.ROUTES}
+from snugllm.server.api import anthropic, openai, responses
+from snugllm.server.failures import ApiError
+
+ROUTES = {**openai.ROUTES, **responses.ROUTES, **anthropic.ROUTES}
+
+
+def error_body(path: str, failure: ApiError) -> dict[str, Any]:
+    """In the shape that the clients of this path's protocol read."""
+    return ROUTES[path].error_body(failure) if path in ROUTES else failure.body()

@@ -6,10 +6,12 @@ import hashlib
 import hmac
 from collections.abc import Collection
 
+from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from snugllm.scope import caller
+from snugllm.server.api import error_body
 from snugllm.server.failures import ApiError
 
 
@@ -23,7 +25,7 @@ class ApiKeyGuard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         key = None if scope["type"] == "lifespan" else self._known_key(scope)
-        if key or scope["type"] == "lifespan" or self._is_open(scope):
+        if key or scope["type"] == "lifespan" or scope["path"] in self._open_paths:
             before = caller.set(key or "")
             try:
                 await self._app(scope, receive, send)
@@ -33,19 +35,20 @@ class ApiKeyGuard:
         failure = ApiError(
             401, "The API key is missing or wrong. Send 'Authorization: Bearer KEY'."
         )
-        await JSONResponse(failure.body(), 401, failure.headers())(scope, receive, send)
-
-    def _is_open(self, scope: Scope) -> bool:
-        return scope["path"].removeprefix(scope.get("root_path", "")) in self._open_paths
+        body = error_body(scope["path"], failure)
+        await JSONResponse(body, 401, failure.headers())(scope, receive, send)
 
     def _known_key(self, scope: Scope) -> str | None:
         """The digest of the request's key, if that is one of ours."""
-        header = next((value for name, value in scope["headers"] if name == b"authorization"), b"")
-        scheme, _, key = header.partition(b" ")
-        # Digests have one length and all are compared, so the time taken says nothing of a key.
-        given = _digest(key.strip())
-        matches = sum(hmac.compare_digest(given, digest) for digest in self._digests)
-        return given.hex() if scheme.lower() == b"bearer" and matches else None
+        headers = Headers(scope=scope)
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        # Anthropic's clients have a header of their own, and some fill in both.
+        for key in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            # Digests have one length and all are compared, so the time taken says nothing of a key.
+            given = _digest(key.encode("latin-1").strip())
+            if sum(hmac.compare_digest(given, digest) for digest in self._digests):
+                return given.hex()
+        return None
 
 
 def _digest(key: bytes) -> bytes:

@@ -13,7 +13,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from snugllm.server.admission import Ticket
-from snugllm.server.api.route import Events, Reply
+from snugllm.server.api.route import Events, NamedEvents, Reply
 from snugllm.server.documents import encode
 from snugllm.server.failures import ApiError
 
@@ -44,7 +44,8 @@ class Exchange(Response):
         elif isinstance(reply, str):
             kind, pieces = "text/plain; charset=utf-8", [reply.encode()]
         else:
-            async with contextlib.aclosing(reply):
+            events = reply.events if isinstance(reply, NamedEvents) else reply
+            async with contextlib.aclosing(events):
                 return await _stream(reply, self._ticket, send)
         await _start(send, {"content-type": kind, "content-length": str(sum(map(len, pieces)))})
         await _write(send, pieces, last=True)
@@ -69,17 +70,21 @@ async def _first_of(*work: Awaitable[None]) -> None:
             raise error
 
 
-async def _stream(events: Events, ticket: Ticket, send: Send) -> None:
+async def _stream(reply: Events | NamedEvents, ticket: Ticket, send: Send) -> None:
     """Takes events as fast as the engine makes them, so that all that is unsent is counted here."""
     backlog: deque[bytes] = deque()
     backlog_bytes = 0
     more = asyncio.Event()
+    if isinstance(reply, NamedEvents):
+        events, frame, failure, end = reply.events, _named_frame, reply.failure, b""
+    else:
+        events, frame, failure, end = reply, _frame, ApiError.body, _DONE
 
     def add(event: dict[str, Any]) -> None:
         nonlocal backlog_bytes
         if backlog_bytes > ticket.queue.max_bytes // 8:
             raise ApiError(408, "The stream was read too slowly, so its generation was stopped.")
-        data = b"data: %b\n\n" % to_json(event)
+        data = frame(event)
         ticket.hold_result(len(data))
         backlog.append(data)
         backlog_bytes += len(data)
@@ -91,8 +96,8 @@ async def _stream(events: Events, ticket: Ticket, send: Send) -> None:
                 add(event)
         except Exception as error:
             await events.aclose()
-            backlog.append(b"data: %b\n\n" % to_json(ApiError.of(error).body()))
-        backlog.append(_DONE)
+            backlog.append(frame(failure(ApiError.of(error))))
+        backlog.append(end)
         more.set()
         await asyncio.Future()  # The exchange ends when the sender does.
 
@@ -103,14 +108,22 @@ async def _stream(events: Events, ticket: Ticket, send: Send) -> None:
             more.clear()
             pieces = [backlog.popleft() for _ in range(len(backlog))]
             num_bytes, backlog_bytes = backlog_bytes, 0
-            await _write(send, pieces, last=pieces[-1] is _DONE)
-            if pieces[-1] is _DONE:
+            await _write(send, pieces, last=pieces[-1] is end)
+            if pieces[-1] is end:
                 return
             ticket.hold_result(-num_bytes)
 
     # Nothing is sent before the first event, so that an early failure has its own status.
     add(await anext(events))
     await _first_of(deliver(), produce())
+
+
+def _frame(event: dict[str, Any]) -> bytes:
+    return b"data: %b\n\n" % to_json(event)
+
+
+def _named_frame(event: dict[str, Any]) -> bytes:
+    return b"event: %b\n%b" % (event["type"].encode(), _frame(event))
 
 
 async def _start(send: Send, headers: Mapping[str, str]) -> None:

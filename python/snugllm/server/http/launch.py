@@ -13,6 +13,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
+from typing import Any, cast
 
 import uvicorn
 
@@ -62,11 +63,14 @@ class HttpServer(uvicorn.Server):
                 access_log=not settings.disable_uvicorn_access_log,
                 server_header=False,
                 date_header=False,
-                root_path=settings.root_path,
                 backlog=_LISTEN_BACKLOG,
                 timeout_graceful_shutdown=int(settings.shutdown_timeout) + _LAST_WORDS_SECONDS,
                 ssl_keyfile=settings.ssl_keyfile,
                 ssl_certfile=settings.ssl_certfile,
+                ssl_ca_certs=settings.ssl_ca_certs,
+                ssl_cert_reqs=settings.ssl_cert_reqs,
+                **({"ssl_ciphers": settings.ssl_ciphers} if settings.ssl_ciphers else {}),
+                h11_max_incomplete_event_size=settings.h11_max_incomplete_event_size,
             )
         )
         self.engine_failed = False
@@ -160,9 +164,12 @@ def _unix_socket(path: Path) -> socket.socket:
 
 def _check_certificate(settings: HttpSettings) -> None:
     if settings.ssl_certfile is None:
-        if settings.ssl_keyfile is not None:
-            raise ConfigError("--ssl-keyfile needs --ssl-certfile.")
+        for name in ("ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs", "ssl_ciphers"):
+            if getattr(settings, name):
+                raise ConfigError(f"--{name.replace('_', '-')} needs --ssl-certfile.")
         return
+    if settings.ssl_cert_reqs and settings.ssl_ca_certs is None:
+        raise ConfigError("--ssl-cert-reqs needs --ssl-ca-certs, to check clients against.")
     try:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile)
@@ -171,6 +178,15 @@ def _check_certificate(settings: HttpSettings) -> None:
             f"Cannot load the certificate ({error.strerror}). Check that --ssl-certfile and "
             "--ssl-keyfile name a matching pair of PEM files."
         ) from None
+    for flag, check, value in (
+        ("--ssl-ca-certs", context.load_verify_locations, settings.ssl_ca_certs),
+        ("--ssl-ciphers", context.set_ciphers, settings.ssl_ciphers),
+    ):
+        try:
+            if value is not None:
+                check(value)
+        except OSError as error:
+            raise ConfigError(f"{flag} {value!r} cannot be used: {error}") from None
 
 
 def _adopt_uvicorn_log(settings: HttpSettings) -> None:
@@ -179,6 +195,14 @@ def _adopt_uvicorn_log(settings: HttpSettings) -> None:
     theirs.handlers = ours.handlers
     level = logging.getLevelName(settings.uvicorn_log_level.upper())
     theirs.setLevel(max(level, ours.getEffectiveLevel()))
+    # The page asks for /memory every second.
+    unlogged = {"/memory", *settings.disable_access_log_for_endpoints}
+
+    def is_logged(record: logging.LogRecord) -> bool:
+        _, _, target, _, status = cast("tuple[Any, ...]", record.args)
+        return target.partition("?")[0] not in unlogged or bool(status >= 400)
+
+    logging.getLogger("uvicorn.access").filters = [is_logged]
 
 
 def _announce(listener: socket.socket, service: Service, settings: HttpSettings) -> None:

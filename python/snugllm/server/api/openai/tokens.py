@@ -8,7 +8,7 @@ from snugllm.errors import RequestError
 from snugllm.sampling_params import SamplingParams
 from snugllm.server.admission import Ticket
 from snugllm.server.api.openai.chat import has_media, render
-from snugllm.server.api.openai.protocol import DetokenizeRequest, TokenizeRequest
+from snugllm.server.api.openai.protocol import ChatRequest, DetokenizeRequest, TokenizeRequest
 from snugllm.server.api.route import Reply
 from snugllm.server.documents import merge
 from snugllm.server.service import Service
@@ -52,6 +52,16 @@ async def detokenize(service: Service, request: DetokenizeRequest, ticket: Ticke
     return await service.prepare(work, ticket)
 
 
+async def count_chat(service: Service, request: ChatRequest, ticket: Ticket) -> int:
+    """The tokens of its prompt, which may be longer than the context."""
+
+    def work() -> int:
+        prompt, special = render(service, request, request.messages)
+        return len(_token_ids(service, prompt, special or request.add_special_tokens, ticket))
+
+    return await service.prepare(work, ticket, has_media(request.messages))
+
+
 def _encode(service: Service, request: TokenizeRequest, ticket: Ticket) -> list[int]:
     prompt: dict[str, Any] = {"prompt": request.prompt}
     special = True
@@ -59,6 +69,12 @@ def _encode(service: Service, request: TokenizeRequest, ticket: Ticket) -> list[
         prompt, special = render(service, request, request.messages)
     if request.add_special_tokens is not None:
         special = request.add_special_tokens
+    return _token_ids(service, prompt, special, ticket)
+
+
+def _token_ids(
+    service: Service, prompt: dict[str, Any], special: bool, ticket: Ticket
+) -> list[int]:
     if "multi_modal_data" in prompt:
         options = {"add_special_tokens": special}
         prepared = service.engine.preparer.prepare(prompt, SamplingParams(), 0, options)

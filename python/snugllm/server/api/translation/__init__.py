@@ -1,0 +1,1 @@
+"""What the protocols share that are translations onto chat completions."""

@@ -53,11 +53,13 @@ class Scheduler:
         max_cached_blocks: Sequence[int] | None = None,
         encoder_cache_rows: int = 0,
         num_position_axes: int = 1,
+        long_after: int | None = None,
     ) -> Scheduler:
         """`max_cached_blocks` bounds, for each group, the blocks that only the prefix cache holds.
 
         `mixed_prefill_tokens` bounds the prefill in a step that also decodes, if it can be split.
         `encoder_cache_rows` bounds the rows of all encoder outputs held at once.
+        A sequence that grows past `long_after` tokens is computed again, with LongRoPE's rotations.
         """
 
     def add(

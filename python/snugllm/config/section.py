@@ -54,6 +54,12 @@ class Section:
             raise self.invalid(key, "a number above 0")
         return float(value)
 
+    def numbers(self, key: str) -> list[float]:
+        values = self.get(key)
+        if not isinstance(values, list | tuple) or not all(_is_number(v) and v > 0 for v in values):
+            raise self.invalid(key, "a list of numbers above 0")
+        return [float(value) for value in values]
+
     def flag(self, key: str, default: bool = False) -> bool:
         value = self.get(key, default)
         if not isinstance(value, bool):

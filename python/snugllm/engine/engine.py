@@ -206,6 +206,7 @@ class Engine:
             mixed_prefill_tokens=_MIXED_PREFILL_TOKENS if streams_on_cpu else None,
             encoder_cache_rows=self.media.encoder_cache_rows,
             num_position_axes=model.num_position_axes,
+            long_after=model.long_after,
         )
 
     @property

@@ -37,6 +37,11 @@ class Rotary:
     amplitude: float = 1.0
     axes: Ints | None = None
     """With several position axes: which one drives each frequency."""
+    long_frequencies: Floats | None = None
+    """LongRoPE's, for every token of a sequence that has more than `long_after`."""
+    long_after: int | None = None
+    growth: tuple[float, int] | None = None
+    """With `(rate, period)`, a row grows by `1 + rate * ln(1 + position // period)`."""
 
 
 @dataclass(frozen=True)
@@ -87,3 +92,13 @@ class Model:
     def num_position_axes(self) -> int:
         axes = [each.axes for each in self.rotaries.values() if each.axes is not None]
         return max((int(each.max()) + 1 for each in axes), default=1)
+
+    @property
+    def long_after(self) -> int | None:
+        return next((each.long_after for each in self.rotaries.values() if each.long_after), None)
+
+    @property
+    def media_width(self) -> int:
+        """Of a row of an encoder's output."""
+        media = self.decoder.float_inputs.get("media")
+        return media.width if media else self.hidden_size

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -30,7 +31,10 @@ def rope_settings(config: Section) -> Section:
 
 
 def read_rotary(settings: Section, head_size: int, default_base: float = 10_000.0) -> Rotary:
-    width = int(head_size * settings.number("partial_rotary_factor", 1.0))
+    key = "rope_type" if settings.has("rope_type") else "type"
+    scaling: _Scaling = settings.choice(key, _SCALINGS, "default")
+    share = 1.0 if scaling is _proportional else settings.number("partial_rotary_factor", 1.0)
+    width = int(head_size * share)
     if width % 2 or not 0 < width <= head_size:
         expected = f"a fraction that leaves an even part of the head size ({head_size})"
         raise settings.invalid("partial_rotary_factor", expected)
@@ -38,24 +42,29 @@ def read_rotary(settings: Section, head_size: int, default_base: float = 10_000.
     if base <= 1:
         raise settings.invalid("rope_theta", "a number above 1")
     settings = Section({**settings.values, "rope_theta": base}, settings.source, settings.path)
-    key = "rope_type" if settings.has("rope_type") else "type"
-    scaling: _Scaling = settings.choice(key, _SCALINGS, "default")
     # Each step rounds to float32, as it did in training: far positions magnify the last bit.
     exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
     plain = 1 / (base ** exponents.astype(np.float64)).astype(np.float32)
     frequencies, amplitude = scaling(plain, settings)
     has_axes = settings.has("mrope_section") or settings.get(key) == "mrope"
     axes = _axes(settings, width // 2) if has_axes else None
-    return Rotary(frequencies.astype(np.float32), amplitude, axes)
+    rotary = Rotary(frequencies.astype(np.float32), amplitude, axes)
+    if scaling is not _longrope:
+        return rotary
+    long = _divided(plain, settings, "long_factor")
+    original = settings.count("original_max_position_embeddings")
+    return replace(rotary, long_frequencies=long, long_after=original)
 
 
 def _axes(settings: Section, num_frequencies: int) -> Ints:
-    """M-RoPE gives consecutive frequencies to time, height and width."""
-    settings.require_off("mrope_interleaved")
+    """M-RoPE gives frequencies to time, height and width: in three runs, or in turn."""
     sections = settings.counts("mrope_section")
     if len(sections) != 3 or sum(sections) != num_frequencies or 0 in sections:
         raise settings.invalid("mrope_section", f"three counts that add up to {num_frequencies}")
-    return np.repeat(np.arange(3, dtype=np.int32), sections)
+    if not settings.flag("mrope_interleaved"):
+        return np.repeat(np.arange(3, dtype=np.int32), sections)
+    turns, axes = np.divmod(np.arange(num_frequencies, dtype=np.int32), 3)
+    return np.where(turns < np.array(sections)[axes], axes, 0)
 
 
 def _unscaled(plain: Array, settings: Section) -> tuple[Array, float]:
@@ -102,6 +111,27 @@ def _yarn(plain: Array, settings: Section) -> tuple[Array, float]:
     return frequencies, settings.number("attention_factor", amplitude)
 
 
+def _longrope(plain: Array, settings: Section) -> tuple[Array, float]:
+    """LongRoPE (Ding et al., 2024), for a sequence within the original context."""
+    original = settings.count("original_max_position_embeddings", least=2)
+    factor = settings.number("factor", settings.count("max_position_embeddings") / original)
+    amplitude = math.sqrt(1 + math.log(max(factor, 1), original))
+    return _divided(plain, settings, "short_factor"), settings.number("attention_factor", amplitude)
+
+
+def _divided(plain: Array, settings: Section, key: str) -> Array:
+    factors = settings.numbers(key)
+    if len(factors) != len(plain):
+        raise settings.invalid(key, f"a list of {len(plain)} numbers")
+    return plain / np.array(factors, np.float32)
+
+
+def _proportional(plain: Array, settings: Section) -> tuple[Array, float]:
+    """Pairs lie half a head apart, as if all of it turned, but only the fastest do."""
+    turning = np.arange(len(plain)) < int(len(plain) * settings.number("partial_rotary_factor", 1))
+    return plain * turning / settings.number("factor", 1), 1.0
+
+
 _SCALINGS: dict[str, _Scaling] = {
     "default": _unscaled,
     "linear": _linear,
@@ -109,5 +139,7 @@ _SCALINGS: dict[str, _Scaling] = {
     # Dynamic scaling starts only past max_position_embeddings, which bounds max_model_len.
     "dynamic": _unscaled,
     "yarn": _yarn,
+    "longrope": _longrope,
+    "proportional": _proportional,
     "mrope": _unscaled,
 }

@@ -1,7 +1,8 @@
 //! Who runs when, and how little memory that takes. `simulation` checks that results are right.
 
 use snugllm_core::{
-    Attention, Batch, Digest, KvGroup, MediaItem, Request, Scheduler, SchedulerConfig,
+    Attention, Batch, Digest, KvGroup, LONG_POSITIONS, MediaItem, Request, Scheduler,
+    SchedulerConfig,
 };
 
 /// Blocks of 4 tokens, steps of 16 and at most 4 sequences, unless `adjust` says otherwise.
@@ -38,6 +39,19 @@ fn chunks(scheduler: &mut Scheduler) -> Vec<(u64, i32)> {
 
 fn num_rows(batches: &[Batch]) -> usize {
     batches.iter().map(|batch| batch.token_ids.len()).sum()
+}
+
+#[test]
+fn a_sequence_that_grows_long_is_computed_again_and_shares_nothing_with_short_ones() {
+    let mut scheduler = scheduler(64, |config| config.long_after = Some(10));
+    let mut positions = |id, prompt_len, max_tokens| -> Vec<Vec<i32>> {
+        scheduler.add(Request::new(id, vec![0; prompt_len], max_tokens)).unwrap();
+        drain(&mut scheduler).into_iter().map(|batch| batch.rotary_positions).collect()
+    };
+    let long = |run: std::ops::Range<i32>| Vec::from_iter(run.map(|at| at + LONG_POSITIONS as i32));
+    assert_eq!(positions(1, 9, 4), [Vec::from_iter(0..9), vec![9], long(0..11), long(11..12)]);
+    assert_eq!(positions(2, 10, 1), [[8, 9]]);
+    assert_eq!(positions(3, 11, 1), [long(8..11)]);
 }
 
 #[test]

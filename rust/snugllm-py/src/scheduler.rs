@@ -58,7 +58,8 @@ impl Scheduler {
     #[pyo3(signature = (
         kv_groups, num_blocks, *, block_size, max_model_len, max_num_seqs, max_num_batched_tokens,
         mixed_prefill_tokens = None, enable_chunked_prefill = true, enable_prefix_caching = true,
-        max_cached_blocks = None, encoder_cache_rows = Int(0), num_position_axes = Int(1)
+        max_cached_blocks = None, encoder_cache_rows = Int(0), num_position_axes = Int(1),
+        long_after = None
     ))]
     #[expect(clippy::too_many_arguments, reason = "they are Python keywords")]
     fn new(
@@ -74,6 +75,7 @@ impl Scheduler {
         max_cached_blocks: Option<Vec<Int<usize>>>,
         encoder_cache_rows: Int<usize>,
         num_position_axes: Int<usize>,
+        long_after: Option<Int<usize>>,
     ) -> PyResult<Self> {
         let max_cached_blocks = max_cached_blocks.as_ref().unwrap_or(&num_blocks);
         if [num_blocks.len(), max_cached_blocks.len()] != [kv_groups.len(); 2] {
@@ -95,6 +97,7 @@ impl Scheduler {
         config.prefix_caching = enable_prefix_caching;
         config.encoder_cache_rows = encoder_cache_rows.0;
         config.num_position_axes = num_position_axes.0;
+        config.long_after = long_after.map(|tokens| tokens.0);
         core::Scheduler::new(config).map(Self).map_err(value_error)
     }
 

@@ -22,10 +22,13 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 /// Python's `Rotary`.
 fn rotary(given: &Bound<'_, PyAny>) -> PyResult<Rotary> {
     let frequencies: Floats = given.getattr("inverse_frequencies")?.extract()?;
+    let long: Option<Floats> = given.getattr("long_frequencies")?.extract()?;
     Ok(Rotary {
         inverse_frequencies: flat(&frequencies)?.to_vec(),
         amplitude: given.getattr("amplitude")?.extract()?,
         axes: given.getattr("axes")?.extract::<Option<_>>()?.unwrap_or_default(),
+        long_frequencies: long.as_ref().map(flat).transpose()?.unwrap_or_default().to_vec(),
+        growth: given.getattr("growth")?.extract()?,
     })
 }
 

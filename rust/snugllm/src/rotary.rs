@@ -1,5 +1,7 @@
 //! The table of cosines and sines that the `rope` op reads.
 
+use snugllm_core::LONG_POSITIONS;
+
 use crate::{Error, Result};
 
 /// One kind of rotary embedding.
@@ -11,6 +13,10 @@ pub struct Rotary {
     pub amplitude: f64,
     /// With several position axes: which one drives each frequency. Otherwise empty.
     pub axes: Vec<usize>,
+    /// The frequencies for positions from [`LONG_POSITIONS`] on, or none.
+    pub long_frequencies: Vec<f32>,
+    /// With `(rate, period)`, a row grows by `1 + rate * ln(1 + floor(position / period))`.
+    pub growth: Option<(f64, u32)>,
 }
 
 impl Rotary {
@@ -26,12 +32,22 @@ impl Rotary {
         let half = self.inverse_frequencies.len();
         let mut table = vec![0.0; positions.len() / num_axes * 2 * half];
         for (row, axes) in table.chunks_mut(2 * half.max(1)).zip(positions.chunks(num_axes)) {
-            for (index, frequency) in self.inverse_frequencies.iter().enumerate() {
-                let position = axes[self.axes.get(index).copied().unwrap_or(0)];
+            let (first, frequencies) = match LONG_POSITIONS as i32 {
+                first if axes[0] >= first && self.long_frequencies.len() == half => {
+                    (first, &self.long_frequencies)
+                }
+                _ => (0, &self.inverse_frequencies),
+            };
+            let gain = self.growth.map_or(1.0, |(rate, period)| {
+                1.0 + rate * (f64::from(axes[0] - first) / f64::from(period)).floor().ln_1p()
+            });
+            let amplitude = self.amplitude * gain;
+            for (index, frequency) in frequencies.iter().enumerate() {
+                let position = axes[self.axes.get(index).copied().unwrap_or(0)] - first;
                 // The angle rounds to float32, as it did in training.
                 let (sine, cosine) = f64::from(position as f32 * frequency).sin_cos();
-                row[index] = (cosine * self.amplitude) as f32;
-                row[half + index] = (sine * self.amplitude) as f32;
+                row[index] = (cosine * amplitude) as f32;
+                row[half + index] = (sine * amplitude) as f32;
             }
         }
         Ok(table)

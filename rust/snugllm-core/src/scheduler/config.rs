@@ -3,6 +3,9 @@ use crate::{Attention, Error, KvGroup};
 /// Batches are arrays of `i32`, so every token id, position and slot must fit in one.
 pub(super) const MAX_INDEX: usize = i32::MAX as usize;
 
+/// Added to each rotary position of a sequence that is past [`SchedulerConfig::long_after`].
+pub const LONG_POSITIONS: u32 = 1 << 30;
+
 const MAX_POSITION_AXES: usize = 16;
 
 /// A scheduler's limits. Start from [`SchedulerConfig::new`] and set the fields that differ.
@@ -31,6 +34,9 @@ pub struct SchedulerConfig {
     pub encoder_cache_rows: usize,
     /// Rotary positions for each token. 1 by default.
     pub num_position_axes: usize,
+    /// For LongRoPE, which rotates every token of a sequence otherwise once it has more than this
+    /// many. A sequence that grows past it is computed again. By default there is no such length.
+    pub long_after: Option<usize>,
 }
 
 impl SchedulerConfig {
@@ -47,6 +53,7 @@ impl SchedulerConfig {
             prefix_caching: true,
             encoder_cache_rows: 0,
             num_position_axes: 1,
+            long_after: None,
         }
     }
 
@@ -59,7 +66,8 @@ impl SchedulerConfig {
             Err(Error::InvalidConfig(message))
         };
         within("block_size", self.block_size, 1, MAX_INDEX)?;
-        within("max_model_len", self.max_model_len, 2, MAX_INDEX)?;
+        let longest = self.long_after.map_or(MAX_INDEX, |_| LONG_POSITIONS as usize);
+        within("max_model_len", self.max_model_len, 2, longest)?;
         within("max_num_seqs", self.max_num_seqs, 1, MAX_INDEX)?;
         let axes = self.num_position_axes;
         within("num_position_axes", axes, 1, MAX_POSITION_AXES)?;

@@ -16,7 +16,7 @@ use std::collections::{HashMap, VecDeque};
 pub use batch::{
     Admission, Batch, BlockTable, CrossRun, EncoderRun, MediaSlice, OutputId, ScoreRun,
 };
-pub use config::SchedulerConfig;
+pub use config::{LONG_POSITIONS, SchedulerConfig};
 pub use report::{FinishReason, Finished, Released, SchedulerStats};
 pub use request::{MediaItem, Request, SequenceId};
 

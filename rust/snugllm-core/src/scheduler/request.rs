@@ -106,6 +106,7 @@ impl Request {
             "shorten the prompt or raise max_model_len",
         )?;
         if let Some(positions) = &self.rotary_positions {
+            require(config.long_after.is_none(), "rotary_positions cannot go with long_after")?;
             require(
                 positions.len() == self.prompt.len() * config.num_position_axes,
                 "rotary_positions must have num_position_axes values for each prompt token",

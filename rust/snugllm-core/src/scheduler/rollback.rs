@@ -70,7 +70,7 @@ impl Scheduler {
         self.store.forget();
     }
 
-    fn requeue(&mut self, mut chosen: impl FnMut(&Sequence) -> bool) {
+    pub(super) fn requeue(&mut self, mut chosen: impl FnMut(&Sequence) -> bool) {
         for mut sequence in self.running.extract_if(.., |sequence| chosen(sequence)) {
             self.store.vacate(&mut sequence);
             self.waiting.push(sequence);

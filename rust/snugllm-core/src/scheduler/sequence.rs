@@ -5,7 +5,9 @@ use std::ops::Range;
 use super::encoder_cache::OutputKey;
 use super::queue::Rank;
 use crate::kv::Holding;
-use crate::{Digest, FinishReason, MediaItem, Request, SchedulerConfig, SequenceId};
+use crate::{
+    Digest, FinishReason, LONG_POSITIONS, MediaItem, Request, SchedulerConfig, SequenceId,
+};
 
 #[derive(Debug)]
 pub(super) struct Sequence {
@@ -21,6 +23,8 @@ pub(super) struct Sequence {
     /// Of the prompt. Empty when positions are indices.
     rotary_positions: Vec<u32>,
     first_output_position: usize,
+    /// Added to each rotary position, as of its latest start.
+    rotary_offset: u32,
     /// The parent of the first block's hash.
     pub root: Digest,
     hashes: Vec<Digest>,
@@ -58,6 +62,7 @@ impl Sequence {
             cross_key: request.cross_key,
             first_output_position: largest.map_or(prompt_len, |&each| each as usize + 1),
             rotary_positions,
+            rotary_offset: 0,
             root: Digest::of(&[
                 &[u8::from(salt.is_some())],
                 salt.unwrap_or_default(),
@@ -85,6 +90,19 @@ impl Sequence {
             return 0;
         }
         self.len() - self.num_scheduled
+    }
+
+    /// Whether its length now calls for other rotations than its keys have.
+    pub fn is_misrotated(&self, config: &SchedulerConfig) -> bool {
+        config.long_after.is_some_and(|most| (self.len() > most) != (self.rotary_offset > 0))
+    }
+
+    /// Takes the rotations that suit its length. It must hold no blocks.
+    pub fn settle_rotations(&mut self, config: &SchedulerConfig) {
+        if self.is_misrotated(config) {
+            self.rotary_offset ^= LONG_POSITIONS;
+            self.hashes.clear();
+        }
     }
 
     /// Takes the oldest sample in flight.
@@ -117,13 +135,14 @@ impl Sequence {
 
     /// Yields `[positions.len(), num_axes]` values.
     pub fn rotary(&self, positions: Range<usize>, num_axes: usize) -> impl Iterator<Item = u32> {
-        positions.flat_map(move |position| {
+        let plain = positions.flat_map(move |position| {
             (0..num_axes).map(move |axis| match position.checked_sub(self.prompt_len) {
                 Some(offset) => (self.first_output_position + offset) as u32,
                 None if self.rotary_positions.is_empty() => position as u32,
                 None => self.rotary_positions[position * num_axes + axis],
             })
-        })
+        });
+        plain.map(|position| position + self.rotary_offset)
     }
 
     /// Makes sure that the whole blocks among the first `num_tokens` are hashed, and counts them.

@@ -24,6 +24,7 @@ impl Store {
 
     /// Gives a waiting sequence its cached blocks, if the rest of its prefill will fit.
     pub fn start(&mut self, sequence: &mut Sequence, cross_runs: &mut Vec<CrossRun>) -> bool {
+        sequence.settle_rotations(&self.config);
         let num_tokens = sequence.len();
         // Logits are never cached, so the rows to be sampled or scored must be computed.
         let first_unscored = sequence.unscored.clone().next();

@@ -19,6 +19,11 @@ struct Budget {
 impl Scheduler {
     pub(super) fn step(&mut self) -> Option<Batch> {
         self.num_steps += 1;
+        let config = &self.store.config;
+        let outgrown = |each: &Sequence| each.remaining() > 0 && each.is_misrotated(config);
+        let ids: Vec<_> =
+            self.running.iter().filter(|each| outgrown(each)).map(|each| each.id).collect();
+        self.requeue(|sequence| ids.contains(&sequence.id));
         for sequence in &mut self.running {
             self.store.advance(sequence);
         }

@@ -89,6 +89,20 @@ def test_paged_attention(group, heads_per_kv, kv_type, dtype, span, monkeypatch)
     torch.testing.assert_close(found.cpu(), expected, rtol=0, atol=TOLERANCE[dtype])
 
 
+@pytest.mark.parametrize("head_size", [16, 200])
+def test_sinks(head_size, monkeypatch):
+    monkeypatch.setattr(paged_attention, "_MOST_SPLITS", 4)
+    case = (KVGroup(2, 1, head_size, window=40), {2: (70, 1), 0: (5, 35)}, 3, "float32")
+    sinks = torch.tensor([3.0, -80.0, 6.0])
+    expected = attention.paged_attention(*attention_operands(*case), 0, 0.2, sinks)
+    operands = attention_operands(*case, device=DEVICE)
+    found = paged_attention.paged_attention(*operands, 0, 0.2, sinks.to(DEVICE))
+    torch.testing.assert_close(found.cpu(), expected, rtol=0, atol=2e-5)
+    without = attention.paged_attention(*attention_operands(*case), 0, 0.2)
+    changed = (expected - without).view(-1, 3, head_size).abs().amax((0, 2)) > 0.01
+    assert changed.tolist() == [True, False, True]
+
+
 @pytest.mark.parametrize("most_splits", [1, 32])
 def test_decode_at_any_number_of_shares(most_splits, monkeypatch):
     monkeypatch.setattr(paged_attention, "_MOST_SPLITS", most_splits)

@@ -48,16 +48,18 @@ def compiled(request, monkeypatch, tmp_path):
         (KVGroup(2, 8, 128), 4, "bfloat16", "bfloat16"),
         (KVGroup(2, 1, 256, window=32), 2, "fp8_e4m3", "bfloat16"),
         (KVGroup(2, 2, 64, cross_tokens=50), 1, "int8", "float16"),
+        (KVGroup(2, 1, 512), 8, "bfloat16", "bfloat16"),
         (KVGroup(2, 1, 8), 3, "fp8_e5m2", "float32"),
     ],
-    ids=["llama", "gemma", "whisper", "tiny"],
+    ids=["llama", "gemma", "whisper", "gemma4", "tiny"],
 )
 def test_attention_kernels_compile(compiled, group, heads_per_kv, kv_type, dtype):
     chunks = {0: (0, 2), 1: (3, 1)}
     layer, queries, paging = attention_operands(group, chunks, heads_per_kv, kv_type, dtype)
     rows = queries[:, : group.num_kv_heads * group.head_size]
     kv_write.write_kv(layer, rows, rows, paging.positions)
-    paged_attention.paged_attention(layer, queries, paging, 0, 0.1)
+    sinks = torch.zeros(group.num_kv_heads * heads_per_kv) if group.window else None
+    paged_attention.paged_attention(layer, queries, paging, 0, 0.1, sinks)
     assert compiled == ["_write_kv", "_prefill", "_decode", "_merge"]
 
 

@@ -186,6 +186,45 @@ class Multiply(Op):
 
 
 @dataclass
+class UnitNorm(Op):
+    """An RMS norm with no weight, of each run of `width` columns."""
+
+    x: Value
+    width: int
+    eps: float
+
+    def result(self) -> Value:
+        _require(self.x.width % self.width == 0, f"{self.width} does not tile {self.x.width}")
+        return _like(self.x)
+
+
+@dataclass
+class Scale(Op):
+    """Multiplies `x` by one learned number, in place."""
+
+    x: Value
+    factor: WeightSpec
+
+    def result(self) -> Value:
+        _require(self.factor.shape == (1,), f"{self.factor.name} is not one number")
+        return self.x
+
+
+@dataclass
+class SoftCap(Op):
+    """`cap * tanh(x / cap)`, in place."""
+
+    x: Value
+    cap: float
+
+    def result(self) -> Value:
+        return self.x
+
+    def temporary_bytes(self, element_bytes: int) -> int:
+        return 4 * self.x.width
+
+
+@dataclass
 class Rope(Op):
     """Rotates the first `table.width` columns of each head of `x`, in place.
 
@@ -244,8 +283,13 @@ class PagedAttention(_Copying):
     group: int
     layer: int
     scale: float
+    sinks: WeightSpec | None = None
+    """For each query head: a score that joins the softmax unscaled, and has no value."""
+    rows: Indices | None = None
+    """Which of the batch's rows the queries are, if not all."""
 
     def result(self) -> Value:
+        _require(not self.rows or self.rows.rows == self.queries.rows, "the rows do not fit")
         return _like(self.queries)
 
 
@@ -280,6 +324,17 @@ class TakeRows(_Copying):
 
     def result(self) -> Value:
         return new_value(self.indices.rows, self.x.width * self.indices.width)
+
+
+@dataclass
+class JoinColumns(_Copying):
+    """The parts, side by side."""
+
+    parts: tuple[Value, ...]
+
+    def result(self) -> Value:
+        _require(len({each.rows for each in self.parts}) == 1, "the parts differ in rows")
+        return new_value(self.parts[0].rows, sum(each.width for each in self.parts))
 
 
 @dataclass

@@ -6,8 +6,9 @@ from typing import Literal
 
 from snugllm.config.section import Section
 from snugllm.graph.model import KVGroup, Rotary, Shard
-from snugllm.graph.ops import PagedAttention, Projection, Rope, WriteKV
+from snugllm.graph.ops import PagedAttention, Projection, Rope, UnitNorm, WriteKV
 from snugllm.graph.values import Value
+from snugllm.graph.weights import WeightSpec
 from snugllm.layers.layer import Stream
 from snugllm.layers.linear import joining_linear, project, projection
 from snugllm.layers.norm import Norm
@@ -47,6 +48,7 @@ class Attention:
     name: str = "self_attn"
     layout: QKVLayout = "separate"
     inputs: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
+    """Where separate ones have no third, the keys' projection gives the values too."""
     input_biases: tuple[bool, ...] = (False, False, False)
     """Like `inputs`, one for each tensor of the layout."""
     output: str = "o_proj"
@@ -54,9 +56,15 @@ class Attention:
     head_norm: Norm | None = None
     """Applied to each query and key head, before the rotation."""
     head_norms: tuple[str, str] = ("q_norm", "k_norm")
+    value_norm_eps: float | None = None
+    """Gives each value head an RMS norm with no weight."""
     custom_scale: float | None = None
     rotary: Rotary | None = None
+    query_rotary: Rotary | None = None
+    """Where the queries have a table of their own."""
     window: int | None = None
+    sinks: str | None = None
+    """The tensor with a score for each head, which joins its softmax and has no value."""
 
     @property
     def scale(self) -> float:
@@ -67,7 +75,7 @@ class Attention:
         queries, kv = self.heads.split(at.shard)
         parts: list[tuple[int, tuple[range, ...]]]
         if self.layout == "separate":
-            parts = [(split.total, (split.own,)) for split in (queries, kv, kv)]
+            parts = [(split.total, (split.own,)) for split in (queries, kv, kv)[: len(self.inputs)]]
         else:
             parts = [(queries.total + 2 * kv.total, _fused_rows(self.heads, self.layout, at.shard))]
         return [
@@ -75,19 +83,24 @@ class Attention:
             for name, bias, (width, rows) in zip(self.inputs, self.input_biases, parts, strict=True)
         ]
 
-    def qkv(self, at: Scope, x: Value, rotation: Value | None) -> tuple[Value, Value, Value]:
+    def qkv(
+        self, at: Scope, x: Value, rotation: Value | None, query_rotation: Value | None = None
+    ) -> tuple[Value, Value, Value]:
         size = self.heads.size
         query_width, kv_width = (len(split.own) for split in self.heads.split(at.shard))
         packed = project(at, x, *self.projections(at, x.width))
-        queries, keys, vals = packed.split(query_width, kv_width, kv_width)
-        rotated = [packed.columns(0, query_width + kv_width)]
+        queries, keys = packed.split(query_width, kv_width)
+        vals = packed.columns(packed.width - kv_width, kv_width)
+        if self.value_norm_eps:
+            vals = at.ops.emit(UnitNorm(vals, size, self.value_norm_eps))
         if self.head_norm:
             queries = self.head_norm(at / self.name / self.head_norms[0], queries, size)
             keys = self.head_norm(at / self.name / self.head_norms[1], keys, size)
-            rotated = [queries, keys]
-        if rotation:
-            for each in rotated:
-                at.ops.emit(Rope(each, rotation, size))
+        if rotation and (self.head_norm or query_rotation):
+            at.ops.emit(Rope(queries, query_rotation or rotation, size))
+            at.ops.emit(Rope(keys, rotation, size))
+        elif rotation:
+            at.ops.emit(Rope(packed.columns(0, query_width + kv_width), rotation, size))
         return queries, keys, vals
 
     def join(self, at: Scope, mixed: Value, hidden_size: int) -> Value:
@@ -102,10 +115,17 @@ class Attention:
 
     def mix(self, at: Scope, x: Value, stream: Stream) -> Value:
         group, layer = stream.claim(self.cache(at.shard))
-        rotation = stream.table(at, self.rotary) if self.rotary else None
-        queries, keys, vals = self.qkv(at, x, rotation)
+        tables = (stream.table(at, it) if it else None for it in (self.rotary, self.query_rotary))
+        queries, keys, vals = self.qkv(at, x, *tables)
         write_kv(at, keys, vals, group, layer)
-        return at.ops.emit(PagedAttention(queries, group, layer, self.scale))
+        return at.ops.emit(PagedAttention(queries, group, layer, self.scale, self._sinks(at)))
+
+    def _sinks(self, at: Scope) -> WeightSpec | None:
+        if not self.sinks:
+            return None
+        columns, size = self.heads.split(at.shard)[0].own, self.heads.size
+        own = range(columns.start // size, columns.stop // size)
+        return (at / self.name).vector(self.sinks, self.heads.num_heads, (own,))
 
 
 def write_kv(at: Scope, keys: Value, vals: Value, group: int, layer: int) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from snugllm.graph.model import LOGITS, MEDIA, TOKENS, KVGroup, Model, Shard
-from snugllm.graph.ops import AllReduce, Embed, Linear, Projection, PutRows
+from snugllm.graph.ops import Add, AllReduce, Embed, Linear, Projection, PutRows, SoftCap, TakeRows
 from snugllm.graph.program import Program
 from snugllm.graph.values import Value
 from snugllm.graph.weights import WeightSpec
@@ -27,6 +27,15 @@ class DecoderNames:
 
 
 @dataclass(frozen=True)
+class SideTable:
+    """A second embedding, which the layers find in `Stream.kept`."""
+
+    name: str
+    shape: tuple[int, int]
+    scale: float
+
+
+@dataclass(frozen=True)
 class Decoder:
     vocab_size: int
     hidden_size: int
@@ -36,7 +45,9 @@ class Decoder:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_cap: float | None = None
     learned_positions: int | None = None
+    side_table: SideTable | None = None
 
     def named(self, body: str, head: str) -> "Decoder":
         return replace(self, names=replace(self.names, body=body, head=head))
@@ -58,8 +69,8 @@ def trace_model(
 
     `unused` names the subtrees of the checkpoint that may be present and are not read.
     """
-    takes_media = any(encoder.output for encoder in (encoders or {}).values())
-    body, stream = _trace_body(root.new_program(), decoder, takes_media)
+    media_width = max((it.output.width for it in (encoders or {}).values() if it.output), default=0)
+    body, stream = _trace_body(root.new_program(), decoder, media_width)
     head = _trace_head(root.new_program(), decoder)
     subtrees = [*unused, *([decoder.names.head] if decoder.tied else [])]
     patterns = [r"^.*\.rotary_emb\.inv_freq$"]
@@ -89,27 +100,42 @@ def _vocabulary(root: Scope, decoder: Decoder, *, head: bool) -> WeightSpec:
     return at.matrix("weight", (decoder.vocab_size, decoder.hidden_size), (rows,))
 
 
-def _embed(root: Scope, decoder: Decoder, takes_media: bool) -> Value:
-    ops, width = root.ops, decoder.hidden_size
-    table = _vocabulary(root, decoder, head=False)
+def _look_up(root: Scope, table: WeightSpec, scale: float) -> Value:
     first_id = table.rows[0].start if table.rows else 0
-    x = ops.emit(Embed(ops.indices("token_ids", TOKENS), table, decoder.embedding_scale, first_id))
-    if root.shard.size > 1:
-        ops.emit(AllReduce(x))
-    if takes_media:
-        ops.emit(PutRows(x, ops.floats("media", MEDIA, width), ops.indices("media_rows", MEDIA)))
+    x = root.ops.emit(Embed(root.ops.indices("token_ids", TOKENS), table, scale, first_id))
+    return root.ops.emit(AllReduce(x)) if root.shard.size > 1 else x
+
+
+def _embed(root: Scope, decoder: Decoder, media: Sequence[Value]) -> Value:
+    x = _look_up(root, _vocabulary(root, decoder, head=False), decoder.embedding_scale)
+    if media:
+        root.ops.emit(PutRows(x, media[0], root.ops.indices("media_rows", MEDIA)))
     if decoder.learned_positions:
         at = root / decoder.names.body
         x = add_positions(at, x, decoder.names.positions, decoder.learned_positions)
     return x
 
 
-def _trace_body(root: Scope, decoder: Decoder, takes_media: bool) -> tuple[Program, Stream]:
+def _add_to_media_rows(root: Scope, x: Value, addends: Value) -> None:
+    ops, rows = root.ops, root.ops.indices("media_rows", MEDIA)
+    ops.emit(PutRows(x, ops.emit(Add(ops.emit(TakeRows(x, rows)), addends)), rows))
+
+
+def _trace_body(root: Scope, decoder: Decoder, media_width: int) -> tuple[Program, Stream]:
+    """A row of media is an embedding, and may go on with an addend for each of the first layers."""
     body, layers = replace(root, role="linear") / decoder.names.body, decoder.layers
-    x = _embed(root, decoder, takes_media)
+    widths = [decoder.hidden_size] * (media_width // decoder.hidden_size)
+    media = root.ops.floats("media", MEDIA, media_width).split(*widths) if widths else ()
+    x = _embed(root, decoder, media)
     stream = Stream(x, decoder.residual_scale, decoder.caches(root.shard))
+    if side := decoder.side_table:
+        at = replace(body, role="embedding") / side.name
+        table = at.matrix("weight", side.shape, (split_width(side.shape[0], root.shard).own,))
+        stream.kept = (x, _look_up(root, table, side.scale))
     for index, layer in enumerate(layers):
         layer(body / "layers" / index, stream, index == len(layers) - 1)
+        if index + 1 < len(media):
+            _add_to_media_rows(root, stream.residual, media[index + 1])
     x = stream.normalised(body / decoder.names.final_norm, layers[-1].norms.norm)
     return root.ops.finish(x), stream
 
@@ -118,4 +144,6 @@ def _trace_head(root: Scope, decoder: Decoder) -> Program:
     hidden = root.ops.floats("hidden", LOGITS, decoder.hidden_size)
     weight = _vocabulary(root, decoder, head=True)
     logits = root.ops.emit(Linear(hidden, (Projection(weight),), scale=decoder.logit_scale))
+    if decoder.logit_cap:
+        root.ops.emit(SoftCap(logits, decoder.logit_cap))
     return root.ops.finish(gather(root, logits, split_width(decoder.vocab_size, root.shard)))

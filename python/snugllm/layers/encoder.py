@@ -35,6 +35,7 @@ class Encoder:
         final_norm: Scope | None,
         segments_of: Callable[[int], str] = lambda layer: "segments",
         rotation: Value | None = None,
+        tap: Callable[[int, Value], None] = lambda layer, output: None,
     ) -> Value:
         """Each layer attends within the segments of the input that `segments_of` names."""
         attention = self.attention
@@ -51,6 +52,7 @@ class Encoder:
             is_last = index == self.num_layers - 1
             following = final_norm if is_last else layers / (index + 1) / self.norms[0]
             residual, x = self._add(at, 1, residual, self.mlp(at, x), following)
+            tap(index, residual)
         return x
 
     def _add(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from snugllm.graph.model import OUTPUTS, TOKENS, KVGroup, Rotary, Shard
-from snugllm.graph.ops import TakeRows
+from snugllm.graph.ops import Add, TakeRows
 from snugllm.graph.values import Value
 from snugllm.layers.norm import Norm
 from snugllm.layers.scope import Scope
@@ -25,6 +25,8 @@ class Stream:
     rotaries: dict[Rotary, str] = field(default_factory=dict)
     """The input that carries each table."""
     claimed: Counter[KVGroup] = field(default_factory=Counter)
+    kept: Sequence[Value] = ()
+    """In a decoder with a side table: each token's embedding, and its row of that table."""
 
     def normalised(self, at: Scope, norm: Norm) -> Value:
         if not self.branch:
@@ -32,6 +34,13 @@ class Stream:
         self.residual, x = norm.of_sum(at, self.residual, self.branch, self.branch_scale)
         self.branch = None
         return x
+
+    def settled(self, at: Scope) -> Value:
+        """The residual, with the latest branch added."""
+        if self.branch:
+            self.residual = at.ops.emit(Add(self.residual, self.branch, self.branch_scale))
+            self.branch = None
+        return self.residual
 
     def claim(self, cache: KVGroup) -> tuple[int, int]:
         """The group of a mixer's cache, and the next layer of it."""

@@ -1,8 +1,8 @@
 """The feed-forward half of a transformer layer, gated or plain."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from snugllm.graph.ops import Activation, GatedLinear
+from snugllm.graph.ops import Activation, GatedLinear, Projection
 from snugllm.graph.values import Value
 from snugllm.layers.linear import joining_linear, project, projection
 from snugllm.layers.scope import Scope
@@ -26,15 +26,23 @@ class MLP:
     bias: bool = False
     gate: str | None = "mlp.gate_proj"
     up: str = "mlp.up_proj"
+    """If it is `gate` too, that tensor holds the gate's rows and then these."""
     down: str = "mlp.down_proj"
 
     def __call__(self, at: Scope, x: Value) -> Value:
         split = split_width(self.width, at.shard, at.shard.column_alignment)
-        shape, rows = (self.width, x.width), (split.own,)
-        up = projection(at / self.up, shape, self.bias, rows)
+        up = self._projection(at / self.up, x.width, split.own, 1)
         if self.gate:
-            gate = projection(at / self.gate, shape, self.bias, rows)
+            gate = self._projection(at / self.gate, x.width, split.own, 0)
             inner = at.ops.emit(GatedLinear(x, gate, up, self.activation))
         else:
             inner = project(at, x, up, activation=self.activation)
         return joining_linear(at / self.down, inner, split, x.width, bias=self.bias)
+
+    def _projection(self, at: Scope, num_inputs: int, own: range, half: int) -> Projection:
+        if self.gate != self.up:
+            return projection(at, (self.width, num_inputs), self.bias, (own,))
+        rows = range(own.start + half * self.width, own.stop + half * self.width)
+        weight, bias = projection(at, (2 * self.width, num_inputs), self.bias, (rows,))
+        bias = bias and replace(bias, name=f"{bias.name}[{half}]")
+        return Projection(replace(weight, name=f"{weight.name}[{half}]"), bias)

@@ -22,7 +22,7 @@ from snugllm.models.family import Variant
 from snugllm.models.siglip import patches_per_side, siglip
 
 # Published files leave out the values that equal these.
-_TEXT_DEFAULTS = {
+TEXT_DEFAULTS = {
     "vocab_size": 262_208,
     "hidden_size": 2304,
     "intermediate_size": 9216,
@@ -32,8 +32,12 @@ _TEXT_DEFAULTS = {
     "head_dim": 256,
     "tie_word_embeddings": True,
 }
-_NORMS_BEFORE = ("input_layernorm", "pre_feedforward_layernorm")
-_NORMS_AFTER = ("post_attention_layernorm", "post_feedforward_layernorm")
+NORMS = (
+    "input_layernorm",
+    "pre_feedforward_layernorm",
+    "post_attention_layernorm",
+    "post_feedforward_layernorm",
+)
 _RENAMES = (
     (r"^model\.language_model\.", "language_model.model."),
     (r"^lm_head\b", "language_model.lm_head"),
@@ -58,16 +62,16 @@ def trace(root: Scope, variant: Variant) -> Model:
 
 
 def _decoder(config: Section, dtype: FloatType) -> Decoder:
-    config = config.with_defaults(_TEXT_DEFAULTS)
+    config = config.with_defaults(TEXT_DEFAULTS)
     config.require_off(
         "final_logit_softcapping", "attn_logit_softcapping", "use_bidirectional_attention"
     )
-    norms = Norms(replace(llama.read_norm(config), offset=1.0), *_NORMS_BEFORE, *_NORMS_AFTER)
+    norms = Norms(replace(llama.read_norm(config), offset=1.0), *NORMS)
     activation = config.choice("hidden_activation", ACTIVATIONS, "gelu_pytorch_tanh")
     mlp = replace(llama.read_mlp(config), activation=activation)
     layers = (Layer(mixer, mlp, norms) for mixer in _mixers(config, norms.norm))
     decoder = llama.read_decoder(config, layers)
-    return replace(decoder, embedding_scale=_rounded(decoder.hidden_size**0.5, dtype))
+    return replace(decoder, embedding_scale=rounded(decoder.hidden_size**0.5, dtype))
 
 
 def _mixers(config: Section, norm: Norm) -> list[Attention]:
@@ -87,7 +91,7 @@ def _mixers(config: Section, norm: Norm) -> list[Attention]:
     return [windowed if each else full for each in llama.sliding_layers(config, slides)]
 
 
-def _rounded(value: float, dtype: FloatType) -> float:
+def rounded(value: float, dtype: FloatType) -> float:
     """The model was trained with its embedding scale rounded to the type of its weights."""
     if dtype != "bfloat16":
         return float(np.dtype(dtype).type(value))

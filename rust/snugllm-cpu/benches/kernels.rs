@@ -56,6 +56,8 @@ fn attention(isa: Isa, kind: KvType, tokens: usize) -> Duration {
         group: 0,
         layer: 0,
         scale: 0.125,
+        sinks: None,
+        rows: None,
     };
     fastest(rig, &mut executor, op, batch)
 }

@@ -28,11 +28,11 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _CLIP = Pixels(BICUBIC, (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711))
-_DEFAULT_MAX_PIXELS = 1280 * 28 * 28
-_MOST_PIXELS = 1 << 26
+_DEFAULT_MAX_CELLS = 1280
+MOST_PIXELS = 1 << 26
 _MOST_ASPECT = 200
-_FEWEST_FRAMES = 4
-_MOST_FRAMES = 768
+FEWEST_FRAMES = 4
+MOST_FRAMES = 768
 _LAST_POSITION = 1 << 30
 # Several times any context of this family. It bounds the text and positions that a layout holds.
 _MOST_TOKENS = 1 << 19
@@ -50,49 +50,49 @@ class QwenProcessor(Processor):
         modality: f"<|vision_start|>{pad}<|vision_end|>" for modality, pad in placeholders.items()
     }
     embedding_tokens = placeholders
+    usual_pixels = _CLIP
+    usual_vision: ClassVar[Mapping[str, int]] = {
+        "patch_size": 14,
+        "hidden_size": 1280,
+        "window_size": 112,
+    }
+    """What a vision config may leave out."""
 
     def __init__(self, config: ModelConfig) -> None:
-        vision = Section(config.hf).child("vision_config")
-        self._patch = vision.count("patch_size", 14)
+        vision = Section(config.hf).child("vision_config").with_defaults(self.usual_vision)
+        self._patch = vision.count("patch_size")
         self._merge = vision.count("spatial_merge_size", 2)
         self._depth = vision.count("temporal_patch_size", 2)
         self._cell = self._patch * self._merge
-        self._window = vision.count("window_size", 112, least=self._cell) // self._cell
-        self._head_size = vision.count("hidden_size", 1280) // vision.count("num_heads", 16)
+        self._window = vision.count("window_size", least=self._cell) // self._cell
+        self._head_size = vision.count("hidden_size") // vision.count("num_heads", 16)
         self._positions_per_second = vision.number("tokens_per_second", 4)
         image = read_settings(config, "image_processor")
-        self._pixels = _CLIP.overridden_by(image)
+        self._pixels = self.usual_pixels.overridden_by(image)
+        self._usual_most = _DEFAULT_MAX_CELLS * self._cell**2
         self._areas: dict[Modality, tuple[int, int]] = {
-            "image": _stored_areas(image),
-            "video": _stored_areas(read_settings(config, "video_processor")),
+            "image": _stored_areas(image, self._usual_most),
+            "video": _stored_areas(read_settings(config, "video_processor"), self._usual_most),
         }
 
     def defaults(self, modality: Modality) -> dict[str, Any]:
         """`min_pixels` and `max_pixels` are other names for the areas in `size`, and win."""
         least, most = self._areas[modality]
-        size = {"shortest_edge": least, "longest_edge": min(most, _DEFAULT_MAX_PIXELS)}
+        size = {"shortest_edge": least, "longest_edge": min(most, self._usual_most)}
         video = {"fps": 2.0, "max_frames": 32} if modality == "video" else {}
         return {"min_pixels": None, "max_pixels": None, "size": size, **video}
 
     def largest(self, modality: Modality, options: Options) -> Header:
-        cell, most = self._cell, self._area_range(modality, options)[1]
-        if options["max_pixels"] is None and most == _DEFAULT_MAX_PIXELS < self._areas[modality][1]:
-            _log_default_area(self._areas[modality][1])
-        num_cells = most // cell**2
-        sizes = []
-        for rows in range(math.isqrt(num_cells), 0, -1):
-            width = num_cells // rows * cell
-            height = max(rows * cell, -(-width // _MOST_ASPECT))
-            if round(height / cell) == rows:
-                sizes.append((rows * width, width, height))
-        _, width, height = max(sizes, key=lambda size: size[0])
+        most = self._area_range(modality, options)[1]
+        if options["max_pixels"] is None and most == self._usual_most < self._areas[modality][1]:
+            _log_default_area(most, self._areas[modality][1])
         is_video = modality == "video"
-        num_frames = whole_option(options, "max_frames", _MOST_FRAMES) if is_video else 1
-        return Header(modality, width, height, num_frames)
+        num_frames = whole_option(options, "max_frames", MOST_FRAMES) if is_video else 1
+        return Header(modality, *self._fullest(most), num_frames)
 
     def layout(self, header: Header, options: Options) -> Layout:
-        columns, rows = self._grid(header, *self._area_range(header.modality, options))
         frames, fps = self._sample(header, options) if header.modality == "video" else ((0,), 1.0)
+        columns, rows = self._cells(header, options, len(frames))
         steps, count = -(-len(frames) // self._depth), columns * rows
         if steps * count > _MOST_TOKENS:
             raise RequestError(
@@ -108,7 +108,7 @@ class QwenProcessor(Processor):
             "windows": num_windows + 1,
         }
         return Layout(
-            text=self.placeholders[header.modality] * (steps * count),
+            text=self.embedding_tokens[header.modality] * (steps * count),
             slices=(Slice("vision", num_rows, count),) * steps,
             payload_shape=(len(frames), rows * self._cell, columns * self._cell, 3),
             frame_size=(columns * self._cell, rows * self._cell),
@@ -141,6 +141,20 @@ class QwenProcessor(Processor):
             "blocks": places[np.argsort(cell_order)],
         }
 
+    def _fullest(self, most: int) -> Size:
+        """The size of a picture that keeps as many cells as an area of `most` allows."""
+        cell, num_cells = self._cell, most // self._cell**2
+        sizes = []
+        for rows in range(math.isqrt(num_cells), 0, -1):
+            width = num_cells // rows * cell
+            height = max(rows * cell, -(-width // _MOST_ASPECT))
+            if round(height / cell) == rows:
+                sizes.append((rows * width, width, height))
+        return max(sizes, key=lambda size: size[0])[1:]
+
+    def _cells(self, header: Header, options: Options, num_frames: int) -> Size:
+        return self._grid(header, *self._area_range(header.modality, options))
+
     def _area_range(self, modality: Modality, options: Options) -> tuple[int, int]:
         """A bound that the user gave moves the other out of its way."""
         size, bounds = options["size"], []
@@ -149,7 +163,7 @@ class QwenProcessor(Processor):
             ("max_pixels", "longest_edge", self._cell**2),
         ):
             holder, given = (size, key) if options[name] is None else (options, name)
-            bounds.append(whole_option(holder, given, _MOST_PIXELS, least))
+            bounds.append(whole_option(holder, given, MOST_PIXELS, least))
         least, most = bounds
         usual_least, usual_most = self.defaults(modality)["size"].values()
         if least <= most or least == usual_least:
@@ -158,7 +172,7 @@ class QwenProcessor(Processor):
             return least, least
         raise bad_option(f"min_pixels ({least}) must not pass max_pixels ({most})")
 
-    def _grid(self, header: Header, least: int, most: int) -> Size:
+    def _grid(self, header: Header, least: float, most: float) -> Size:
         """Columns and rows of cells, whose area never passes `most`."""
         sides, cell, area = (header.width, header.height), self._cell, header.width * header.height
         if max(sides) > _MOST_ASPECT * min(sides):
@@ -172,15 +186,15 @@ class QwenProcessor(Processor):
             columns, rows = (math.ceil(side * math.sqrt(least / area) / cell) for side in sides)
         if columns * rows * cell**2 > most:
             cells = (int(side / math.sqrt(area / most) / cell) for side in sides)
-            columns, rows = (min(max(1, each), most // cell**2) for each in cells)
+            columns, rows = (min(max(1, each), int(most // cell**2)) for each in cells)
         return columns, rows
 
     def _sample(self, header: Header, options: Options) -> tuple[tuple[int, ...], float]:
         """The frames to use, and their rate. `fps` describes frames that are already sampled."""
-        total, most = header.num_frames, whole_option(options, "max_frames", _MOST_FRAMES)
+        total, most = header.num_frames, whole_option(options, "max_frames", MOST_FRAMES)
         if header.fps is None:
             return tuple(range(total)), options["fps"]
-        count = int(min(max(total / header.fps * options["fps"], _FEWEST_FRAMES), most, total))
+        count = int(min(max(total / header.fps * options["fps"], FEWEST_FRAMES), most, total))
         count = count - count % self._depth or count
         frames = tuple(index * total // count for index in range(count))
         return frames, count / total * header.fps
@@ -203,19 +217,19 @@ class QwenProcessor(Processor):
         return rotary_table(Rotary(np.tile(frequencies, 2), axes=axes), places.astype(np.int32))
 
 
-def _stored_areas(settings: Section) -> tuple[int, int]:
+def _stored_areas(settings: Section, usual_most: int) -> tuple[int, int]:
     size = settings.child("size")
     return (
         settings.count("min_pixels", size.count("shortest_edge", 56 * 56)),
-        settings.count("max_pixels", size.count("longest_edge", _DEFAULT_MAX_PIXELS)),
+        settings.count("max_pixels", size.count("longest_edge", usual_most)),
     )
 
 
 @cache
-def _log_default_area(stored: int) -> None:
+def _log_default_area(used: int, stored: int) -> None:
     logger.info(
         "Pictures are scaled down to %d pixels, where the checkpoint allows %d. "
         'mm_processor_kwargs={"max_pixels": ...} changes that.',
-        _DEFAULT_MAX_PIXELS,
+        used,
         stored,
     )

@@ -15,7 +15,7 @@ use crate::simd::element::Storable;
 use crate::simd::{LANES, Simd, dispatch, vectorized};
 use crate::view::{Scratch, View};
 
-pub(crate) const LARGEST_HEAD: usize = 256;
+pub(crate) const LARGEST_HEAD: usize = 512;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum KvType {

@@ -296,8 +296,9 @@ pub(super) fn merge<S: Simd>(s: S, totals: &mut [f32], partials: &[f32], head_si
     })
 }
 
-/// Divides one row's weighted values by the sum of its weights.
-pub(super) fn normalise(total: &[f32], unit: f32, out: &mut [f32]) {
-    let factor = unit / total[total.len() - LANES + 1];
+/// Divides one row's weighted values by the sum of its weights, a sink's included.
+pub(super) fn normalise(total: &[f32], sink: Option<f32>, unit: f32, out: &mut [f32]) {
+    let (peak, sum) = (total[total.len() - LANES], total[total.len() - LANES + 1]);
+    let factor = unit / (sum + sink.map_or(0.0, |sink| (sink - peak).exp()));
     out.iter_mut().zip(total).for_each(|(out, sum)| *out = sum * factor);
 }

@@ -7,6 +7,7 @@ pub(crate) mod cache;
 mod chunk;
 pub(crate) mod packed;
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use cache::{Tiles, with_element};
@@ -25,11 +26,31 @@ const LOOKAHEAD: usize = 4;
 /// Which keys each query sees, and where they lie.
 pub(crate) struct Visibility<'a> {
     /// Where each sequence's rows start, and the last one's end.
-    pub query_starts: &'a [i32],
+    pub query_starts: Cow<'a, [i32]>,
     /// For each row: a non-empty run of its sequence's keys.
     pub keys: Vec<Range<usize>>,
     /// The stored tile that holds a sequence's tile, given the numbers of both.
     pub locate: Box<dyn Fn(usize, usize) -> usize + Sync + 'a>,
+}
+
+impl Visibility<'_> {
+    /// What these rows see, in their order. Neighbours from one sequence stay together.
+    pub fn of_rows(&self, rows: &[i32]) -> Visibility<'_> {
+        let (mut query_starts, mut sequences) = (Vec::new(), Vec::new());
+        for (index, row) in rows.iter().enumerate() {
+            let sequence = self.query_starts.partition_point(|start| start <= row) - 1;
+            if sequences.last() != Some(&sequence) {
+                query_starts.push(index as i32);
+                sequences.push(sequence);
+            }
+        }
+        query_starts.push(rows.len() as i32);
+        Visibility {
+            query_starts: query_starts.into(),
+            keys: rows.iter().map(|&row| self.keys[row as usize].clone()).collect(),
+            locate: Box::new(move |run, tile| (self.locate)(sequences[run], tile)),
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -64,6 +85,8 @@ pub(crate) struct Attention<'a> {
     pub visibility: &'a Visibility<'a>,
     pub queries: View,
     pub scale: f32,
+    /// For each query head: a score that joins the softmax, and has no value.
+    pub sinks: Option<&'a [f32]>,
     pub out: View,
 }
 
@@ -213,8 +236,9 @@ impl Attention<'_> {
     fn finish(&self, task: &Task, totals: &[f32]) {
         let size = self.tiles.head_size;
         for ((token, head), total) in task.each_row().zip(totals.chunks_exact(partial_len(size))) {
+            let sink = self.sinks.map(|sinks| sinks[head]);
             // SAFETY: each token's head belongs to one task.
-            chunk::normalise(total, self.unit(), unsafe {
+            chunk::normalise(total, sink, self.unit(), unsafe {
                 self.out.part_mut(token, head * size, size)
             });
         }

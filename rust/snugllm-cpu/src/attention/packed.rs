@@ -45,8 +45,9 @@ impl Packed {
                 .map(|view| view.slice_rows(first_row, slots.len()));
             tiles.write(&mut context, keys, values, &|row| slots[row]);
             let locate = Box::new(|segment: usize, tile| first_tiles[segment] + tile);
-            let visibility = &Visibility { query_starts: &query_starts, keys: seen, locate };
-            Attention { tiles, visibility, queries, scale: self.scale, out }.run(&mut context);
+            let visibility = &Visibility { query_starts: query_starts.into(), keys: seen, locate };
+            Attention { tiles, visibility, queries, scale: self.scale, sinks: None, out }
+                .run(&mut context);
         }
     }
 }

@@ -73,6 +73,6 @@ impl<'a> Batch<'a> {
                 tables[sequence][tile / tiles] as usize * tiles + tile % tiles
             }),
         };
-        Ok(Visibility { query_starts: self.query_starts, keys, locate })
+        Ok(Visibility { query_starts: self.query_starts.into(), keys, locate })
     }
 }

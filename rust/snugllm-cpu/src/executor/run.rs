@@ -148,6 +148,27 @@ impl<'a> Run<'a> {
                     dispatch!(isa, s => rows::multiply(s, x.row(row), factor.row(row), activation, out));
                 });
             }
+            Op::UnitNorm { out, x, width, eps } => {
+                let ([out, x], weight) = (self.views([out, x]), &vec![1.0; width]);
+                let norm = rows::Norm { centred: false, weight, bias: None, eps };
+                for_each_row(
+                    &mut self.context,
+                    out,
+                    &|row, out| dispatch!(isa, s => rows::norm(s, norm, x.row(row), out)),
+                );
+            }
+            Op::Scale { x, factor } => {
+                let ([x], factor) = (self.views([x]), weights.vectors[factor][0]);
+                for_each_row(&mut self.context, x, &|_, x| x.iter_mut().for_each(|x| *x *= factor));
+            }
+            Op::SoftCap { x, cap } => {
+                let [x] = self.views([x]);
+                for_each_row(
+                    &mut self.context,
+                    x,
+                    &|_, x| dispatch!(isa, s => rows::soft_cap(s, cap, x)),
+                );
+            }
             Op::Rope { x, table, head_size } => {
                 let [x, table] = self.views([x, table]);
                 for_each_row(
@@ -164,17 +185,19 @@ impl<'a> Run<'a> {
                     .layer(layer)
                     .write(&mut self.context, keys, values, &|row| slots[row] as usize);
             }
-            Op::PagedAttention { out, queries, group, layer, scale } => {
+            Op::PagedAttention { out, queries, group, layer, scale, sinks, rows } => {
                 let ([out, queries], cache) = (self.views([out, queries]), &self.caches[group]);
-                let visibility = match &mut self.visibilities[group] {
-                    Some(known) if known.keys.len() == queries.rows => known,
-                    unknown => unknown.insert(self.inputs.batch.visibility(
-                        group,
-                        cache.group,
-                        queries.rows,
-                    )?),
+                let count = rows.map_or(queries.rows, |_| self.inputs.batch.positions.len());
+                let rows = rows.map(|rows| self.indices(rows, 0..count as i32)).transpose()?;
+                let all = match &mut self.visibilities[group] {
+                    Some(known) if known.keys.len() == count => known,
+                    unknown => {
+                        unknown.insert(self.inputs.batch.visibility(group, cache.group, count)?)
+                    }
                 };
-                Attention { tiles: cache.layer(layer), visibility, queries, scale, out }
+                let chosen = rows.map(|rows| all.of_rows(rows));
+                let (visibility, sinks) = (chosen.as_ref().unwrap_or(all), weights.vector(sinks));
+                Attention { tiles: cache.layer(layer), visibility, queries, scale, sinks, out }
                     .run(&mut self.context);
             }
             Op::Attention { out, queries, keys, values, segments, head_size, scale } => {
@@ -191,6 +214,17 @@ impl<'a> Run<'a> {
                 for_each_row(&mut self.context, out, &|row, out| {
                     combine(x, &indices[row * count..][..count], out)
                 });
+            }
+            Op::JoinColumns { out, ref parts } => {
+                let mut start = 0;
+                for &part in parts {
+                    let [out, part] = self.views([out, part]);
+                    let out = out.slice_columns(start, part.width);
+                    for_each_row(&mut self.context, out, &|row, out| {
+                        out.copy_from_slice(part.row(row))
+                    });
+                    start += part.width;
+                }
             }
             Op::PutRows { x, rows, indices } => {
                 let [x, rows] = self.views([x, rows]);

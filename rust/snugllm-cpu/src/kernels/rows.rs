@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::Context;
 use crate::Activation;
+use crate::simd::math::exp;
 use crate::simd::{LANES, Simd, vectorized};
 use crate::view::View;
 
@@ -111,6 +112,20 @@ pub(crate) fn multiply<S: Simd>(
                 factors = activation.apply(s, factors);
             }
             s.write(&mut out[at..], s.mul(s.read(&x[at..]), factors));
+        }
+    })
+}
+
+/// `cap * tanh(x / cap)`.
+pub(crate) fn soft_cap<S: Simd>(s: S, cap: f32, x: &mut [f32]) {
+    vectorized!(s, {
+        let (one, slope) = (s.splat(1.0), s.splat(-2.0 / cap));
+        for part in x.chunks_mut(LANES) {
+            let x = s.read(part);
+            let decay = exp(s, s.mul(x, slope));
+            let tanh = s.div(s.sub(one, decay), s.add(one, decay));
+            // An overflowed input becomes NaN, so that the sampler still reports it.
+            s.write(part, s.fma(tanh, s.splat(cap), s.sub(x, x)));
         }
     })
 }

@@ -176,6 +176,10 @@ impl Checker<'_> {
         Ok(group.num_heads * group.head_size)
     }
 
+    pub fn head_size(&self, group: usize) -> Result<usize> {
+        Ok(lookup(self.caches, group, "KV group")?.group.head_size)
+    }
+
     fn finish(self) -> Result<Needs> {
         let Needs { written, read, .. } = &self.found;
         for (index, &value) in written.iter().enumerate() {

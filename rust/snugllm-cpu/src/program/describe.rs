@@ -45,6 +45,16 @@ impl Op {
                 it.expect(factor, (rows, if factor.width == 1 { 1 } else { width }))?;
                 it.writes(out, (rows, width))
             }
+            Self::UnitNorm { out, x, width, .. } => {
+                let shape = it.reads(&[x])?;
+                ensure!(x.width.is_multiple_of(width), "a norm of {width} does not tile {x:?}");
+                it.writes(out, shape)
+            }
+            Self::Scale { x, factor } => {
+                it.vector(Some(factor), 1)?;
+                it.writes(x, it.shape(x)?)
+            }
+            Self::SoftCap { x, .. } => it.writes(x, it.shape(x)?),
             Self::Rope { x, table, head_size } => {
                 let (rows, width) = it.reads(&[table])?;
                 ensure!(
@@ -57,12 +67,16 @@ impl Op {
                 it.reads(&[keys, values])?;
                 it.expect(keys, (it.list(slots)?, it.kv_width(group, layer)?))
             }
-            Self::PagedAttention { out, queries, group, layer, .. } => {
+            Self::PagedAttention { out, queries, group, layer, sinks, rows, .. } => {
                 let shape = it.reads(&[queries])?;
+                if let Some(rows) = rows {
+                    it.expect(queries, (it.list(rows)?, queries.width))?;
+                }
                 ensure!(
                     queries.width.is_multiple_of(it.kv_width(group, layer)?),
                     "the query heads do not share the KV heads evenly"
                 );
+                it.vector(sinks, queries.width / it.head_size(group)?)?;
                 it.writes(out, shape)
             }
             Self::Attention { out, queries, keys, values, segments, head_size, .. } => {
@@ -82,6 +96,14 @@ impl Op {
             Self::MeanRows { out, x, indices } => {
                 let (_, width) = it.reads(&[x])?;
                 it.writes(out, (it.indices(indices)?.rows, width))
+            }
+            Self::JoinColumns { out, ref parts } => {
+                let (rows, _) = it.shape(out)?;
+                for &part in parts {
+                    it.reads(&[part])?;
+                    it.expect(part, (rows, part.width))?;
+                }
+                it.writes(out, (rows, parts.iter().map(|part| part.width).sum()))
             }
             Self::PutRows { x, rows, indices } => {
                 it.reads(&[rows])?;

@@ -117,6 +117,20 @@ pub enum Op {
         factor: Value,
         activation: Option<Activation>,
     },
+    UnitNorm {
+        out: Value,
+        x: Value,
+        width: usize,
+        eps: f32,
+    },
+    Scale {
+        x: Value,
+        factor: usize,
+    },
+    SoftCap {
+        x: Value,
+        cap: f32,
+    },
     Rope {
         x: Value,
         table: Value,
@@ -136,6 +150,8 @@ pub enum Op {
         group: usize,
         layer: usize,
         scale: f32,
+        sinks: Option<usize>,
+        rows: Option<usize>,
     },
     Attention {
         out: Value,
@@ -156,6 +172,10 @@ pub enum Op {
         out: Value,
         x: Value,
         indices: usize,
+    },
+    JoinColumns {
+        out: Value,
+        parts: Vec<Value>,
     },
     PutRows {
         x: Value,

@@ -37,6 +37,7 @@ struct Sequence {
     /// Tokens that see all of each other.
     span: Range<usize>,
     tensors: [Vec<f32>; 3],
+    sinks: Option<Vec<f32>>,
 }
 
 impl Sequence {
@@ -47,6 +48,7 @@ impl Sequence {
             sharing,
             len,
             span,
+            sinks: None,
             tensors: [sharing, 1, 1].map(|heads| random.floats(len * heads * width)),
         }
     }
@@ -64,7 +66,8 @@ impl Sequence {
         for (index, query) in self.tensors[0].chunks(head_size).enumerate() {
             let (token, head) =
                 (index / self.sharing / num_heads, index / self.sharing % num_heads);
-            let (mut sums, mut total) = (vec![0.0; head_size], 0.0);
+            let sink = self.sinks.as_ref().map(|sinks| f64::from(sinks[index % sinks.len()]));
+            let (mut sums, mut total) = (vec![0.0; head_size], sink.map_or(0.0, f64::exp));
             for key in seen(token) {
                 let weight = (dot(query, &keys[key * num_heads + head]) * f64::from(SCALE)).exp();
                 sums.iter_mut()
@@ -91,6 +94,15 @@ impl Sequence {
 
 /// Runs a step over runs of several sequences. Their blocks interleave, from the end backwards.
 fn step(executor: &mut Executor, runs: &[(&Sequence, Range<usize>)]) -> Vec<f32> {
+    step_for(executor, runs, None)
+}
+
+/// Every row's keys are written, but only the `chosen` rows attend.
+fn step_for(
+    executor: &mut Executor,
+    runs: &[(&Sequence, Range<usize>)],
+    chosen: Option<&[i32]>,
+) -> Vec<f32> {
     let KvGroup { block_size, num_blocks, num_heads, head_size, window, .. } = runs[0].0.group;
     let (mut positions, mut last_visible, mut slots, mut table) = (vec![], vec![], vec![], vec![]);
     let (mut query_starts, mut tensors) = (vec![0], [vec![], vec![], vec![]]);
@@ -115,11 +127,19 @@ fn step(executor: &mut Executor, runs: &[(&Sequence, Range<usize>)]) -> Vec<f32>
         }
     }
     let (mut rig, rows) = (Rig::default(), positions.len());
-    let [queries, keys, values] = tensors.map(|all| rig.input(&all, all.len() / rows));
-    let out = rig.output(rows, runs[0].0.sharing * num_heads * head_size);
+    let width = runs[0].0.sharing * num_heads * head_size;
+    let [keys, values] = [1, 2].map(|index| rig.input(&tensors[index], num_heads * head_size));
+    if let Some(chosen) = chosen {
+        let picked = chosen.iter().flat_map(|&row| &tensors[0][row as usize * width..][..width]);
+        tensors[0] = picked.copied().collect();
+    }
+    let queries = rig.input(&tensors[0], width);
+    let out = rig.output(chosen.map_or(rows, <[i32]>::len), width);
+    let sinks = runs[0].0.sinks.clone().map(|sinks| executor.add_vector(sinks));
+    let rows = chosen.map(|chosen| rig.indices(chosen, 1));
     let ops = [
         Op::WriteKv { keys, values, slots: rig.indices(&slots, 1), group: 0, layer: 1 },
-        Op::PagedAttention { out, queries, group: 0, layer: 1, scale: SCALE },
+        Op::PagedAttention { out, queries, group: 0, layer: 1, scale: SCALE, sinks, rows },
     ];
     let batch = Batch {
         positions: &positions,
@@ -146,7 +166,9 @@ fn group(kind: KvType, num_heads: usize, head_size: usize) -> KvGroup {
 /// The whole prompt matches the naive result, and chunks, down to single tokens, give its bits.
 fn check(sequence: &Sequence) {
     let (group, len) = (sequence.group, sequence.len);
-    let (expected, other) = (sequence.expected(), Sequence::new(group, sequence.sharing, 5, 0..0));
+    let other = Sequence::new(group, sequence.sharing, 5, 0..0);
+    let (expected, other) =
+        (sequence.expected(), Sequence { sinks: sequence.sinks.clone(), ..other });
     let width = expected.len() / len;
     for isa in Isa::available() {
         let whole = step(&mut executor(isa, 1, &[group]), &[(sequence, 0..len), (&other, 0..5)]);
@@ -179,7 +201,7 @@ fn every_kv_type() {
 #[test]
 fn shared_heads_and_odd_sizes() {
     for (num_heads, head_size, sharing, len) in
-        [(1, 8, 3, 530), (3, 64, 2, 40), (1, 72, 7, 40), (1, 256, 4, 40), (1, 6, 53, 40)]
+        [(1, 8, 3, 530), (3, 64, 2, 40), (1, 72, 7, 40), (1, 512, 16, 40), (1, 6, 53, 40)]
     {
         check(&Sequence::new(group(KvType::F16, num_heads, head_size), sharing, len, 0..0));
     }
@@ -190,6 +212,29 @@ fn windows_and_image_spans() {
     for window in [None, Some(1), Some(37), Some(260)] {
         let group = KvGroup { window, block_size: 32, ..group(KvType::Int8, 1, 16) };
         check(&Sequence::new(group, 2, 330, 230..290));
+    }
+}
+
+#[test]
+fn a_sink_counts_once_however_many_chunks_there_are() {
+    for window in [None, Some(9)] {
+        let group = KvGroup { window, ..group(KvType::F16, 2, 8) };
+        let sinks = Some(vec![5.0, -200.0, 0.5, 200.0]);
+        check(&Sequence { sinks, ..Sequence::new(group, 2, 530, 0..0) });
+    }
+}
+
+#[test]
+fn chosen_rows_have_the_bits_that_they_have_among_all() {
+    let chosen = [299, 319, 0, 1, 280, 300, 301, 299];
+    for window in [None, Some(9)] {
+        let group = KvGroup { window, ..group(KvType::F16, 2, 8) };
+        let [first, second] = [300, 20].map(|len| Sequence::new(group, 2, len, 0..0));
+        let runs = [(&first, 0..300), (&second, 0..20)];
+        let mut executor = executor(Isa::best(), 2, &[group]);
+        let all = step(&mut executor, &runs);
+        let expected = chosen.map(|row| &all[row as usize * 32..][..32]).concat();
+        assert_eq!(step_for(&mut executor, &runs, Some(&chosen)), expected);
     }
 }
 

@@ -89,6 +89,8 @@ fn block_tables_must_hold_what_is_seen() {
             group: 0,
             layer: 0,
             scale: 1.0,
+            sinks: None,
+            rows: None,
         });
         assert!(error.contains("has no blocks"), "{error}");
     }

@@ -103,6 +103,28 @@ fn a_factor_is_a_whole_row_or_one_column() {
 }
 
 #[test]
+fn unit_norms_scales_and_caps() {
+    let x: Vec<_> = Random(1).floats(ROWS * 63).iter().map(|x| 900.0 * x.powi(5)).collect();
+    let exact: Vec<_> = x.iter().map(|&x| f64::from(x)).collect();
+    for isa in Isa::available() {
+        let (mut rig, mut executor) = (Rig::default(), executor(isa, 2, &[]));
+        let op =
+            Op::UnitNorm { out: rig.output(ROWS, 63), x: rig.input(&x, 63), width: 21, eps: 0.01 };
+        let expected = normalised(&exact, false, &[1.0; 21], &[0.0; 21]);
+        assert_close(&rig.run(&mut executor, op), &expected, 3e-6, isa);
+
+        let mut rig = Rig::default();
+        let op = Op::Scale { x: rig.filled_output(&x, 63), factor: executor.add_vector(vec![0.5]) };
+        assert_eq!(rig.run(&mut executor, op), Vec::from_iter(x.iter().map(|x| x / 2.0)));
+
+        let mut rig = Rig::default();
+        let op = Op::SoftCap { x: rig.filled_output(&x, 63), cap: 3.0 };
+        let expected = Vec::from_iter(exact.iter().map(|x| 3.0 * (x / 3.0).tanh()));
+        assert_close(&rig.run(&mut executor, op), &expected, 1e-6, isa);
+    }
+}
+
+#[test]
 fn rope_turns_pairs_half_a_table_apart() {
     for isa in Isa::available() {
         for (head_size, half) in [(64, 32), (80, 40), (10, 3)] {
@@ -152,6 +174,11 @@ fn rows_are_taken_averaged_and_put() {
         indices: rig.indices(&[2, 1, 0, 0], 2),
     };
     assert_eq!(rig.run(&mut executor, op), [4.0, 5.0, 1.0, 2.0]);
+
+    let mut rig = Rig::default();
+    let parts = vec![rig.input(&[7.0, 8.0], 1), rig.input(&source, 3)];
+    let op = Op::JoinColumns { out: rig.output(2, 4), parts };
+    assert_eq!(rig.run(&mut executor, op), [7.0, 1.0, 2.0, 3.0, 8.0, 4.0, 5.0, 6.0]);
 
     let mut rig = Rig::default();
     let op = Op::PutRows {

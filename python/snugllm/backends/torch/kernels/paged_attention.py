@@ -23,7 +23,12 @@ _MOST_SPLITS = 32
 
 
 def paged_attention(
-    layer: KVLayer, queries: Tensor, paging: Paging, group: int, scale: float
+    layer: KVLayer,
+    queries: Tensor,
+    paging: Paging,
+    group: int,
+    scale: float,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     _, num_kv_heads, block_size, head_size = layer.keys.shape
     num_heads = queries.shape[1] // head_size
@@ -59,7 +64,10 @@ def paged_attention(
     }
     out = queries.new_empty(queries.shape)
     if num_tiles := len(paging.tiles):
-        _prefill[(num_tiles, num_heads)](out, paging.tiles, ROWS=TILE_ROWS, **shared)
+        # The widest heads take a tile in several parts, for the same reason.
+        rows = TILE_ROWS if head_bytes <= 512 else 16
+        grid = (num_tiles, num_heads, TILE_ROWS // rows)
+        _prefill[grid](out, paging.tiles, sinks, ROWS=rows, **shared)
     if num_rows := len(paging.decodes):
         num_splits = max(1, min(_MOST_SPLITS, _TARGET_PROGRAMS // (num_rows * num_kv_heads)))
         shares = (num_rows, num_heads, num_splits)
@@ -74,6 +82,7 @@ def paged_attention(
             sums,
             stats,
             paging.decodes,
+            sinks,
             num_splits,
             head_size,
             padded_head,
@@ -87,6 +96,7 @@ def paged_attention(
 def _prefill(
     out,
     tiles,
+    sinks,
     queries,
     positions,
     last_visible,
@@ -113,19 +123,20 @@ def _prefill(
     tile, head = tiles + 3 * tl.program_id(0), tl.program_id(1)
     first_row, num_rows, sequence = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
     # Lanes past the end of a short tile repeat its last row, and are not stored.
-    lanes = tl.arange(0, ROWS)
+    lanes = tl.program_id(2) * ROWS + tl.arange(0, ROWS)
     rows = (first_row + tl.minimum(lanes, num_rows - 1)).to(tl.int64)
     dims = tl.arange(0, PADDED_HEAD)
     columns, real = head * HEAD + dims[None, :], dims[None, :] < HEAD
     q = tl.load(queries + rows[:, None] * query_stride + columns, mask=real, other=0.0)
     first, last = _visible(positions + rows, last_visible + rows, WINDOW, CROSS)
-    total, _, weight = _attend(
+    total, peak, weight = _attend(
         q, first[:, None], last[:, None], tl.min(first, 0), tl.max(last, 0) + 1,
         tables + tl.load(table_starts + sequence), head // HEADS_PER_KV,
         key_cache, val_cache, key_scales, val_scales, block_stride, scale_stride, log2_scale,
         KV_TYPE, BLOCK_SIZE, HEAD, PADDED_HEAD, KEYS, ROWS,
     )  # fmt: skip
     targets = out + rows[:, None] * tl.num_programs(1) * HEAD + columns
+    weight = _with_sink(weight, peak, sinks, head)
     result = (total / weight[:, None]).to(out.dtype.element_ty)
     tl.store(targets, result, mask=real & (lanes[:, None] < num_rows))
 
@@ -188,6 +199,7 @@ def _merge(
     sums,
     stats,
     decodes,
+    sinks,
     num_splits,
     HEAD: tl.constexpr,
     PADDED_HEAD: tl.constexpr,
@@ -200,11 +212,21 @@ def _merge(
     weights = tl.load(stats + 2 * places + 1, mask=used, other=0.0)
     real = used[:, None] & (dims[None, :] < HEAD)
     totals = tl.load(sums + places[:, None] * HEAD + dims[None, :], mask=real, other=0.0)
-    factors = tl.exp2(peaks - tl.max(peaks, 0))
-    result = tl.sum(totals * factors[:, None], 0) / tl.sum(weights * factors, 0)
+    peak = tl.max(peaks, 0)
+    factors = tl.exp2(peaks - peak)
+    weight = _with_sink(tl.sum(weights * factors, 0), peak, sinks, head)
+    result = tl.sum(totals * factors[:, None], 0) / weight
     row = tl.load(decodes + 2 * index).to(tl.int64)
     targets = out + (row * num_heads + head) * HEAD + dims
     tl.store(targets, result.to(out.dtype.element_ty), mask=dims < HEAD)
+
+
+@triton.jit
+def _with_sink(weight, peak, sinks, head):
+    """Peaks are in powers of two, and sinks in powers of e."""
+    if sinks is not None:
+        weight += tl.exp2(tl.load(sinks + head) * 1.4426950408889634 - peak)
+    return weight
 
 
 @triton.jit

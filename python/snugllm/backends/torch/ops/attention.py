@@ -57,7 +57,12 @@ def write_kv(layer: KVLayer, keys: Tensor, vals: Tensor, slots: Tensor) -> None:
 
 
 def paged_attention(
-    layer: KVLayer, queries: Tensor, paging: Paging, group: int, scale: float
+    layer: KVLayer,
+    queries: Tensor,
+    paging: Paging,
+    group: int,
+    scale: float,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     _, _, block_size, head_size = layer.keys.shape
     first, last = torch.zeros_like(paging.positions), paging.last_visible
@@ -87,7 +92,25 @@ def paged_attention(
                 q, k, v, mask, scale=scale, enable_gqa=True
             )
             out[rows] = result[0].transpose(0, 1)
+            if sinks is not None:
+                out[rows] *= _share_of_keys(q[0], k[0], mask, scale, sinks)
     return out.flatten(1)
+
+
+def _share_of_keys(
+    queries: Tensor, keys: Tensor, mask: Tensor, scale: float, sinks: Tensor
+) -> Tensor:
+    """`[rows, heads, 1]`: what each sink leaves of the softmax. One head's scores at a time."""
+    sharing = len(queries) // len(keys)
+    totals = [
+        (rows @ keys[head // sharing].T)
+        .float()
+        .mul_(scale)
+        .masked_fill_(~mask, -torch.inf)
+        .logsumexp(1)
+        for head, rows in enumerate(queries)
+    ]
+    return (torch.stack(totals, 1) - sinks).sigmoid().unsqueeze(2)
 
 
 def _read(

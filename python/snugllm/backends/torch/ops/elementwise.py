@@ -25,6 +25,11 @@ def norm(x: Tensor, centred: bool, weight: Tensor, bias: Tensor | None, eps: flo
     return (runs if bias is None else runs + bias).flatten(1).to(x.dtype)
 
 
+def unit_norm(x: Tensor, width: int, eps: float) -> Tensor:
+    runs = torch.unflatten(x.float(), 1, (-1, width))
+    return functional.rms_norm(runs, [width], None, eps).flatten(1).to(x.dtype)
+
+
 def add(residual: Tensor, x: Tensor, scale: float, weight: Tensor | None) -> Tensor:
     if weight is None:
         return torch.add(residual, x, alpha=scale)
@@ -77,6 +82,7 @@ class Elementwise:
     def __init__(self, compiled: bool) -> None:
         self._compiled = compiled
         self.norm = self._prepare(norm)
+        self.unit_norm = self._prepare(unit_norm)
         self.add = self._prepare(add)
         self.add_norm = self._prepare(add_norm)
         self.activate = self._prepare(activate)

@@ -125,6 +125,15 @@ class Executor:
     def multiply(self, op: ops.Multiply, run: _Run) -> Tensor:
         return self._each.multiply(run[op.x], run[op.factor], op.activation)
 
+    def unit_norm(self, op: ops.UnitNorm, run: _Run) -> Tensor:
+        return self._each.unit_norm(run[op.x], op.width, op.eps)
+
+    def scale(self, op: ops.Scale, run: _Run) -> None:
+        run[op.x].mul_(self._weights.vectors[op.factor.name])
+
+    def soft_cap(self, op: ops.SoftCap, run: _Run) -> None:
+        run[op.x].copy_(run[op.x].float().div_(op.cap).tanh_().mul_(op.cap))
+
     def rope(self, op: ops.Rope, run: _Run) -> None:
         heads = torch.unflatten(run[op.x], 1, (-1, op.head_size)).narrow(2, 0, op.table.width)
         heads.copy_(self._each.rotate(heads, run[op.table]))
@@ -135,7 +144,13 @@ class Executor:
 
     def paged_attention(self, op: ops.PagedAttention, run: _Run) -> Tensor:
         layer, paging = self._caches[op.group].layers[op.layer], Paging.of(run.inputs)
-        return self._paged_attention(layer, run[op.queries], paging, op.group, op.scale)
+        queries, sinks = run[op.queries], self._weights.optional(op.sinks)
+        if op.rows:
+            # The kernels take whole sequences, so the other rows get queries of zeros.
+            blank = queries.new_zeros((len(paging.positions), op.queries.width))
+            queries = blank.index_copy_(0, run[op.rows].long(), queries)
+        out = self._paged_attention(layer, queries, paging, op.group, op.scale, sinks)
+        return out.index_select(0, run[op.rows]) if op.rows else out
 
     def attention(self, op: ops.Attention, run: _Run) -> Tensor:
         qkv = (run[op.queries], run[op.keys], run[op.vals])
@@ -146,6 +161,9 @@ class Executor:
         indices = run[op.indices].flatten()
         rows = run[op.x].index_select(0, indices.clamp_min(0))
         return rows.masked_fill_(indices.unsqueeze(1) < 0, 0).view(-1, op.out.width)
+
+    def join_columns(self, op: ops.JoinColumns, run: _Run) -> Tensor:
+        return torch.cat([run[each] for each in op.parts], 1)
 
     def mean_rows(self, op: ops.MeanRows, run: _Run) -> Tensor:
         rows = run[op.x].index_select(0, run[op.indices].flatten())

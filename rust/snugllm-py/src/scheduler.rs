@@ -59,7 +59,7 @@ impl Scheduler {
         kv_groups, num_blocks, *, block_size, max_model_len, max_num_seqs, max_num_batched_tokens,
         mixed_prefill_tokens = None, enable_chunked_prefill = true, enable_prefix_caching = true,
         max_cached_blocks = None, state_slots = Int(0), max_snapshots = None,
-        encoder_cache_rows = Int(0), num_position_axes = Int(1)
+        encoder_cache_rows = Int(0), num_position_axes = Int(1), long_after = None
     ))]
     #[expect(clippy::too_many_arguments, reason = "they are Python keywords")]
     fn new(
@@ -77,6 +77,7 @@ impl Scheduler {
         max_snapshots: Option<Int<usize>>,
         encoder_cache_rows: Int<usize>,
         num_position_axes: Int<usize>,
+        long_after: Option<Int<usize>>,
     ) -> PyResult<Self> {
         let max_cached_blocks = max_cached_blocks.as_ref().unwrap_or(&num_blocks);
         if [num_blocks.len(), max_cached_blocks.len()] != [kv_groups.len(); 2] {
@@ -100,6 +101,7 @@ impl Scheduler {
         config.max_snapshots = max_snapshots.map_or(state_slots.0, |count| count.0);
         config.encoder_cache_rows = encoder_cache_rows.0;
         config.num_position_axes = num_position_axes.0;
+        config.long_after = long_after.map(|tokens| tokens.0);
         core::Scheduler::new(config).map(Self).map_err(value_error)
     }
 

@@ -3,6 +3,9 @@ use crate::{Attention, Error, KvGroup};
 /// Batches are arrays of `i32`, so every token id, position and slot must fit in one.
 pub(super) const MAX_INDEX: usize = i32::MAX as usize;
 
+/// Added to each rotary position of a sequence that is past [`SchedulerConfig::long_after`].
+pub const LONG_POSITIONS: u32 = 1 << 30;
+
 const MAX_POSITION_AXES: usize = 16;
 
 /// A scheduler's limits. Start from [`SchedulerConfig::new`] and set the fields that differ.
@@ -39,6 +42,9 @@ pub struct SchedulerConfig {
     pub snapshot_margin: usize,
     /// Rotary positions for each token. 1 by default.
     pub num_position_axes: usize,
+    /// For LongRoPE, which rotates every token of a sequence otherwise once it has more than this
+    /// many. A sequence that grows past it is computed again. By default there is no such length.
+    pub long_after: Option<usize>,
 }
 
 impl SchedulerConfig {
@@ -58,6 +64,7 @@ impl SchedulerConfig {
             max_snapshots: usize::MAX,
             snapshot_margin: 8,
             num_position_axes: 1,
+            long_after: None,
         }
     }
 
@@ -70,7 +77,8 @@ impl SchedulerConfig {
             Err(Error::InvalidConfig(message))
         };
         within("block_size", self.block_size, 1, MAX_INDEX)?;
-        within("max_model_len", self.max_model_len, 2, MAX_INDEX)?;
+        let longest = self.long_after.map_or(MAX_INDEX, |_| LONG_POSITIONS as usize);
+        within("max_model_len", self.max_model_len, 2, longest)?;
         within("max_num_seqs", self.max_num_seqs, 1, MAX_INDEX)?;
         within("state_slots", self.state_slots, 0, MAX_INDEX)?;
         within("snapshot_margin", self.snapshot_margin, 1, MAX_INDEX)?;

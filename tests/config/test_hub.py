@@ -2,15 +2,17 @@
 
 import hashlib
 import json
+import os
 import shutil
 import socket
 import subprocess
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
 from snugllm import LLM, SamplingParams, plan
 from snugllm.errors import ModelError
@@ -22,6 +24,12 @@ GREEDY = SamplingParams(temperature=0, max_tokens=4)
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append((self.command, self.path))
+        if self.server.fault == "silent":
+            self.server.done.wait(30)
+            return
+        if self.server.fault == "slow" and self.path.endswith("config.json"):
+            self.server.fault = None
+            self.server.done.wait(3)
         status, headers, body = self.answer(self.path.split("?")[0].split("/")[1:])
         self.send_response(status)
         for name, value in {"Content-Length": len(body), **headers}.items():
@@ -33,6 +41,8 @@ class Hub(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def answer(self, parts):
+        if self.server.fault == "overloaded":
+            return 503, {}, b""
         if parts[:3] == ["api", "models", "org"] and parts[3] != "absent":
             siblings = [{"rfilename": each.name} for each in self.server.folder.iterdir()]
             return 200, {}, json.dumps({"id": "org/tiny", "siblings": siblings}).encode()
@@ -61,7 +71,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tiny, tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.folder = shutil.copytree(tiny("llama"), tmp_path / "repository")
-    server.requests = []
+    server.requests, server.fault, server.done = [], None, threading.Event()
     for unwanted in ("pytorch_model.bin", "model.onnx", "README.md"):
         (server.folder / unwanted).write_text("unwanted")
     endpoint = f"http://127.0.0.1:{server.server_port}"
@@ -86,6 +96,7 @@ def hub(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server
+    server.done.set()
     server.shutdown()
     server.server_close()
 
@@ -115,6 +126,50 @@ def test_downloads_only_what_is_needed_and_then_starts_without_the_hub(hub, tiny
 
 def test_a_mirror_s_bare_404_means_that_a_file_is_absent(hub, tiny):
     assert tokens("org/mirrored") == tokens(tiny("llama"))
+    hub.requests.clear()
+    tokens("org/mirrored")
+    assert hub.requests == []
+
+
+def fill_cache(*names):
+    for name in ("config.json", "model.safetensors", "tokenizer.json", *names):
+        hf_hub_download("org/tiny", name, cache_dir=os.environ["HF_HUB_CACHE"])
+
+
+def test_small_files_that_another_tool_left_out_are_fetched(hub, tiny):
+    first = tokens(tiny("llama"))[0]
+    (hub.folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, first]}))
+    (hub.folder / "chat_template.jinja").write_text("the newer template")
+    fill_cache("tokenizer_config.json")
+    assert list(tokens("org/tiny")) == [first]
+    with LLM("org/tiny", device="cpu") as llm:
+        assert llm.get_tokenizer().chat_template == "the newer template"
+
+
+@pytest.mark.parametrize("fault", ["silent", "overloaded", "closed"])
+def test_a_hub_that_is_down_is_asked_once_and_the_cache_is_used(hub, tiny, fault, monkeypatch):
+    monkeypatch.setenv("SNUGLLM_HUB_TIMEOUT", "1")
+    fill_cache()
+    hub.requests.clear()
+    hub.fault = fault
+    if fault == "closed":
+        hub.shutdown()
+        hub.socket.close()
+        # The port stays ours, and refuses connections.
+        hub.socket = socket.socket()
+        hub.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        hub.socket.bind(hub.server_address)
+    monkeypatch.setattr(time, "sleep", lambda seconds: pytest.fail("The client retried."))
+    assert tokens("org/tiny") == tokens(tiny("llama"))
+    with pytest.raises(ModelError, match=r"Cannot download config.json of org/other.*network"):
+        tokens("org/other")
+    assert len(hub.requests) <= {"silent": 4, "overloaded": 2, "closed": 0}[fault]
+
+
+def test_a_mirror_that_is_slow_over_a_file_is_not_down(hub, monkeypatch):
+    monkeypatch.setenv("SNUGLLM_HUB_TIMEOUT", "2")
+    hub.fault = "slow"
+    assert tokens("org/tiny")
 
 
 def test_plans_dummies_and_misfits_download_no_weights(hub):

@@ -3,7 +3,8 @@ import json
 import pytest
 
 from snugllm.config import EngineArgs, ModelFiles, load_model_config
-from snugllm.errors import ModelError
+from snugllm.config.sharded import MARKER
+from snugllm.errors import ConfigError, ModelError
 from tests.checkpoints import FULL_SIZE
 
 BASE = {"architectures": ["LlamaForCausalLM"], "max_position_embeddings": 100}
@@ -47,10 +48,25 @@ def test_rope_scaling_and_length(tmp_path, rope, length):
         ({"dtype": "float32"}, "auto", "bfloat16"),
         ({"text_config": {"dtype": "float16"}}, "auto", "float16"),
         ({"dtype": "bfloat16"}, "float", "float32"),
+        ({"model_type": "gemma3_text", "torch_dtype": "float16"}, "auto", "bfloat16"),
+        ({"model_type": "gemma3", "dtype": "float16", MARKER: True}, "auto", "float16"),
     ],
 )
 def test_dtype(tmp_path, config, asked, dtype):
     assert load(tmp_path, config, dtype=asked).dtype == dtype
+
+
+def test_gemma_3_is_refused_in_float16(tmp_path):
+    with pytest.raises(ConfigError, match=r"float16.*Gemma 3.*bfloat16"):
+        load(tmp_path, {"model_type": "gemma3", "text_config": {}}, dtype="half")
+
+
+def test_whole_numbers_may_have_a_point(tmp_path):
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [2.0, 7], "top_k": 50.0}')
+    rope = {"type": "yarn", "factor": 2.0, "original_max_position_embeddings": 8192.0}
+    config = load(tmp_path, {"max_position_embeddings": 8192.0, "rope_scaling": rope})
+    found = (config.max_position, *config.eos_token_ids, config.generation["top_k"])
+    assert repr(found) == "(16384, 2, 7, 50)"
 
 
 def test_overrides_merge_sections_and_replace_other_values(tmp_path):

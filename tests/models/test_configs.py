@@ -40,9 +40,7 @@ def test_full_size_models_have_their_published_sizes(name, billions, kv_kib):
     assert [kv_bytes_per_token(group, "float16") / 1024 for group in model.kv_groups] == kv_kib
 
 
-@pytest.mark.parametrize(
-    ("dtype", "scale"), [("bfloat16", 73.5), ("float16", 73.3125), ("float32", 73.32121)]
-)
+@pytest.mark.parametrize(("dtype", "scale"), [("bfloat16", 73.5), ("float32", 73.32121)])
 def test_gemma_rounds_its_embedding_scale_to_the_dtype(dtype, scale):
     args = EngineArgs(model=str(FULL_SIZE / "gemma-3-27b-it"), dtype=dtype)
     assert build_model(load_model_config(args)).decoder.ops[0].scale == pytest.approx(scale)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 import re
 from collections.abc import Iterable
@@ -13,14 +14,16 @@ from snugllm.config import hub
 from snugllm.config.text_files import NOT_UNICODE
 from snugllm.errors import ModelError
 
+logger = logging.getLogger(__name__)
+
 _REPOSITORY_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
 class ModelFiles:
     """Finds files by their name in the repository. Can be pickled, and shared among threads.
 
-    A cached snapshot that has weights counts as complete: an optional file that it lacks is taken
-    not to exist. Such a model starts without the network and without importing huggingface_hub.
+    The cache also records which files a repository lacks. So a model that has started once starts
+    again without the network, and without importing huggingface_hub.
     """
 
     def __init__(
@@ -34,13 +37,15 @@ class ModelFiles:
         self._folder = Path(os.path.expanduser(name))
         self._repository: hub.Repository | None = None
         self._complete = True
+        self._has_weights = self._cache_only = False
         if os.path.isdir(self._folder):
             self._folder = self._folder.absolute()
             return
         _require_repository_id(name, self._folder)
         self._repository = hub.Repository(name, revision or "main", token, download_dir)
         snapshot = self._repository.snapshot()
-        self._complete = snapshot is not None and any(snapshot.glob("*.safetensors"))
+        self._has_weights = snapshot is not None and any(snapshot.glob("*.safetensors"))
+        self._complete = self._has_weights
 
     @property
     def is_local(self) -> bool:
@@ -48,12 +53,22 @@ class ModelFiles:
 
     @property
     def is_complete(self) -> bool:
-        """Whether the model is expected to start without a download."""
+        """Whether the model is expected to start without asking the hub, so far."""
         return self._complete
 
     def path(self, name: str) -> Path | None:
         """An optional file, downloaded if need be. None if the model has no such file."""
-        return self._find(name) or (None if self._complete else self._download(name))
+        found, repository = self._find(name), self._repository
+        if found or repository is None or self._cache_only:
+            return found
+        try:
+            return self._download(name)
+        except ModelError as error:
+            if not self._has_weights and not (repository.outage and repository.snapshot()):
+                raise
+            self._cache_only = True
+            logger.warning("%s Going on with the cached files, which may lack settings.", error)
+            return None
 
     def first(self, *names: str) -> Path | None:
         """Any one of several files, of which the model should have one. Earlier ones win."""
@@ -94,10 +109,10 @@ class ModelFiles:
         return folder / name if folder is not None and os.path.isfile(folder / name) else None
 
     def _download(self, name: str) -> Path | None:
-        path = None if self._repository is None else self._repository.download(name)
-        if path is not None:
-            self._complete = False
-        return path
+        if self._repository is None or not self._repository.must_ask(name):
+            return None
+        self._complete = False
+        return self._repository.download(name)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import os
 import re
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from queue import Empty, SimpleQueue
 
-from snugllm.errors import ModelError
+from snugllm.errors import ConfigError, ModelError
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+_TIMEOUT = "SNUGLLM_HUB_TIMEOUT"
 
 
 def is_offline() -> bool:
@@ -43,6 +46,38 @@ def _status(error: BaseException) -> int | None:
     return getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
 
 
+def _patience_seconds() -> float:
+    text = os.environ.get(_TIMEOUT) or "3"
+    with suppress(ValueError):
+        if 0 < float(text) < 1e6:
+            return float(text)
+    raise ConfigError(f"{_TIMEOUT}={text} is not valid. Give a number of seconds, such as 30.")
+
+
+def _find_outage(name: str, revision: str, token: str | bool | None, seconds: float) -> str | None:
+    """Asks on threads of their own, because no timeout covers the lookup of a host's name."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    outcomes: SimpleQueue[str | None] = SimpleQueue()
+
+    def ask(url: str, any_answer_will_do: bool) -> None:
+        try:
+            get_hf_file_metadata(url, token=token, timeout=2 * seconds)
+            outcomes.put(None)
+        except Exception as error:  # The client's HTTP library, and so its errors, vary by version.
+            status = _status(error)
+            is_up = status and (any_answer_will_do or (status < 500 and status != 429))
+            outcomes.put(None if is_up else str(error) or type(error).__name__)
+
+    url = hf_hub_url(name, "config.json", revision=revision, endpoint=os.environ.get("HF_ENDPOINT"))
+    # A mirror may take long over a file that it must fetch first, but not over its front page.
+    for question in ((url, False), (url.partition(f"/{name}/resolve/")[0], True)):
+        threading.Thread(target=ask, args=question, name="snugllm-hub", daemon=True).start()
+        with suppress(Empty):
+            return outcomes.get(timeout=seconds / 2)
+    return f"the hub gave no answer in {seconds:g} s ({_TIMEOUT} sets a longer wait)"
+
+
 class Repository:
     """One revision of a model repository. It stays at the commit that was first cached."""
 
@@ -55,6 +90,9 @@ class Repository:
         self._cache = Path(os.path.expandvars(os.path.expanduser(cache or _default_cache())))
         self._root = self._cache / f"models--{name.replace('/', '--')}"
         self._commit = revision if _COMMIT.fullmatch(revision) else None
+        self._answers = False
+        self.outage: str | None = None
+        """Why the hub cannot be reached, once that is known. It is not tried again."""
 
     def snapshot(self) -> Path | None:
         """The cache's folder for this revision, once the revision's commit is known."""
@@ -65,16 +103,16 @@ class Repository:
                 return None
         return self._root / "snapshots" / self._commit if self._commit else None
 
+    def must_ask(self, name: str) -> bool:
+        """Of a file that the cache lacks: whether the hub may have it, and may be asked."""
+        return not is_offline() and not (self.snapshot() and self._absence(name).exists())
+
     def download(self, name: str) -> Path | None:
-        """None if the repository has no such file, or if we may not ask."""
-        known_absent = (
-            self.snapshot() and (self._root / f".no_exist/{self._commit}/{name}").exists()
-        )
-        if known_absent or is_offline():
-            return None
+        """None if the repository has no such file."""
         from huggingface_hub import errors, hf_hub_download
 
         with self._explained(name), _streamed_downloads():
+            self._require_an_answer()
             try:
                 path = hf_hub_download(
                     self._name,
@@ -87,9 +125,11 @@ class Repository:
             except errors.LocalEntryNotFoundError as error:
                 # Mirrors and proxies leave out the header that says what was not found.
                 if _status(error) == 404:
+                    self._note_absence(name)
                     return None
                 raise
             except errors.EntryNotFoundError:
+                self._note_absence(name)
                 return None
         return Path(path)
 
@@ -100,6 +140,7 @@ class Repository:
 
             try:
                 with self._explained("the list of files"):
+                    self._require_an_answer()
                     api = HfApi(os.environ.get("HF_ENDPOINT"), token=self._token)
                     info = api.model_info(self._name, revision=self._commit or self._revision)
                 names = (each.rfilename for each in info.siblings or ())
@@ -111,10 +152,31 @@ class Repository:
             sorted(each.name for each in snapshot.glob("*") if each.is_file()) if snapshot else []
         )
 
+    def _absence(self, name: str) -> Path:
+        """The empty file by which the cache says that this commit has no such file."""
+        return self._root / f".no_exist/{self._commit}/{name}"
+
+    def _note_absence(self, name: str) -> None:
+        if self.snapshot():
+            with suppress(OSError):
+                self._absence(name).parent.mkdir(parents=True, exist_ok=True)
+                self._absence(name).touch()
+
+    def _require_an_answer(self) -> None:
+        """The client retries a hub that is down for half a minute, so it is first asked once."""
+        if not self._answers and not self.outage:
+            revision = self._commit or self._revision
+            self.outage = _find_outage(self._name, revision, self._token, _patience_seconds())
+            self._answers = not self.outage
+        if self.outage:
+            raise ConnectionError(self.outage)
+
     @contextmanager
     def _explained(self, what: str) -> Iterator[None]:
         try:
             yield
+        except ConfigError:
+            raise
         except Exception as error:  # The client's HTTP library, and so its errors, vary by version.
             raise ModelError(self._explain(error, what)) from None
 

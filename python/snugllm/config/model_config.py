@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from snugllm.config.engine_args import EngineArgs
 from snugllm.config.files import ModelFiles, read_json
 from snugllm.config.sharded import MARKER
-from snugllm.errors import ModelError
+from snugllm.errors import ConfigError, ModelError
 
 if TYPE_CHECKING:
     from snugllm.graph.weights import FloatType
@@ -27,6 +28,9 @@ _LENGTH_KEYS = (
 # Gemma 3's published configs leave out every value that equals the default.
 _GEMMA3_POSITIONS = 131072
 _FALLBACK_POSITIONS = 2048
+_TIE_KEYS = ("tie_word_embeddings", "tie_embedding")
+# Torch's wrappers subclass the model's class under such a name, which is then saved.
+_WRAPPED = re.compile(r"^(FSDP|DDP|Replicate)+(?=[A-Z])")
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +52,8 @@ class ModelConfig:
     def eos_token_ids(self) -> tuple[int, ...]:
         """The tokens that end generation, beside the tokenizer's own end-of-sequence token."""
         ids = self.generation.get("eos_token_id", self.text.get("eos_token_id"))
-        return tuple(i for i in (ids if isinstance(ids, list) else [ids]) if isinstance(i, int))
+        listed = map(_as_int, ids if isinstance(ids, list) else [ids])
+        return tuple(i for i in listed if isinstance(i, int))
 
     def tokenizer_files(self, args: EngineArgs) -> ModelFiles:
         if args.tokenizer in (None, args.model) and args.tokenizer_revision is None:
@@ -74,8 +79,34 @@ def load_model_config(args: EngineArgs) -> ModelConfig:
         architecture=_architecture(args.model, hf),
         dtype=_dtype(args.dtype, hf, text),
         max_position=_max_position(args.model, text),
-        generation=files.json("generation_config.json") or {},
+        generation=read_generation_config(files) or {},
     )
+
+
+def read_generation_config(files: ModelFiles) -> dict[str, Any] | None:
+    found = files.json("generation_config.json")
+    return found and {key: _as_int(value) for key, value in found.items()}
+
+
+def untying_overrides(config: ModelConfig, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """`overrides`, with the head untied wherever config.json could tie it."""
+    untied = dict.fromkeys(_TIE_KEYS, False)
+    sections = (key for key in _TEXT_SECTIONS if isinstance(config.hf.get(key), dict))
+    return {
+        **overrides,
+        **untied,
+        **{key: {**overrides.get(key, {}), **untied} for key in sections},
+    }
+
+
+def overflows_float16(text: Mapping[str, Any]) -> bool:
+    """Gemma 3's residual stream grows to ten times float16's largest number."""
+    return str(text.get("model_type")).startswith("gemma3")
+
+
+def _as_int(value: Any) -> Any:
+    """Some tools write every number with a point."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _explain_missing_config(files: ModelFiles) -> str:
@@ -104,7 +135,7 @@ def _override(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str,
 def _architecture(name: str, hf: Mapping[str, Any]) -> str:
     names = hf.get("architectures")
     if isinstance(names, list | tuple) and names and isinstance(names[0], str):
-        return names[0]
+        return _WRAPPED.sub("", names[0]).replace("LLaMA", "Llama")
     raise ModelError(
         f"The config.json of {name} names no architecture. Give one, as in "
         'hf_overrides={"architectures": ["LlamaForCausalLM"]}.'
@@ -117,25 +148,32 @@ def _dtype(asked: str, hf: Mapping[str, Any], text: Mapping[str, Any]) -> FloatT
     # Sharded state is held as it was saved. Other float32 checkpoints are halved unless asked.
     if name == "float32" and (asked == "float32" or MARKER in hf):
         return "float32"
+    if name == "float16" and overflows_float16(text) and MARKER not in hf:
+        if asked == "auto":
+            return "bfloat16"
+        raise ConfigError(
+            "dtype='float16' cannot run Gemma 3, whose activations overflow it. "
+            "Use dtype='bfloat16', or 'float32'."
+        )
     return "float16" if name == "float16" else "bfloat16"
 
 
 def _max_position(name: str, text: Mapping[str, Any]) -> int:
     keys = ["model_max_length"] if text.get("model_max_length") else _LENGTH_KEYS
-    lengths = {key: text[key] for key in keys if text.get(key) is not None}
+    lengths = {key: _as_int(text[key]) for key in keys if text.get(key) is not None}
     for key, length in lengths.items():
         if not isinstance(length, int) or length < 2:
             raise ModelError(
                 f"The config.json of {name} gives {key} as {length!r}, which is no length. "
                 "Correct it there or with hf_overrides."
             )
-    if str(text.get("model_type")).startswith("gemma3"):
+    if str(text.get("model_type")).startswith(("gemma3", "gemma4")):
         return int(min(lengths.values(), default=_GEMMA3_POSITIONS))
     length = min(lengths.values(), default=_FALLBACK_POSITIONS)
     rope = text.get("rope_scaling") or text.get("rope_parameters")
     if isinstance(rope, Mapping) and isinstance(rope.get("factor"), int | float):
         kind = rope.get("rope_type", rope.get("type"))
-        original = rope.get("original_max_position_embeddings")
+        original = _as_int(rope.get("original_max_position_embeddings"))
         if kind == "linear":
             length = max(length, length * rope["factor"])
         elif kind == "yarn" and isinstance(original, int):

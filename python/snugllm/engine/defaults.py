@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from snugllm.config import EngineArgs, ModelConfig, ModelFiles
+from snugllm.config.model_config import read_generation_config
 from snugllm.config.spelling import did_you_mean
 from snugllm.errors import ConfigError, RequestError
 from snugllm.sampling_params import SamplingParams
@@ -32,7 +33,7 @@ def load_sampling_defaults(args: EngineArgs, config: ModelConfig) -> SamplingDef
             raise ConfigError(f"override_generation_config has no key {key!r}.{hint}")
     if args.generation_config not in ("auto", "vllm"):
         files = ModelFiles(args.generation_config, None, args.hf_token, args.download_dir)
-        found = files.json("generation_config.json")
+        found = read_generation_config(files)
         if found is None:
             raise ConfigError(
                 f"{files.name} has no generation_config.json. Set generation_config to 'auto', "

@@ -234,5 +234,5 @@ def _check_usable(where: torch.device, settings: BackendSettings) -> None:
     if major < 8 and "bfloat16" in (settings.dtype, settings.kv_type):
         raise ConfigError(
             f"bfloat16 needs a GPU of compute capability 8.0 or more, and {where} has "
-            f'{major}.{minor}. Use dtype="float16".'
+            f'{major}.{minor}. Use dtype="float16", or "float32" for Gemma 3.'
         )

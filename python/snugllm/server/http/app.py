@@ -15,6 +15,7 @@ from snugllm.server.http.api_key import ApiKeyGuard
 from snugllm.server.http.intake import QueuedRoute, endpoint
 from snugllm.server.http.operations import add_operations
 from snugllm.server.http.origins import OriginGuard
+from snugllm.server.http.page import add_page
 from snugllm.server.http.prefix import PrefixStripper
 from snugllm.server.http.request_ids import RequestIds
 from snugllm.server.http.status import add_status_routes
@@ -42,7 +43,9 @@ def build_app(service: Service, settings: HttpSettings) -> FastAPI:
     add_status_routes(app, service)
     if settings.dev_mode:
         add_operations(app, service)
-    open_paths = {"/health", "/ping"}
+    pages = ("/",) if settings.disable_fastapi_docs else ("/", "/docs")
+    add_page(app, pages)
+    open_paths = {"/health", "/ping", *pages}
     if settings.public_metrics:
         open_paths.add("/metrics")
     for failure in (HTTPException, RequestValidationError, SnugError, Exception):
@@ -66,7 +69,7 @@ async def _report(request: Request, error: BaseException) -> Response:
         error = error.__cause__  # FastAPI wraps whatever reading the body raises.
     elif isinstance(error, HTTPException):
         problem = f"{error.detail}: {request.method} {request.scope['path'][:200]!r}."
-        failure = ApiError(error.status_code, f"{problem} /openapi.json lists the routes.")
+        failure = ApiError(error.status_code, f"{problem} /docs lists the routes.")
         return JSONResponse(failure.body(), failure.status, error.headers)
     failure = ApiError.of(error)
     return JSONResponse(

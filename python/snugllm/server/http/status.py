@@ -83,4 +83,10 @@ def add_status_routes(app: FastAPI, service: Service) -> None:
             "queued_requests": service.queue.num_requests,
             "used_kv_blocks": service.async_engine.stats.used_blocks,
         }
-        return JSONResponse({"plan": plan.to_dict(), "usage": usage | held})
+        pools = {
+            name: {
+                key: getattr(pool, key) for key in ("capacity_bytes", "used_bytes", "peak_bytes")
+            }
+            for name, pool in service.engine.ledger.usage().items()
+        }
+        return JSONResponse({"plan": plan.to_dict(), "usage": usage | held, "pools": pools})

@@ -15,6 +15,20 @@ def resident_bytes() -> int:
     return psutil.Process().memory_info().rss
 
 
+def peak_resident_bytes() -> int:
+    if sys.platform == "linux":
+        # getrusage's figure would include the peak of the process that started this one.
+        status = Path("/proc/self/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) << 10
+    if sys.platform == "win32":
+        import psutil
+
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
 def trim_heap() -> None:
     """glibc keeps freed pages that lie below a live block until it is asked for them."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):

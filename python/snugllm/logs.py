@@ -20,6 +20,12 @@ class _FallbackHandler(logging.Handler):
                 self.handleError(record)
 
 
+def log_only_warnings() -> None:
+    """For a command whose own output says the rest. A level from the environment still holds."""
+    if not any(map(os.environ.get, _LEVEL_VARIABLES)):
+        logging.getLogger("snugllm").setLevel(logging.WARNING)
+
+
 def configure_logging() -> None:
     logger = logging.getLogger("snugllm")
     if logger.handlers:

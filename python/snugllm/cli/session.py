@@ -5,9 +5,11 @@ from __future__ import annotations
 import argparse
 import contextlib
 import io
+import itertools
 import logging
 import queue
 import sys
+from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
 
 from snugllm.cli.engine_flags import engine_arguments
@@ -15,14 +17,14 @@ from snugllm.config import EngineArgs
 from snugllm.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from snugllm.engine.request import Delta
+    from snugllm.engine.request import Delta, Request
     from snugllm.text.chat_template import Message
     from snugllm.text.prompts import Prompt
 
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
-_SAMPLING_FLAGS = {
+SAMPLING_FLAGS = {
     "temperature": "0 always picks the likeliest token.",
     "top_p": "Sample from the likeliest tokens that together hold this probability.",
     "top_k": "Sample from this many of the likeliest tokens.",
@@ -34,7 +36,7 @@ _SAMPLING_FLAGS = {
 def add_sampling_flags(parser: argparse.ArgumentParser, max_tokens: str) -> None:
     group = parser.add_argument_group("sampling", "Unset ones follow generation_config.json.")
     group.add_argument("--max-tokens", metavar="N", help=f"The longest answer. {max_tokens}")
-    for name, help in _SAMPLING_FLAGS.items():
+    for name, help in SAMPLING_FLAGS.items():
         group.add_argument(f"--{name.replace('_', '-')}", metavar="X", help=help)
     group.add_argument("--stop", action="append", metavar="TEXT", help="Stop here. May repeat.")
     group.add_argument("--ignore-eos", action="store_true", help="Go on past the end of the text.")
@@ -44,7 +46,7 @@ class Session:
     """An engine that prints its answers. Checks every flag before it loads anything."""
 
     def __init__(self, options: argparse.Namespace, max_tokens: int | None) -> None:
-        names = (*_SAMPLING_FLAGS, "max_tokens", "stop", "ignore_eos")
+        names = (*SAMPLING_FLAGS, "max_tokens", "stop", "ignore_eos")
         given = {name: getattr(options, name) for name in names}
         given = {name: value for name, value in given.items() if value is not None}
         SamplingParams(**given)
@@ -53,10 +55,11 @@ class Session:
         from snugllm.engine.engine import Engine
         from snugllm.engine.thread import EngineThread
 
-        self._engine = engine = Engine(args)
+        self.engine = engine = Engine(args)
         self._thread = EngineThread(engine)
         settings: dict[str, Any] = {"max_tokens": max_tokens, **engine.defaults.values, **given}
-        self._params = SamplingParams(**settings)
+        self.params = SamplingParams(**settings)
+        self._ids = itertools.count()
         self._warn_when_cut = "max_tokens" not in given
         if isinstance(sys.stdout, io.TextIOWrapper):
             # A model may write any character, whatever the terminal's encoding.
@@ -70,34 +73,56 @@ class Session:
 
     def require_chat(self) -> None:
         """Fails now, rather than after the user has typed a message."""
-        if not self._engine.media.required:
-            self._engine.preparer.chat([{"role": "user", "content": "Hello"}])
+        if not self.engine.media.required:
+            self.engine.preparer.chat([{"role": "user", "content": "Hello"}])
 
     def reply(self, messages: list[Message]) -> str:
-        return self.complete(*self._engine.preparer.chat(messages))
+        return self.print_answer(self.prepare_chat(messages))
 
-    def complete(self, prompt: Prompt, add_special_tokens: bool = True) -> str:
+    def complete(self, prompt: Prompt) -> str:
+        return self.print_answer(self.engine.preparer.prepare(prompt, self.params))
+
+    def prepare_chat(self, messages: list[Message]) -> Request:
+        prompt, add_special_tokens = self.engine.preparer.chat(messages)
         options = {"add_special_tokens": add_special_tokens}
-        request = self._engine.preparer.prepare(prompt, self._params, tokenization_kwargs=options)
-        deltas: queue.SimpleQueue[Delta] = queue.SimpleQueue()
+        return self.engine.preparer.prepare(prompt, self.params, tokenization_kwargs=options)
+
+    def print_answer(self, request: Request) -> str:
         pieces = []
+        with contextlib.closing(self.start(request)) as deltas:
+            for delta in deltas:
+                pieces.append(delta.text)
+                print(delta.text, end="\n" if delta.finished else "", flush=True)
+        if note := self.note_on_cut(request, delta):
+            logger.info("%s", note)
+        return "".join(pieces)
+
+    def note_on_cut(self, request: Request, last: Delta) -> str | None:
+        if last.finish_reason != "length" or not self._warn_when_cut:
+            return None
+        flag = "--max-tokens" if request.max_tokens == self.params.max_tokens else "--max-model-len"
+        return f"The answer was cut at {request.max_tokens} tokens. Raise {flag}."
+
+    def start(self, request: Request) -> Generator[Delta, None, None]:
+        """It runs from now on, beside any others. Closing the generator stops it."""
+        request_id = str(next(self._ids))
+        deltas: queue.SimpleQueue[Delta] = queue.SimpleQueue()
+        self._thread.submit({request_id: request}, deltas.put)
+        return self._read(request_id, deltas)
+
+    def _read(
+        self, request_id: str, deltas: queue.SimpleQueue[Delta]
+    ) -> Generator[Delta, None, None]:
         try:
-            self._thread.submit({"0": request}, deltas.put)
             while True:
                 delta = _next_delta(deltas)
                 if delta.error is not None:
                     raise delta.error
-                pieces.append(delta.text)
-                print(delta.text, end="\n" if delta.finished else "", flush=True)
+                yield delta
                 if delta.finished:
-                    break
+                    return
         finally:
-            self._thread.abort(["0"])
-        if delta.finish_reason == "length" and self._warn_when_cut:
-            capped = request.max_tokens == self._params.max_tokens
-            flag = "--max-tokens" if capped else "--max-model-len"
-            logger.info("The answer was cut at %d tokens. Raise %s.", request.max_tokens, flag)
-        return "".join(pieces)
+            self._thread.abort([request_id])
 
 
 def _next_delta(deltas: queue.SimpleQueue[Delta]) -> Delta:

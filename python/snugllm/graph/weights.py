@@ -11,7 +11,7 @@ from snugllm.arrays import Array, Floats, Ints
 
 FloatType = Literal["float32", "float16", "bfloat16"]
 ScaleType = Literal["float16", "float32"]
-Role = Literal["vector", "linear", "embedding", "head", "encoder"]
+Role = Literal["vector", "linear", "embedding", "head", "router", "encoder"]
 
 
 class Coding(NamedTuple):
@@ -27,6 +27,26 @@ CODINGS = {row[0]: Coding(*row[1:]) for row in weight_codings()}
 
 
 @dataclass(frozen=True)
+class ExpertBank:
+    """One layer's experts. Each matrix is named `{prefix}{expert}.{module}.weight`.
+
+    A checkpoint may instead stack them, as `{prefix}gate_up_proj` and `{prefix}down_proj`.
+    """
+
+    prefix: str
+    """Ends in `experts.`."""
+    modules: tuple[str, str, str]
+    """Gate, up and down."""
+    num_experts: int
+    held: range
+    """Those of which this rank reads a part."""
+    width: int
+    hidden_size: int
+    interleaved: bool = False
+    """In a stack, gate and up outputs alternate."""
+
+
+@dataclass(frozen=True, slots=True)
 class WeightSpec:
     """One rank's part of one checkpoint tensor.
 
@@ -35,7 +55,7 @@ class WeightSpec:
     A vector is flattened, cut to `rows`, and always held in float32.
 
     Roles: `linear` is a decoder projection, `embedding` the token table (and the head, when tied),
-    `head` an untied head, and `encoder` any other matrix.
+    `head` an untied head, `router` what scores experts, and `encoder` any other matrix.
     """
 
     name: str
@@ -54,6 +74,8 @@ class WeightSpec:
     """A stored `[outputs, channels, taps]` kernel is read as `[outputs, taps, channels]`."""
     offset: float = 0.0
     """Added to a vector once it is float32: Gemma's norms multiply by 1 + weight."""
+    bank: ExpertBank | None = None
+    """For an expert's matrix."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,19 @@ from snugllm.errors import ModelError
 from snugllm.graph.model import Model, Shard
 from snugllm.layers.decoder import Decoder, trace_model
 from snugllm.layers.scope import Scope
-from snugllm.models import fuyu, gemma3, internvl, llama, qwen2_5_vl, smolvlm, whisper
+from snugllm.models import (
+    fuyu,
+    gemma3,
+    granite_moe,
+    internvl,
+    llama,
+    mixtral,
+    olmoe,
+    qwen2_5_vl,
+    qwen3_moe,
+    smolvlm,
+    whisper,
+)
 from snugllm.models.family import Family, Variant
 
 if TYPE_CHECKING:
@@ -28,13 +40,17 @@ ARCHITECTURES: dict[str, Family] = {
     "Gemma3ForCausalLM": gemma3.trace_text,
     "Gemma3ForConditionalGeneration": gemma3.trace,
     "GraniteForCausalLM": _text_only(llama.granite),
+    "GraniteMoeForCausalLM": granite_moe.trace,
     "Idefics3ForConditionalGeneration": smolvlm.trace,
     "InternVLChatModel": internvl.trace,
     "LlamaForCausalLM": _text_only(llama.llama),
     "MistralForCausalLM": _text_only(llama.mistral),
+    "MixtralForCausalLM": mixtral.trace,
+    "OlmoeForCausalLM": _text_only(olmoe.olmoe),
     "Qwen2ForCausalLM": _text_only(llama.qwen2),
     "Qwen2_5_VLForConditionalGeneration": qwen2_5_vl.trace,
     "Qwen3ForCausalLM": _text_only(llama.qwen3),
+    "Qwen3MoeForCausalLM": _text_only(qwen3_moe.qwen3_moe),
     "SmolVLMForConditionalGeneration": smolvlm.trace,
     "WhisperForConditionalGeneration": whisper.trace,
 }

@@ -125,7 +125,7 @@ def _check_names(
 
 
 def _listed(names: Iterable[str]) -> str:
-    ordered = sorted(names)
+    ordered = sorted(set(names))
     rest = len(ordered) - _NAMES_SHOWN
     noun = "tensor" if len(ordered) == 1 else "tensors"
     return f"{noun} {', '.join(ordered[:_NAMES_SHOWN])}" + (f" and {rest} more" if rest > 0 else "")

@@ -17,6 +17,7 @@ import numpy as np
 
 from snugllm.arrays import Array, Floats
 from snugllm.graph import ops
+from snugllm.graph.experts import Experts
 from snugllm.graph.model import Model
 from snugllm.graph.values import Buffer
 from snugllm.graph.weights import WeightSpec
@@ -38,12 +39,12 @@ class FloatSource(Protocol):
 
 class Importance:
     def __init__(self, model: Model) -> None:
-        # By weight name: the sibling whose columns tell, or the MLP and norm that feed it.
+        # By weight name: the sibling whose columns tell, or the gate, up and norm that feed it.
         self._after_norm: dict[str, WeightSpec] = {}
-        self._after_gate: dict[str, tuple[ops.GatedLinear, WeightSpec]] = {}
+        self._after_gate: dict[str, tuple[WeightSpec, ...]] = {}
         self._last_sample: tuple[str, Array] = ("", np.empty(0))
         gains: dict[Buffer, WeightSpec] = {}
-        gates: dict[Buffer, tuple[ops.GatedLinear, WeightSpec]] = {}
+        gates: dict[Buffer, tuple[WeightSpec, ...]] = {}
         for op in model.decoder.ops:
             if isinstance(op, ops.Norm | ops.AddNorm):
                 gains[op.out.buffer] = op.weight
@@ -51,7 +52,11 @@ class Importance:
                 gates[op.out.buffer] = gates[op.x.buffer]
             elif isinstance(op, ops.GatedLinear) and op.x.buffer in gains:
                 self._after_norm |= {each.name: op.up.weight for each in op.matrices}
-                gates[op.out.buffer] = (op, gains[op.x.buffer])
+                gates[op.out.buffer] = (*op.matrices, gains[op.x.buffer])
+            elif isinstance(op, Experts) and op.x.buffer in gains:
+                for (gate, _), (up, _), (down, _) in op.experts:
+                    self._after_norm |= {gate.name: up, up.name: up}
+                    self._after_gate[down.name] = (gate, up, gains[op.x.buffer])
             elif isinstance(op, ops.Linear) and op.x.buffer in gains:
                 self._after_norm |= {each.name: op.matrices[-1] for each in op.matrices}
             elif isinstance(op, ops.Linear) and op.x.buffer in gates:
@@ -69,9 +74,9 @@ class Importance:
                 energy = self._last_sample[1]
                 guess = 1 / (energy * energy * energy)
             elif spec.name in self._after_gate:
-                mlp, norm = self._after_gate[spec.name]
+                *mlp, norm = self._after_gate[spec.name]
                 gain = source.vector(norm)
-                gate, up = (_row_energy(source.matrix(m), columns, gain) for m in mlp.matrices)
+                gate, up = (_row_energy(source.matrix(m), columns, gain) for m in mlp)
                 guess = gate * up / _column_energy(source.matrix(spec))
             tops = np.maximum.reduceat(guess, np.arange(0, len(columns), group_size))
             relative = guess / tops.repeat(group_size)[: len(columns)]

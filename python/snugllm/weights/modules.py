@@ -40,9 +40,9 @@ def multiplied_weights(model: Model) -> set[str]:
 
 
 def is_projection(spec: WeightSpec, multiplied: set[str]) -> bool:
-    """Whether this is an ordinary linear layer: no convolution, lookup table or bare parameter."""
+    """Whether this is an ordinary linear layer: no convolution, table, router or bare parameter."""
     plain = len(spec.stored_shape) == 2 and spec.tensor.endswith(".weight") and not spec.transposed
-    return plain and spec.name in multiplied and spec.role != "embedding"
+    return plain and spec.name in multiplied and spec.role not in ("embedding", "router")
 
 
 def describe_modules(model: Model) -> dict[str, Module]:

@@ -54,7 +54,8 @@ def load_time_formats(model: Model, method: str) -> dict[str, WeightFormat]:
 
 def _sensitive(model: Model) -> dict[str, WeightFormat]:
     """The matrices of an int4 model in which a further bit buys the most."""
-    products = [op for op in model.decoder.ops if op.matrices]
+    # A layer's experts all keep one format, and one size.
+    products = [op for op in model.decoder.ops if op.matrices and not op.matrices[0].bank]
     joint = [op.matrices for op in products if len(op.matrices) == 3]
     formats = {values.name: _int4(32) for _, _, values in joint}
     # No later layer makes up for errors in the last MLP's up and down projections.

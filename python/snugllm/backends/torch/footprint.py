@@ -55,7 +55,7 @@ def weight_bytes(
     matrices = stacks(model, formats, dtype, offload_bytes)
     offloaded = [stack.num_bytes for stack in matrices if stack.offloaded]
     resident = sum(stack.num_bytes for stack in matrices if not stack.offloaded)
-    resident += sum(4 * stack.shape[1] for stack in matrices if stack.form.reordered)
+    resident += sum(stack.index_bytes for stack in matrices)
     resident += sum(4 * spec.shape[0] for spec in model.weights.values() if spec.role == "vector")
     # The allocator keeps the block of a smaller matrix when a larger one follows.
     return WeightBytes(resident, sum(offloaded), sum(sorted(set(offloaded))[-2:]))

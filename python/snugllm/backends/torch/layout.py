@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby
 
+from snugllm.graph.experts import Experts
 from snugllm.graph.footprint import ELEMENT_BYTES
 from snugllm.graph.model import Model
 from snugllm.graph.weights import FloatType, WeightFormat, WeightSpec
@@ -14,7 +15,10 @@ _OFFLOAD_ORDER = ("encoder", "linear", "head")
 
 @dataclass(frozen=True)
 class Stack:
-    """Matrices of one format that take the same input, held as one so that one product serves."""
+    """Matrices of one format, held as one so that one product serves.
+
+    They take the same input, or are the same projection of a layer's experts.
+    """
 
     specs: tuple[WeightSpec, ...]
     form: WeightFormat
@@ -28,6 +32,13 @@ class Stack:
     def num_bytes(self) -> int:
         parts = self.form.row_layout(self.shape[1]).values()
         return self.shape[0] * sum(width * ELEMENT_BYTES[kind] for width, kind in parts)
+
+    @property
+    def index_bytes(self) -> int:
+        """The column orders, and for experts the table of which lies where."""
+        bank = self.specs[0].bank
+        orders = self.form.reordered * len(self.specs) * self.shape[1]
+        return 4 * (orders + (len(bank.held) if bank else 0))
 
 
 def stacks(
@@ -44,6 +55,13 @@ def stacks(
     placed: set[str] = set()
     looked_up: set[str] = set()
     for op in (op for program in model.programs for op in program.ops):
+        if isinstance(op, Experts):
+            for projections in zip(*op.experts, strict=True):
+                by_form: dict[WeightFormat, list[WeightSpec]] = {}
+                for spec, _ in projections:
+                    by_form.setdefault(stack_key(spec)[0], []).append(spec)
+                found += [Stack(tuple(specs), form) for form, specs in by_form.items()]
+            continue
         specs = [spec for spec in op.operands(WeightSpec) if spec.role != "vector"]
         looked_up |= {spec.name for spec in specs if spec not in op.matrices}
         new = {spec.name: spec for spec in specs if spec.name not in placed}

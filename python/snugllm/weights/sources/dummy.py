@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from snugllm.arrays import Array, Floats, Ints
 from snugllm.graph import ops
+from snugllm.graph.experts import Route
 from snugllm.graph.model import Model
 from snugllm.graph.weights import FloatType, Slab, WeightFormat, WeightSpec
 from snugllm.weights import storage
@@ -52,6 +53,8 @@ class DummyReader(Reader):
             for op in program.ops
             if isinstance(op, ops.Norm | ops.AddNorm | ops.Add) and op.weight
         }
+        routes = (op for op in model.decoder.ops if isinstance(op, Route))
+        self._gains |= {op.expert_scales.name for op in routes if op.expert_scales}
 
     def vector(self, spec: WeightSpec) -> Floats:
         noise = _random(spec).standard_normal(math.prod(spec.stored_shape), np.float32)

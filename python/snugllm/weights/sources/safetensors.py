@@ -45,7 +45,8 @@ class SafetensorsSource(Source):
 
     def open(self, model: Model, num_threads: int, stack: ExitStack) -> Reader:
         config, args, planned = self._config, self._args, self._stated_storages(model)
-        checkpoint = Checkpoint(config, model.renames, stack)
+        banks = {spec.bank for spec in model.weights.values() if spec.bank}
+        checkpoint = Checkpoint(config, model.renames, stack, banks)
         find_tied_embedding(model, checkpoint)
         storages = settle_storages(model, checkpoint, self._scheme, planned)
         quantized = self._scheme is not None

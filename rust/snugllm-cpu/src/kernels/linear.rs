@@ -6,10 +6,11 @@ use super::integer_tile;
 use super::prepare::{Recipe, Rows};
 use super::tile::{self, EvenRuns, Fetch, Pair, Tile};
 use super::{Context, PRIVATE_BYTES, float_tile};
-use crate::Activation;
 use crate::matrix::{Kind, Matrix};
+use crate::simd::math::exp;
 use crate::simd::{LANES, Simd, dispatch, vectorized};
 use crate::view::{Scratch, View};
+use crate::{Activation, Isa};
 
 /// Weights are streamed once for this many rows, at most.
 const BLOCK_ROWS: usize = 256;
@@ -26,6 +27,15 @@ pub(crate) struct Projection<'a> {
     pub bias: Option<&'a [f32]>,
 }
 
+/// gpt-oss's gating, in place of `silu(gate) * up`.
+///
+/// With `g = min(gate, limit)`, it is `g * sigmoid(slope * g) * (clamp(up, ±limit) + 1)`.
+#[derive(Clone, Copy, Debug, serde::Deserialize)]
+pub struct Clamp {
+    pub limit: f32,
+    pub slope: f32,
+}
+
 /// `activation((x @ main + bias) * scale) * (x @ factor + its bias)`, for a run of columns.
 #[derive(Clone, Copy)]
 pub(crate) struct Part<'a> {
@@ -33,12 +43,40 @@ pub(crate) struct Part<'a> {
     pub factor: Option<Projection<'a>>,
     pub activation: Option<Activation>,
     pub scale: f32,
+    pub clamp: Option<Clamp>,
 }
 
 impl<'a> Part<'a> {
-    fn projections(&self) -> impl Iterator<Item = Projection<'a>> {
-        std::iter::once(self.main).chain(self.factor)
+    pub fn plain(main: Projection<'a>, activation: Option<Activation>, scale: f32) -> Self {
+        Self { main, factor: None, activation, scale, clamp: None }
     }
+
+    pub fn gated(gate: Projection<'a>, up: Projection<'a>, activation: Activation) -> Self {
+        Self { factor: Some(up), ..Self::plain(gate, Some(activation), 1.0) }
+    }
+}
+
+fn matrices<'a>(parts: &[Part<'a>]) -> impl Iterator<Item = &'a Matrix> {
+    let projections = parts.iter().flat_map(|part| std::iter::once(part.main).chain(part.factor));
+    projections.map(|projection| projection.matrix)
+}
+
+/// The distinct forms in which the parts want their input.
+fn recipes<'a>(parts: &[Part<'a>]) -> impl Iterator<Item = Recipe<'a>> {
+    let all = || matrices(parts).filter_map(Recipe::of);
+    let is_new = move |index, recipe| !all().take(index).any(|earlier| earlier == recipe);
+    all().enumerate().filter_map(move |(index, recipe)| is_new(index, recipe).then_some(recipe))
+}
+
+/// The most that `Block::new` takes for each row.
+pub(super) fn prepared_row_bytes(parts: &[Part]) -> usize {
+    recipes(parts).map(|recipe| recipe.row_bytes().next_multiple_of(64)).sum()
+}
+
+/// The most rows of a block that is to stay in cache.
+pub(super) fn block_rows(prepared_row_bytes: usize, inputs: usize) -> usize {
+    let row_bytes = if prepared_row_bytes > 0 { prepared_row_bytes } else { 4 * inputs };
+    (BLOCK_BYTES / row_bytes).clamp(FEWEST_BLOCK_ROWS, BLOCK_ROWS)
 }
 
 /// The shared scratch that lets `linear` take whole blocks.
@@ -56,75 +94,96 @@ pub(crate) fn linear(
     out: View,
     upcoming: Option<&Matrix>,
 ) {
-    let mut recipes = Vec::new();
-    for projection in parts.iter().flat_map(Part::projections) {
-        recipes.extend(Recipe::of(projection.matrix).filter(|recipe| !recipes.contains(recipe)));
-    }
-    let (isa, private) = (context.isa, context.private);
-    let kinds = parts.iter().flat_map(Part::projections).map(|each| each.matrix.format.kind);
-    let tile_rows = kinds.map(|kind| dispatch!(isa, s => tile::most_rows(s, kind))).min();
-    let prepared_bytes: usize =
-        recipes.iter().map(|recipe| recipe.row_bytes().next_multiple_of(64)).sum();
-    let most_rows = match context.shared.len.checked_div(prepared_bytes) {
-        Some(fitting) => fitting.min((BLOCK_BYTES / prepared_bytes).max(FEWEST_BLOCK_ROWS)),
-        None => (BLOCK_BYTES / (4 * x.width)).max(FEWEST_BLOCK_ROWS),
-    };
-    for rows in EvenRuns::new(x.rows, most_rows.clamp(1, BLOCK_ROWS)).iter() {
+    let prepared_bytes = prepared_row_bytes(parts);
+    let fitting = context.shared.len.checked_div(prepared_bytes).unwrap_or(usize::MAX);
+    let most_rows = block_rows(prepared_bytes, x.width).min(fitting).max(1);
+    for rows in EvenRuns::new(x.rows, most_rows).iter() {
         let (x, out) =
             (x.slice_rows(rows.start, rows.len()), out.slice_rows(rows.start, rows.len()));
-        let mut shared = context.shared;
-        let prepared: Vec<_> = recipes
-            .iter()
-            .map(|&recipe| (recipe, shared.take(x.rows * recipe.row_bytes())))
-            .collect();
-        let tiles = EvenRuns::new(x.rows, tile_rows.unwrap_or(1));
-        for &(recipe, data) in &prepared {
-            let grain = super::rows::grain(x.width * x.rows / tiles.count);
-            context.pool.split(tiles.count, grain, |_, run| {
-                for rows in run.map(|index| tiles.get(index)) {
-                    let (x, out) =
-                        (x.slice_rows(rows.start, rows.len()), Rows::new(recipe, data, rows));
-                    // SAFETY: each tile goes to one thread.
-                    unsafe { dispatch!(integer isa, s => out.fill(s, x)) }
-                }
-            });
-        }
-        let num_panels: usize = parts.iter().map(|part| part.main.matrix.num_panels()).sum();
-        let worthwhile = SHORTEST_RUN_BYTES / (x.rows * parts[0].main.matrix.panel_bytes);
-        let fewest =
-            worthwhile.min(num_panels / context.pool.num_threads()).max(1).next_multiple_of(2);
-        if let Some(matrix) = upcoming {
-            context.pool.warm_when_idle(matrix.panel(0), matrix.bytes());
-        }
-        context.pool.split(num_panels, fewest..usize::MAX, |thread, panels| {
-            let block = Block {
-                isa,
-                x,
-                tiles,
-                prepared: &prepared,
-                private: private.piece(thread, PRIVATE_BYTES),
-            };
-            let (mut first_panel, mut first_column) = (0, 0);
-            for part in parts {
-                let matrix = part.main.matrix;
-                let within =
-                    |panel: usize| panel.saturating_sub(first_panel).min(matrix.num_panels());
-                let out = out.slice_columns(first_column, matrix.outputs);
-                block.multiply(part, within(panels.start)..within(panels.end), out);
-                first_panel += matrix.num_panels();
-                first_column += matrix.outputs;
-            }
+        let block = Block::new(context.isa, parts, x, &mut { context.shared });
+        prepare(context, std::slice::from_ref(&block), &|_, _| {});
+        let mut column = 0;
+        let products = parts.iter().map(|part| {
+            let out = out.slice_columns(column, part.main.matrix.outputs);
+            column += out.width;
+            Product { block: &block, part, out }
         });
+        multiply(context, &products.collect::<Vec<_>>(), upcoming);
     }
 }
 
-/// One thread's view of a block of rows.
-struct Block<'a> {
-    isa: crate::Isa,
+/// Rows that are multiplied together, with room for each form that their matrices read.
+pub(super) struct Block<'a> {
+    isa: Isa,
     x: View,
     tiles: EvenRuns,
-    prepared: &'a [(Recipe<'a>, Scratch)],
-    private: Scratch,
+    prepared: Vec<(Recipe<'a>, Scratch)>,
+}
+
+/// One part of one block.
+pub(super) struct Product<'a> {
+    pub block: &'a Block<'a>,
+    pub part: &'a Part<'a>,
+    pub out: View,
+}
+
+/// Fills the blocks' prepared forms. `gather(block, rows)` is called on each tile first.
+pub(super) fn prepare(
+    context: &mut Context,
+    blocks: &[Block],
+    gather: &(dyn Fn(usize, Range<usize>) + Sync),
+) {
+    let num_tiles: usize = blocks.iter().map(|block| block.tiles.count).sum();
+    let num_floats: usize = blocks.iter().map(|block| block.x.rows * block.x.width).sum();
+    context.pool.split(num_tiles, super::rows::grain(num_floats / num_tiles), |_, run| {
+        for (index, tiles) in pieces(blocks.iter().map(|block| block.tiles.count), run) {
+            let block = &blocks[index];
+            for rows in tiles.map(|tile| block.tiles.get(tile)) {
+                gather(index, rows.clone());
+                let x = block.x.slice_rows(rows.start, rows.len());
+                for &(recipe, data) in &block.prepared {
+                    let out = Rows::new(recipe, data, rows.clone());
+                    // SAFETY: each tile goes to one thread.
+                    unsafe { dispatch!(integer block.isa, s => out.fill(s, x)) }
+                }
+            }
+        }
+    });
+}
+
+/// Shares out the panels of all the products at once. Their blocks must have been prepared.
+pub(super) fn multiply(context: &mut Context, products: &[Product], upcoming: Option<&Matrix>) {
+    let counts = products.iter().map(|product| product.part.main.matrix.num_panels());
+    let num_panels: usize = counts.clone().sum();
+    let Some(Product { block, part, .. }) = products.last() else { return };
+    let worthwhile = SHORTEST_RUN_BYTES / (block.x.rows * part.main.matrix.panel_bytes);
+    let fewest = worthwhile.min(num_panels / context.pool.num_threads()).max(1).next_multiple_of(2);
+    // A long run over products of unequal rows could hold most of the work.
+    let even = products[0].block.x.rows == block.x.rows;
+    let most = if even { usize::MAX } else { part.main.matrix.num_panels() / 2 };
+    if let Some(matrix) = upcoming {
+        context.pool.warm_when_idle(matrix.panel(0), matrix.bytes());
+    }
+    let private = context.private;
+    context.pool.split(num_panels, fewest..most, |thread, run| {
+        for (index, panels) in pieces(counts.clone(), run) {
+            let Product { block, part, out } = products[index];
+            block.multiply(part, panels, out, private.piece(thread, PRIVATE_BYTES));
+        }
+    });
+}
+
+/// Of lists of these lengths laid end to end: each that `run` meets, and which of its items.
+fn pieces(
+    lengths: impl Iterator<Item = usize>,
+    run: Range<usize>,
+) -> impl Iterator<Item = (usize, Range<usize>)> {
+    let mut first = 0;
+    lengths.enumerate().filter_map(move |(index, len)| {
+        let [start, end] = [run.start, run.end].map(|item| item.saturating_sub(first).min(len));
+        first += len;
+        (start < end).then_some((index, start..end))
+    })
 }
 
 /// A matrix, with the form of the block that it reads.
@@ -137,6 +196,24 @@ struct Operand<'a> {
 }
 
 impl<'a> Block<'a> {
+    pub fn new(isa: Isa, parts: &[Part<'a>], x: View, room: &mut Scratch) -> Self {
+        let prepared =
+            recipes(parts).map(|recipe| (recipe, room.take(x.rows * recipe.row_bytes()))).collect();
+        Self { isa, x, tiles: Self::tiles(isa, parts, x.rows), prepared }
+    }
+
+    fn tiles(isa: Isa, parts: &[Part], rows: usize) -> EvenRuns {
+        let kinds = matrices(parts).map(|matrix| matrix.format.kind);
+        let most = kinds.map(|kind| dispatch!(isa, s => tile::most_rows(s, kind))).min();
+        EvenRuns::new(rows, most.unwrap_or(1))
+    }
+
+    /// Whether other parts can read it too.
+    pub fn serves(&self, parts: &[Part]) -> bool {
+        Self::tiles(self.isa, parts, self.x.rows).count == self.tiles.count
+            && recipes(parts).all(|recipe| self.prepared.iter().any(|(each, _)| *each == recipe))
+    }
+
     fn operand(&self, matrix: &'a Matrix, private: &mut Scratch) -> Operand<'a> {
         let recipe = Recipe::of(matrix);
         let prepared = self.prepared.iter().copied().find(|(each, _)| Some(*each) == recipe);
@@ -149,11 +226,7 @@ impl<'a> Block<'a> {
         Operand { matrix, prepared, terms }
     }
 
-    fn multiply(&self, part: &Part<'a>, panels: Range<usize>, out: View) {
-        if panels.is_empty() {
-            return;
-        }
-        let mut private = self.private;
+    fn multiply(&self, part: &Part<'a>, panels: Range<usize>, out: View, mut private: Scratch) {
         let operands = [Some(part.main), part.factor]
             .map(|each| Some(self.operand(each?.matrix, &mut private)));
         let mut tiles = [Tile::default(), Tile::default()];
@@ -222,11 +295,18 @@ fn finish<S: Simd>(s: S, part: &Part, [main, factor]: &[Tile; 2], pair: Pair, ou
                     biased(s, &main.0[row][half], part.main.bias, column),
                     s.splat(part.scale),
                 );
-                if let Some(activation) = part.activation {
+                if let Some(Clamp { limit, slope }) = part.clamp {
+                    y = s.min(s.splat(limit), y);
+                    y = s.div(y, s.add(s.splat(1.0), exp(s, s.mul(y, s.splat(-slope)))));
+                } else if let Some(activation) = part.activation {
                     y = activation.apply(s, y);
                 }
                 if let Some(projection) = part.factor {
-                    y = s.mul(y, biased(s, &factor.0[row][half], projection.bias, column));
+                    let mut up = biased(s, &factor.0[row][half], projection.bias, column);
+                    if let Some(Clamp { limit, .. }) = part.clamp {
+                        up = s.add(s.min(s.splat(limit), s.max(s.splat(-limit), up)), s.splat(1.0));
+                    }
+                    y = s.mul(y, up);
                 }
                 // SAFETY: a panel's columns belong to the thread that took the panel.
                 s.write(unsafe { out.part_mut(row, column, LANES) }, y);

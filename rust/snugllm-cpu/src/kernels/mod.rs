@@ -5,10 +5,12 @@
 
 #![allow(clippy::needless_range_loop)] // Index loops over register tiles read like the maths.
 
+pub(crate) mod experts;
 pub(crate) mod float_tile;
 mod integer_tile;
 pub(crate) mod linear;
 mod prepare;
+pub(crate) mod route;
 pub(crate) mod rows;
 mod tile;
 

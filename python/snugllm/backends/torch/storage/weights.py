@@ -11,6 +11,7 @@ from snugllm.arrays import Array
 from snugllm.backends.torch import layout
 from snugllm.backends.torch.devices import Device
 from snugllm.backends.torch.storage.matrix import Matrix
+from snugllm.graph.experts import Experts
 from snugllm.graph.model import Model
 from snugllm.graph.ops import Projection
 from snugllm.graph.weights import FloatType, WeightReader, WeightSpec
@@ -23,6 +24,17 @@ class Product:
     matrix: Matrix
     bias: Tensor | None
     offloaded: bool
+
+
+@dataclass(frozen=True)
+class Bank(Product):
+    """One projection of those of a layer's experts that share a format, one below another.
+
+    The bias and the matrix's order have a row for each.
+    """
+
+    slots: Tensor
+    """For each of this rank's experts, its place here, or -1."""
 
 
 class Weights:
@@ -40,11 +52,18 @@ class Weights:
         self.vectors: dict[str, Tensor] = {}
         self.products: dict[int, list[Product]] = {}
         """By the `id` of an op."""
+        self.banks: dict[int, list[list[Bank]]] = {}
+        """By the `id` of an `Experts`: those of the gate, the up and the down projection."""
         self.num_bytes = 0
         """On the device."""
         for stack in layout.stacks(model, reader.formats, dtype, offload_bytes):
             self._load(stack, reader)
         for op in (op for program in model.programs for op in program.ops):
+            if isinstance(op, Experts):
+                self.banks[id(op)] = [
+                    self._banks(it, reader) for it in zip(*op.experts, strict=True)
+                ]
+                continue
             projections = op.operands(Projection)
             self.products[id(op)] = self._products(projections, reader)
             fused = [each.bias for each in projections]
@@ -71,8 +90,10 @@ class Weights:
             for name, (width, kind) in stack.form.row_layout(num_inputs).items()
         }
         self.num_bytes += 0 if stack.offloaded else stack.num_bytes
-        columns = reader.column_order(stack.specs[0]) if stack.form.reordered else None
-        order = None if columns is None else self._keep(columns, torch.int32)
+        order = None
+        if stack.form.reordered:
+            orders = np.array([reader.column_order(spec) for spec in stack.specs])
+            order = self._keep(orders if stack.specs[0].bank else orders[0], torch.int32)
         whole = Product(Matrix(stack.form, num_inputs, order=order, **parts), None, stack.offloaded)
         start = 0
         for spec in stack.specs:
@@ -82,6 +103,20 @@ class Weights:
                     # A blocking copy, because the reader may reuse the slab's arrays.
                     parts[name].narrow(0, start + slab.first_row, len(rows)).copy_(_tensor(rows))
             start += spec.shape[0]
+
+    def _banks(self, projections: Sequence[Projection], reader: WeightReader) -> list[Bank]:
+        members: dict[int, list[int]] = {}
+        for expert, each in enumerate(projections):
+            members.setdefault(id(self._places[each.weight.name][0]), []).append(expert)
+        banks = []
+        for experts in members.values():
+            whole, _ = self._places[projections[experts[0]].weight.name]
+            slots = np.full(len(projections), -1, np.int32)
+            slots[experts] = range(len(experts))
+            biases = [np.array(reader.vector(b)) for i in experts if (b := projections[i].bias)]
+            bias = self._keep(np.array(biases), self._dtype) if biases else None
+            banks.append(Bank(whole.matrix, bias, whole.offloaded, self._keep(slots, torch.int32)))
+        return banks
 
     def _products(self, projections: Sequence[Projection], reader: WeightReader) -> list[Product]:
         """Joins the weights that lie next to each other in one stack."""

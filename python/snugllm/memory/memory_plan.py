@@ -46,6 +46,8 @@ class MemoryPlan:
     graph_bytes: int
     request_bytes: int
     loading_bytes: int
+    active_weights_bytes: int
+    """`weights_bytes`, less the experts that one token does not choose."""
     estimates: tuple[str, ...]
     """The entries that are estimated, where the rest are computed or measured."""
     host_bytes: int

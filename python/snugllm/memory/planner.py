@@ -72,6 +72,7 @@ def make_plan(
         ),
         peak_bytes=ranks[largest].peak_bytes,
         **asdict(ranks[largest]),
+        active_weights_bytes=ranks[largest].weights_bytes - costs.footprints[largest].idle_bytes,
         estimates=_estimates(costs),
         structured_outputs_bytes=costs.grammar_bytes,
         needed_bytes=target.needed_bytes(ranks),

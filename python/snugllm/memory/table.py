@@ -34,6 +34,8 @@ def draw_table(plan: MemoryPlan, *, blocks: bool = False, flags: bool = False) -
         if num_bytes or name not in _HIDDEN_WHEN_EMPTY:
             bar = _bar(num_bytes / plan.peak_bytes, blocks)
             remark = "(estimate)" if num_bytes and name in plan.estimates else ""
+            if name == "weights_bytes" and plan.active_weights_bytes < num_bytes:
+                remark = f"({format_size(plan.active_weights_bytes)} active)"
             lines.append(_row(label, num_bytes, f"{bar} {remark}".strip()))
     lines.append(_row("peak", plan.peak_bytes, "the worst case"))
     if plan.needed_bytes != plan.peak_bytes:

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from snugllm.backends.interface import BackendSettings
 from snugllm.graph import footprint, ops
+from snugllm.graph.experts import idle_shares
 from snugllm.graph.model import LOGITS, MEDIA, OUTPUTS, TOKENS, Model
 from snugllm.graph.placement import place
 from snugllm.graph.program import Program
@@ -33,6 +34,8 @@ class Workspace:
 class Footprint(Protocol):
     model: Model
     weights_bytes: int
+    idle_bytes: int
+    """The part of the weights that belongs to experts which one token does not choose."""
     offloaded_bytes: int
     spare_blocks: int
     """What the backend allocates beyond each KV pool."""
@@ -48,6 +51,12 @@ class NativeFootprint:
         self.model = model
         self.weights_bytes = sum(
             footprint.weight_bytes(spec, formats.get(name)) for name, spec in model.weights.items()
+        )
+        self.idle_bytes = int(
+            sum(
+                share * footprint.weight_bytes(model.weights[name], formats[name])
+                for name, share in idle_shares(model).items()
+            )
         )
         self._place = cache(place)
         # Fitting asks for the same few runs again and again.
@@ -101,6 +110,7 @@ class TorchFootprint:
         self.model = model
         weights = weight_bytes(model, formats, dtype, offload_bytes)
         self.weights_bytes = weights.resident
+        self.idle_bytes = weights.idle
         self.offloaded_bytes = weights.offloaded
         self._in_transit_bytes = weights.in_transit
 

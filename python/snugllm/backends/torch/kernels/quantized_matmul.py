@@ -76,6 +76,7 @@ def _quantized_matmul(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
 ):
+    """A tile's inputs fall into runs of `RUN`, and no run crosses the edge of a group."""
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
     outputs = (tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)).to(tl.int64)
     split = tl.program_id(2)
@@ -85,54 +86,29 @@ def _quantized_matmul(
         inputs = tile * INPUTS + tl.arange(0, INPUTS)[None, :]
         real_inputs = inputs < NUM_INPUTS
         a = tl.load(x + rows[:, None] * x_stride + inputs, mask=real_rows & real_inputs, other=0.0)
-        b = weight_tile(
-            codes, scales, zeros, outputs, real_outputs, tile,
-            KIND, HAS_ZEROS, NUM_INPUTS, GROUP, RUN, OUTPUTS, INPUTS,
-        ).to(a.dtype)  # fmt: skip
+        if KIND == "int4":
+            pairs = tile * (INPUTS // 2) + tl.arange(0, INPUTS // 2)[None, :]
+            sources = codes + outputs[:, None] * ((NUM_INPUTS + 1) // 2) + pairs
+            real = real_outputs & (pairs < (NUM_INPUTS + 1) // 2)
+            packed = tl.load(sources, mask=real, other=0)
+            code = tl.interleave(packed & 15, packed >> 4)
+        else:
+            sources = codes + outputs[:, None] * NUM_INPUTS + inputs
+            code = tl.load(sources, mask=real_outputs & real_inputs, other=0)
+        w = fp8.decode_e4m3(code) if KIND == "fp8" else code.to(tl.float32)
+        w = tl.reshape(w, (OUTPUTS, INPUTS // RUN, RUN))
+
+        run_starts = tile * INPUTS + RUN * tl.arange(0, INPUTS // RUN)[None, :]
+        groups = outputs[:, None] * ((NUM_INPUTS + GROUP - 1) // GROUP) + run_starts // GROUP
+        real_groups = real_outputs & (run_starts < NUM_INPUTS)
+        if HAS_ZEROS:
+            zero = tl.load(zeros + groups, mask=real_groups, other=0).to(tl.float32)
+            w -= zero[:, :, None] * (0.0625 if KIND == "int4" else 1.0)
+        elif KIND != "fp8":
+            w -= 8.0 if KIND == "int4" else 128.0
+        w *= tl.load(scales + groups, mask=real_groups, other=0.0).to(tl.float32)[:, :, None]
+        b = tl.reshape(w, (OUTPUTS, INPUTS)).to(a.dtype)
         total = tl.dot(a, tl.trans(b), total, input_precision="ieee")
     targets = out + (split * num_rows + rows[:, None]) * num_outputs + outputs[None, :]
     real_targets = real_rows & (outputs[None, :] < num_outputs)
     tl.store(targets, total.to(out.dtype.element_ty), mask=real_targets)
-
-
-@triton.jit
-def weight_tile(
-    codes,
-    scales,
-    zeros,
-    outputs,
-    real_outputs,
-    tile,
-    KIND: tl.constexpr,
-    HAS_ZEROS: tl.constexpr,
-    NUM_INPUTS: tl.constexpr,
-    GROUP: tl.constexpr,
-    RUN: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
-):
-    """`[OUTPUTS, INPUTS]` floats. The inputs fall into runs of `RUN`, each within one group."""
-    inputs = tile * INPUTS + tl.arange(0, INPUTS)[None, :]
-    real_inputs = inputs < NUM_INPUTS
-    if KIND == "int4":
-        pairs = tile * (INPUTS // 2) + tl.arange(0, INPUTS // 2)[None, :]
-        sources = codes + outputs[:, None] * ((NUM_INPUTS + 1) // 2) + pairs
-        real = real_outputs & (pairs < (NUM_INPUTS + 1) // 2)
-        packed = tl.load(sources, mask=real, other=0)
-        code = tl.interleave(packed & 15, packed >> 4)
-    else:
-        sources = codes + outputs[:, None] * NUM_INPUTS + inputs
-        code = tl.load(sources, mask=real_outputs & real_inputs, other=0)
-    w = fp8.decode_e4m3(code) if KIND == "fp8" else code.to(tl.float32)
-    w = tl.reshape(w, (OUTPUTS, INPUTS // RUN, RUN))
-
-    run_starts = tile * INPUTS + RUN * tl.arange(0, INPUTS // RUN)[None, :]
-    groups = outputs[:, None] * ((NUM_INPUTS + GROUP - 1) // GROUP) + run_starts // GROUP
-    real_groups = real_outputs & (run_starts < NUM_INPUTS)
-    if HAS_ZEROS:
-        zero = tl.load(zeros + groups, mask=real_groups, other=0).to(tl.float32)
-        w -= zero[:, :, None] * (0.0625 if KIND == "int4" else 1.0)
-    elif KIND != "fp8":
-        w -= 8.0 if KIND == "int4" else 128.0
-    w *= tl.load(scales + groups, mask=real_groups, other=0.0).to(tl.float32)[:, :, None]
-    return tl.reshape(w, (OUTPUTS, INPUTS))

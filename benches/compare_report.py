@@ -4,11 +4,11 @@ import re
 import statistics
 from pathlib import Path
 
+from compare_sides import MODELS
+
 DOCS = Path(__file__).parents[1] / "docs"
 COLOURS = {"snugllm": "#4e79a7", "llama.cpp": "#b8bec6"}
 CHARTED = ("decode", "prefill", "16 x (128 in + 64 out)", "peak MiB")
-# Weights that a prompt token is multiplied by: all but the embedding.
-PROJECTION_WEIGHTS = {"135M": 106_168_320, "1.7B": 1_610_612_736}
 
 
 def figure(value):
@@ -20,14 +20,14 @@ def against_ceiling(size, label, row):
         rate, ceiling = row["snugllm"] * row["weights_bytes"], statistics.median(row["ceilings"])
         return f"{rate / 1e9:.1f} of {ceiling / 1e9:.1f} GB/s"
     if label == "prefill":
-        rate = row["snugllm"] * 2 * PROJECTION_WEIGHTS[size]
+        rate = row["snugllm"] * 2 * MODELS[size].projection_weights
         return f"{rate / 1e9:.0f} GOP/s; FMA peak {statistics.median(row['ceilings']) / 1e9:.0f}"
     return ""
 
 
 def in_order(rows):
     """Rows by model and weights, each group in the order in which it was measured."""
-    groups = [(size, kind) for size in PROJECTION_WEIGHTS for kind in ("16-bit", "int8", "int4")]
+    groups = [(size, kind) for size in MODELS for kind in ("16-bit", "int8", "int4")]
     split = [(*key.split("|"), row) for key, row in rows.items()]
     return sorted(split, key=lambda each: groups.index(each[:2]))
 
@@ -48,10 +48,13 @@ def draw_chart(rows, path):
     import matplotlib.pyplot as plt
 
     plt.rcParams.update({"font.size": 9, "svg.hashsalt": "snugllm", "svg.fonttype": "none"})
-    shape = len(PROJECTION_WEIGHTS), len(CHARTED)
-    canvas, grid = plt.subplots(*shape, figsize=(10, 4.8), layout="constrained")
-    for size, line in zip(PROJECTION_WEIGHTS, grid, strict=True):
-        line[0].set_ylabel(f"SmolLM2-{size}")
+    sizes = dict.fromkeys(size for size, *_ in in_order(rows))
+    shape = len(sizes), len(CHARTED)
+    canvas, grid = plt.subplots(
+        *shape, figsize=(10, 2.4 * len(sizes)), squeeze=False, layout="constrained"
+    )
+    for size, line in zip(sizes, grid, strict=True):
+        line[0].set_ylabel(MODELS[size].title)
         for label, axes in zip(CHARTED, line, strict=True):
             found = {w: row for s, w, name, row in in_order(rows) if (s, name) == (size, label)}
             for offset, (side, colour) in zip((-0.2, 0.2), COLOURS.items(), strict=True):

@@ -14,6 +14,22 @@ PROMPT = "The capital of France is"
 
 
 @dataclass(frozen=True)
+class Model:
+    source: str
+    """A repository or a folder. Its last part also begins the names of the GGUF files."""
+    title: str
+    projection_weights: int
+    """Those that a prompt token is multiplied by: no embedding, and only its own experts."""
+
+
+MODELS = {
+    "135M": Model("HuggingFaceTB/SmolLM2-135M-Instruct", "SmolLM2-135M", 106_168_320),
+    "1.7B": Model("HuggingFaceTB/SmolLM2-1.7B-Instruct", "SmolLM2-1.7B", 1_610_612_736),
+    "Granite MoE": Model("ibm-granite/granite-3.1-1b-a400m-instruct", "Granite MoE", 378_273_792),
+}
+
+
+@dataclass(frozen=True)
 class Case:
     size: str
     weights: str
@@ -21,11 +37,11 @@ class Case:
 
     @property
     def model(self):
-        return f"HuggingFaceTB/SmolLM2-{self.size}-Instruct"
+        return MODELS[self.size].source
 
     @property
     def gguf_name(self):
-        return f"SmolLM2-{self.size}-Instruct-{self.peer_weights}.gguf"
+        return f"{Path(self.model).name}-{self.peer_weights}.gguf"
 
     @property
     def quantization(self):
@@ -154,7 +170,7 @@ class Worker:
         limits = {"max_model_len": 4352, "max_num_seqs": 16, "enable_prefix_caching": False}
         self._llm = self._snugllm.LLM(model, quantization=quantization, device="cpu", **limits)
         self.time(1, 16, 2)
-        return self._llm.memory_plan.weights_bytes
+        return self._llm.memory_plan.active_weights_bytes
 
     def describe(self):
         return {"snugllm": self._snugllm.__version__, "kernels": self._native.instruction_sets()[0]}

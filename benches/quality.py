@@ -28,6 +28,8 @@ LIMITS = {"max_model_len": CONTEXT, "max_num_seqs": 1, "max_num_batched_tokens":
 SCORED = np.arange(CONTEXT // 2, CONTEXT - 1, dtype=np.int32)
 # llama-perplexity leaves tokens below this logprob out of the divergence.
 FLOOR = -16
+MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
+MODELS["granite-moe"] = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PEERS = ("F16", "Q8_0", "Q4_K_M", "Q4_0")
 CASES = {
     "16-bit": {},
@@ -100,7 +102,7 @@ def evaluate(model, base, arguments):
 
 
 def main(options):
-    name, base = f"SmolLM2-{options.size}-Instruct", options.work / f"base-{options.size}.kld"
+    name, base = Path(MODELS[options.size]).name, options.work / f"base-{options.size}.kld"
     options.work.mkdir(exist_ok=True)
     files = {kind: options.gguf / f"{name}-{kind}.gguf" for kind in PEERS}
     logs = {kind: peer_log(options, kind, gguf, base) for kind, gguf in files.items()}
@@ -115,14 +117,14 @@ def main(options):
         found = figure(logs[kind], r"Mean PPL\(Q\)"), figure(logs[kind], r"Mean +KLD")
         report(f"llama.cpp {kind}", files[kind].stat().st_size, *found)
     for case in options.cases:
-        report(case, *evaluate(f"HuggingFaceTB/{name}", base, CASES[case]))
+        report(case, *evaluate(MODELS[options.size], base, CASES[case]))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--size", default="135M", choices=("135M", "360M", "1.7B"))
+    parser.add_argument("--size", default="135M", choices=MODELS)
     parser.add_argument("--llama-bin", type=Path, required=True, help="Holds llama-perplexity.")
     parser.add_argument("--gguf", type=Path, required=True, help="Holds MODEL-Q4_0.gguf and so on.")
     parser.add_argument("--work", type=Path, required=True)

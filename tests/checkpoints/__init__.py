@@ -5,7 +5,7 @@ Everything is written with numpy, so no test imports torch to get a model.
 
 from pathlib import Path
 
-from tests.checkpoints import fuyu, internvl, qwen2_5_vl, siglip, text, whisper
+from tests.checkpoints import experts, fuyu, internvl, qwen2_5_vl, siglip, text, whisper
 from tests.checkpoints.tensors import Tensors
 from tests.checkpoints.tokenizer import write_json
 
@@ -18,6 +18,11 @@ FAMILIES = {
     "granite": text.GRANITE,
     "qwen2": text.QWEN2,
     "qwen3": text.QWEN3,
+    "granite_moe": experts.GRANITE_MOE,
+    "mixtral": experts.MIXTRAL,
+    "qwen3_moe": experts.QWEN3_MOE,
+    "olmoe": experts.OLMOE,
+    "gpt_oss": experts.GPT_OSS,
     "gemma3_text": siglip.GEMMA3_TEXT,
     "gemma3": siglip.GEMMA3,
     "smolvlm": siglip.SMOLVLM,

@@ -4,6 +4,7 @@ from tests.models.samples import picture, sound
 from tests.torch_backend.rig import prompts_of
 
 TEXT_FAMILIES = ["llama", "mistral", "granite", "qwen2", "qwen3", "gemma3_text"]
+TEXT_FAMILIES += ["granite_moe", "mixtral", "qwen3_moe", "olmoe", "gpt_oss"]
 IMAGE = picture(200, 140)
 AUDIO = sound(21_000)
 IMAGE_TEXTS = {

@@ -56,6 +56,8 @@ class Shard:
     None forbids it, as reordered columns require. A projection that cannot be cut between inputs
     gathers its input and is cut between outputs instead.
     """
+    expert_parallel: bool = False
+    """Each rank holds whole experts, rather than a part of every one."""
 
 
 @dataclass(frozen=True, eq=False)

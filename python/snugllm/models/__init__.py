@@ -13,6 +13,7 @@ from snugllm.layers.scope import Scope
 from snugllm.models import (
     fuyu,
     gemma3,
+    gpt_oss,
     granite_moe,
     internvl,
     llama,
@@ -39,6 +40,7 @@ ARCHITECTURES: dict[str, Family] = {
     "FuyuForCausalLM": fuyu.trace,
     "Gemma3ForCausalLM": gemma3.trace_text,
     "Gemma3ForConditionalGeneration": gemma3.trace,
+    "GptOssForCausalLM": _text_only(gpt_oss.gpt_oss),
     "GraniteForCausalLM": _text_only(llama.granite),
     "GraniteMoeForCausalLM": granite_moe.trace,
     "Idefics3ForConditionalGeneration": smolvlm.trace,

@@ -10,9 +10,11 @@ use crate::attention::packed::Packed;
 use crate::attention::{Attention, Visibility};
 use crate::error::ensure;
 use crate::kernels::Context;
+use crate::kernels::experts::{self, Experts};
 use crate::kernels::linear::{self, Part};
+use crate::kernels::route::Router;
 use crate::kernels::rows::{self, for_each_row};
-use crate::program::{Checked, Norm, Op, Projection, Value};
+use crate::program::{Checked, Expert, Norm, Op, Projection, Value};
 use crate::simd::dispatch;
 use crate::view::View;
 use crate::weights::Weights;
@@ -38,6 +40,11 @@ impl Weights {
             matrix: &self.matrices[projection.matrix],
             bias: self.vector(projection.bias),
         }
+    }
+
+    fn expert(&self, Expert { gate, up, down }: Expert) -> experts::Expert<'_> {
+        let [gate, up, down] = [gate, up, down].map(|each| self.projection(each));
+        experts::Expert { gate, up, down }
     }
 
     fn norm(&self, Norm { centred, weight, bias, eps }: Norm) -> rows::Norm<'_> {
@@ -98,24 +105,30 @@ impl<'a> Run<'a> {
                 let [out, x] = self.views([out, x]);
                 let parts: Vec<_> = parts
                     .iter()
-                    .map(|&part| Part {
-                        main: weights.projection(part),
-                        factor: None,
-                        activation,
-                        scale,
-                    })
+                    .map(|&part| Part::plain(weights.projection(part), activation, scale))
                     .collect();
                 linear::linear(&mut self.context, &parts, x, out, upcoming());
             }
             Op::GatedLinear { out, x, gate, up, activation } => {
                 let [out, x] = self.views([out, x]);
-                let part = Part {
-                    main: weights.projection(gate),
-                    factor: Some(weights.projection(up)),
-                    activation: Some(activation),
-                    scale: 1.0,
-                };
+                let part =
+                    Part::gated(weights.projection(gate), weights.projection(up), activation);
                 linear::linear(&mut self.context, &[part], x, out, upcoming());
+            }
+            Op::Route { out, logits, scoring, bias, renormalise, eps, scale, expert_scales } => {
+                let [out, logits] = self.views([out, logits]);
+                let (bias, expert_scales) = (weights.vector(bias), weights.vector(expert_scales));
+                let router = Router { scoring, bias, renormalise, eps, scale, expert_scales };
+                for_each_row(&mut self.context, out, &|row, out| {
+                    router.route(logits.row(row), out)
+                });
+            }
+            Op::Experts { out, x, routes, ref experts, first_expert, activation, clamp } => {
+                let [out, x, routes] = self.views([out, x, routes]);
+                let held = first_expert..first_expert + experts.len();
+                let expert = &|index| weights.expert(experts[index]);
+                Experts { held, expert, activation, clamp, x, routes, out }
+                    .run(&mut self.context, upcoming());
             }
             Op::Norm { out, x, norm } => {
                 let ([out, x], norm) = (self.views([out, x]), weights.norm(norm));

@@ -110,11 +110,17 @@ impl Checker<'_> {
 
     /// Declares a matrix product, and returns its number of outputs.
     pub fn multiplies(&mut self, x: Value, projection: Projection) -> Result<usize> {
-        let &Matrix { inputs, outputs, .. } = self.matrix(projection.matrix)?;
-        ensure!(inputs == x.width, "a matrix of {inputs} inputs cannot take {x:?}");
-        self.vector(projection.bias, outputs)?;
+        let outputs = self.projects(x.width, projection)?;
         self.found.first_matrix.get_or_insert(projection.matrix);
         self.needs_scratch(linear::scratch_bytes, self.shape(x)?);
+        Ok(outputs)
+    }
+
+    /// The number of outputs of a projection, which must take `width` inputs.
+    pub fn projects(&self, width: usize, projection: Projection) -> Result<usize> {
+        let &Matrix { inputs, outputs, .. } = self.matrix(projection.matrix)?;
+        ensure!(inputs == width, "a matrix of {inputs} inputs cannot take {width}");
+        self.vector(projection.bias, outputs)?;
         Ok(outputs)
     }
 

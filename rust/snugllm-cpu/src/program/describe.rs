@@ -5,6 +5,10 @@ use super::check::Checker;
 use crate::Result;
 use crate::attention::cache::{LARGEST_HEAD, Tiles};
 use crate::error::ensure;
+use crate::kernels::experts;
+
+/// An expert's number passes from op to op as a float.
+const MOST_EXPERTS: usize = 1 << 24;
 
 impl Op {
     pub(super) fn describe(&self, it: &mut Checker) -> Result<()> {
@@ -21,6 +25,34 @@ impl Op {
                 let (rows, _) = it.reads(&[x])?;
                 let width = it.multiplies(x, gate)?;
                 ensure!(it.multiplies(x, up)? == width, "the gate and up matrices differ in size");
+                it.writes(out, (rows, width))
+            }
+            Self::Route { out, logits, bias, expert_scales, .. } => {
+                let (rows, count) = it.reads(&[logits])?;
+                ensure!(
+                    out.width % 2 == 0 && out.width / 2 <= count && count <= MOST_EXPERTS,
+                    "{out:?} cannot hold a choice among {count} experts"
+                );
+                it.vector(bias, count)?;
+                it.vector(expert_scales, count)?;
+                it.writes(out, (rows, out.width))
+            }
+            Self::Experts { out, x, routes, ref experts, first_expert, .. } => {
+                let (rows, width) = it.reads(&[x])?;
+                it.reads(&[routes])?;
+                it.expect(routes, (rows, routes.width / 2 * 2))?;
+                ensure!(first_expert < MOST_EXPERTS, "there is no expert {first_expert}");
+                let mut widest = 0;
+                for expert in experts {
+                    let inner = it.projects(width, expert.gate)?;
+                    ensure!(
+                        it.projects(width, expert.up)? == inner
+                            && it.projects(inner, expert.down)? == width,
+                        "an expert's matrices do not fit each other"
+                    );
+                    widest = widest.max(experts::choice_width(width, inner));
+                }
+                it.needs_scratch(experts::scratch_bytes, (rows, widest));
                 it.writes(out, (rows, width))
             }
             Self::Norm { out, x, norm } => {

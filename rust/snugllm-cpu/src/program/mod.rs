@@ -11,6 +11,8 @@ pub(crate) use check::Checked;
 use serde::Deserialize;
 
 use crate::Activation;
+pub use crate::kernels::linear::Clamp;
+pub use crate::kernels::route::Scoring;
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(from = "Option<(usize, usize)>")]
@@ -57,6 +59,13 @@ pub struct Projection {
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]
+pub struct Expert {
+    pub gate: Projection,
+    pub up: Projection,
+    pub down: Projection,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
 pub struct Norm {
     /// Layer norm subtracts the mean, and RMS norm does not.
     pub centred: bool,
@@ -88,6 +97,25 @@ pub enum Op {
         gate: Projection,
         up: Projection,
         activation: Activation,
+    },
+    Route {
+        out: Value,
+        logits: Value,
+        scoring: Scoring,
+        bias: Option<usize>,
+        renormalise: bool,
+        eps: f32,
+        scale: f32,
+        expert_scales: Option<usize>,
+    },
+    Experts {
+        out: Value,
+        x: Value,
+        routes: Value,
+        experts: Vec<Expert>,
+        first_expert: usize,
+        activation: Activation,
+        clamp: Option<Clamp>,
     },
     Norm {
         out: Value,

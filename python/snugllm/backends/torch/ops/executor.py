@@ -1,6 +1,7 @@
 """Runs a program op by op. It only queues work: on CUDA nothing here waits for the device."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -8,13 +9,15 @@ from torch.nn import functional
 
 from snugllm.arrays import Array
 from snugllm.backends.torch.devices import Device
-from snugllm.backends.torch.ops import attention, collectives
+from snugllm.backends.torch.ops import attention, collectives, experts
 from snugllm.backends.torch.ops.elementwise import Elementwise
+from snugllm.backends.torch.ops.experts import Groups
 from snugllm.backends.torch.step.paging import Paging
 from snugllm.backends.torch.storage import matrix
 from snugllm.backends.torch.storage.kv_cache import KVCache
-from snugllm.backends.torch.storage.weights import Product, Weights
+from snugllm.backends.torch.storage.weights import Bank, Product, Weights
 from snugllm.graph import ops
+from snugllm.graph.experts import Experts, Route
 from snugllm.graph.placement import lifetimes
 from snugllm.graph.program import Program
 from snugllm.graph.values import Buffer, Indices, Value
@@ -59,6 +62,7 @@ class Executor:
         self._write_kv = attention.write_kv
         self._paged_attention = attention.paged_attention
         self._quantized_matmul = matrix.quantized_matmul
+        self._grouped_matmul = experts.grouped_matmul
         if device.runs_triton:
             from snugllm.backends.torch.kernels import kv_write, paged_attention, quantized_matmul
 
@@ -106,6 +110,25 @@ class Executor:
 
     def gated_linear(self, op: ops.GatedLinear, run: _Run) -> Tensor:
         return self._each.gate(self._project(op, run[op.x]), op.activation)
+
+    def route(self, op: Route, run: _Run) -> Tensor:
+        vectors = map(self._weights.optional, (op.bias, op.expert_scales))
+        return experts.route(op, run[op.logits], *vectors)
+
+    def experts(self, op: Experts, run: _Run) -> Tensor:
+        x, (weights, chosen) = run[op.x], run[op.routes].chunk(2, 1)
+        groups = Groups(chosen.int() - op.first_expert, len(op.experts))
+        gates, ups, downs = self._weights.banks[id(op)]
+        inner = x.new_empty((chosen.numel(), 2 * op.inner_width))
+        for banks, half in zip((gates, ups), inner.chunk(2, 1), strict=True):
+            self._multiply_grouped(x, banks, groups, half)
+        if op.clamp:
+            inner = experts.clamped_gate(inner, op.clamp)
+        else:
+            inner = self._each.gate(inner, op.activation)
+        outs = x.new_zeros((*chosen.shape, op.x.width))
+        self._multiply_grouped(inner, downs, groups, outs.flatten(0, 1))
+        return weights.to(x.dtype).unsqueeze(1).bmm(outs).squeeze(1)
 
     def norm(self, op: ops.Norm, run: _Run) -> Tensor:
         weight, bias = self._weights.vectors[op.weight.name], self._weights.optional(op.bias)
@@ -181,6 +204,12 @@ class Executor:
     def _project(self, op: ops.Op, x: Tensor) -> Tensor:
         outs = [self._multiply(x, product) for product in self._weights.products[id(op)]]
         return outs[0] if len(outs) == 1 else torch.cat(outs, 1)
+
+    def _multiply_grouped(self, x: Tensor, banks: list[Bank], groups: Groups, out: Tensor) -> None:
+        for bank in banks:
+            if bank.offloaded:
+                bank = replace(bank, matrix=bank.matrix.map_rows(self._device.upload))
+            self._grouped_matmul(x, bank, groups, out)
 
     def _multiply(self, x: Tensor, product: Product) -> Tensor:
         weight = product.matrix

@@ -9,7 +9,14 @@ from safetensors.numpy import load_file, save_file
 import snugllm
 from snugllm.errors import ModelError
 from snugllm.weights import stacks
-from tests.models.oracle import assert_agrees, engine, greedy, reference_logprobs, reference_model
+from tests.models.oracle import (
+    assert_agrees,
+    engine,
+    greedy,
+    largest_error,
+    reference_logprobs,
+    reference_model,
+)
 from tests.models.test_text_families import PROMPT, run
 
 CASES = {
@@ -120,14 +127,24 @@ def test_the_same_bits_however_batched_chunked_cached_or_preempted(tiny, family,
     others = [{"prompt_token_ids": random.integers(7, 512, n).tolist()} for n in (90, 3, 60, 100)]
     params = snugllm.SamplingParams(temperature=0, max_tokens=40, logprobs=5, ignore_eos=True)
     with engine(tiny(family), quantization=quantization, max_num_batched_tokens=7) as llm:
-        alone = [scores(greedy(llm, each, 40)) for each in [PROMPT, *others]]
+        alone = [scores(greedy(llm, each, 40)) for each in [*others, PROMPT]]
         cached = greedy(llm, PROMPT, 40)
-    assert cached.num_cached_tokens > 0 and scores(cached) == alone[0]
+    assert cached.num_cached_tokens > 0 and scores(cached) == alone[-1]
     sizes = {"max_num_seqs": 5, "max_num_batched_tokens": 400, "max_model_len": 160}
     with engine(
         tiny(family), quantization=quantization, num_gpu_blocks_override=22, **sizes
     ) as llm:
-        together = llm.generate([PROMPT, *others], params, use_tqdm=False)
+        together = llm.generate([*others, PROMPT], params, use_tqdm=False)
         (preempted,) = [each.value for each in llm.get_metrics() if "preempt" in each.name]
     assert preempted > 0
     assert [scores(each) for each in together] == alone
+
+
+def test_real_granite_moe_in_float32():
+    name = "ibm-granite/granite-3.1-1b-a400m-instruct"
+    with engine(name) as llm:
+        output = greedy(llm, "The capital of France is", max_tokens=32, prompt_logprobs=5)
+    assert "Paris" in output.outputs[0].text
+    expected = reference_logprobs(reference_model(name), output)
+    print("largest error", largest_error(output, expected))
+    assert_agrees(output, expected)

@@ -87,7 +87,8 @@ def _llama3(plain: Array, settings: Section) -> tuple[Array, float]:
 
 def _yarn(plain: Array, settings: Section) -> tuple[Array, float]:
     """YaRN (Peng et al., 2023): a ramp over the frequencies' indices, and a larger amplitude."""
-    longest = settings.get("max_position_embeddings")
+    key = "max_position_embeddings"
+    longest = settings.count(key) if settings.has(key) else None
     original = settings.count("original_max_position_embeddings", longest)
     factor = settings.number("factor", longest / original if longest else None)
 

@@ -1,138 +1,280 @@
-"""Structured outputs: llguidance says which tokens may come next."""
+"""Structured outputs: which tokens may come next.
+
+llguidance can overflow its stack, allocate gigabytes or compute for minutes on a short input, so
+it runs in a worker process (`text/matching`). Nothing here but `Grammars.check` waits for that.
+"""
 
 from __future__ import annotations
 
+import hashlib
+import heapq
+import itertools
 import json
+import logging
 import threading
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+import time
+from array import array
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from snugllm.arrays import Ints
+from snugllm.config.sizes import format_size
 from snugllm.errors import RequestError
 from snugllm.sampling_params import StructuredOutputsParams
+from snugllm.scope import caller
+from snugllm.worker import Worker, WorkerDied
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
     from llguidance._lib import JsonCompileOptions
 
+    from snugllm.text.matching.matchers import Reply
     from snugllm.text.tokenizer import Tokenizer
 
-_FIELD = "structured_outputs"
-# About 18 MiB, a fifth of llguidance's own limit. A string under maxLength takes four a character.
-_MAX_LEXER_STATES = 50_000
-_MAX_GRAMMAR_SYMBOLS = 50_000
-# Tokens that a JSON string allows wholesale. Each such class costs another trie, and this one
-# gives all the speed of llguidance's several.
-_SLICES = [r'[^"\\\x00-\x1F\x7F]{1,30}']
+logger = logging.getLogger(__name__)
+
+FIELD = "structured_outputs"
 # Room for any usual indentation, but not for the endless blank lines that small models write.
 JSON_WHITESPACE: JsonCompileOptions = {"whitespace_pattern": r" |\n[ \t]{0,32}"}
+# For compiling, or for one mask. Other constrained outputs wait this long at most, and a restart.
+_CALL_SECONDS = 1.0
+_REPLAYED_TOKEN_SECONDS = 1e-4
+_IDLE_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """What a request asks of its output. Its sequences share it."""
+
+    grammars: Grammars
+    source: bytes
+    digest: bytes
+    is_json: bool
+
+    def fork(self) -> Grammar:
+        return Grammar(self)
 
 
 class Grammar:
-    """One sequence's position in a compiled constraint."""
+    """One sequence's position in a constraint. `ask` brings the three results up to date."""
 
-    def __init__(self, matcher: LLMatcher, vocab_size: int) -> None:
-        self._matcher = matcher
-        self._vocab_size = vocab_size
+    _ids = itertools.count()
 
-    def fork(self) -> Grammar:
-        return Grammar(self._matcher.deep_copy(), self._vocab_size)
-
-    def mask(self) -> NDArray[np.uint32]:
+    def __init__(self, constraint: Constraint) -> None:
+        self.constraint = constraint
+        self.mask: Ints = np.empty(0, np.int32)
         """Bit `t % 32` of word `t // 32` is set if token `t` may come next."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint32, -(-self._vocab_size // 32))
-        # A failed matcher allows only the EOS, which would pass for a proper end. Any other token
-        # leads to `error`.
-        return ~bits if self._matcher.is_error() else bits
+        self.finished = False
+        """Whether the output is complete and nothing may follow it."""
+        self.error: str | None = None
+        self._id = next(self._ids)
+        self._token_ids = array("I")
+        self._num_sent: int | None = None
+        self._seconds = 0.0
+        self._is_closed = False
 
     def accept(self, token_id: int) -> None:
-        self._matcher.consume_token(token_id)
+        self._token_ids.append(token_id)
 
-    @property
-    def finished(self) -> bool:
-        """Whether the output is complete and nothing may follow it."""
-        return self._matcher.is_stopped()
+    def ask(self, answered: Callable[[], object], ends: bool = False) -> None:
+        """`answered` is called on another thread. `ends` says that the output stops here."""
+        self.constraint.grammars._post(_Question(self, ends, answered))
 
-    @property
-    def error(self) -> str | None:
-        if not self._matcher.is_error():
-            return None
-        return f"The output constraint could not be followed: {_reason(self._matcher)} Simplify it."
+    def close(self) -> None:
+        """A question that is still open may go unanswered."""
+        self._is_closed = True
+        if self._num_sent is not None:
+            self.constraint.grammars._closed.append(self._id)
 
 
-class GrammarCompiler:
-    """Compiles constraints for one vocabulary, from any thread. It costs nothing until used."""
+@dataclass(frozen=True)
+class _Question:
+    grammar: Grammar
+    ends: bool
+    answered: Callable[[], object]
 
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Iterable[int]) -> None:
-        self._tokenizer = tokenizer
-        self._vocab_size = vocab_size
-        self._eos_token_ids = [each for each in eos_token_ids if each < vocab_size]
-        self._trie: LLTokenizer | None = None
-        self._lock = threading.Lock()
 
-    def compile(self, constraint: StructuredOutputsParams) -> Grammar:
-        from llguidance import LLMatcher, LLParserLimits
+class Grammars:
+    """The constraints of one vocabulary, for any thread. It costs nothing until used.
 
-        limits = LLParserLimits(
-            max_lexer_states=_MAX_LEXER_STATES,
-            max_grammar_size=_MAX_GRAMMAR_SYMBOLS,
-            verbose_errors=False,
+    One thread puts the questions to the worker. New constraints get half of its time at most, and
+    of the others the cheapest go first, so a costly one delays little but itself.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        eos_token_ids: Iterable[int],
+        data_bytes: int,
+        room_bytes: int,
+    ) -> None:
+        """Of the worker's `data_bytes`, `room_bytes` are for the constraints themselves."""
+        self._vocabulary = vocabulary = _Vocabulary(tokenizer, vocab_size, eos_token_ids)
+        self._room_bytes = room_bytes
+        self.worker = Worker(
+            "snugllm.text.matching.matchers:Matchers",
+            # The other half is for the one that is being compiled or is growing.
+            lambda: (*vocabulary.spelling(), vocabulary.eos_token_ids, room_bytes // 2),
+            data_bytes,
+            answer=vocabulary.tokenize,
         )
-        try:
-            source = _source(constraint)
-        except (ValueError, TypeError, RecursionError) as error:
-            raise RequestError(f"The output constraint is not valid: {error}", _FIELD) from None
-        matcher = LLMatcher(self._token_trie(), source, log_level=0, limits=limits)
-        # The first mask is the dearest, and shows a constraint that no text can satisfy.
-        matcher.compute_bitmask()
-        if matcher.is_error():
-            raise RequestError(f"The output constraint cannot be used: {_reason(matcher)}", _FIELD)
-        return Grammar(matcher, self._vocab_size)
+        self._changed = threading.Condition()
+        self._new: deque[_Question] = deque()
+        self._running: list[tuple[float, int, _Question]] = []
+        self._arrivals = itertools.count()
+        self._closed: deque[int] = deque()
+        self._thread: threading.Thread | None = None
+        self._new_after = 0.0
+        self._is_unwanted = False
 
-    def _token_trie(self) -> LLTokenizer:
-        from llguidance import LLTokenizer, TokenizerWrapper
-
-        if not self._eos_token_ids:
+    def constraint(self, params: StructuredOutputsParams) -> Constraint:
+        if not self._vocabulary.eos_token_ids:
             raise RequestError(
                 "Structured outputs need an end-of-sequence token, and this model names none. "
                 "Set eos_token_id through hf_overrides.",
-                _FIELD,
+                FIELD,
             )
-        with self._lock:
-            if self._trie is None:
-                vocabulary = _Vocabulary(self._tokenizer, self._vocab_size, self._eos_token_ids)
-                self._trie = LLTokenizer(
-                    TokenizerWrapper(vocabulary), eos_token=self._eos_token_ids, slices=_SLICES
-                )
-                vocabulary.tokens.clear()
-            return self._trie
+        whitespace = JSON_WHITESPACE
+        if params.disable_any_whitespace:
+            whitespace = {"whitespace_flexible": False}
+        elif params.whitespace_pattern is not None:
+            whitespace = {"whitespace_pattern": params.whitespace_pattern}
+        fields = {name: getattr(params, name) for name in ("json", "regex", "choice", "grammar")}
+        try:
+            source = json.dumps(fields | {"whitespace": whitespace}, ensure_ascii=False).encode()
+        except (ValueError, TypeError, RecursionError) as error:
+            raise RequestError(f"The output constraint is not valid: {error}", FIELD) from None
+        digest = hashlib.blake2b(source, key=caller.get().encode(), digest_size=16).digest()
+        return Constraint(self, source, digest, params.json is not None or bool(params.json_object))
+
+    def check(self, constraint: Constraint) -> None:
+        """Raises now what its first sequence would fail with."""
+        grammar, answered = constraint.fork(), threading.Event()
+        grammar.ask(answered.set)
+        answered.wait()
+        grammar.close()
+        if grammar.error is not None:
+            raise RequestError(grammar.error, FIELD)
+
+    def release(self) -> None:
+        """Ends the worker once no question is open. The next one starts it again."""
+        with self._changed:
+            thread, self._is_unwanted = self._thread, True
+            self._changed.notify()
+            is_idle = not (self._new or self._running)
+        if thread is not None and is_idle and thread is not threading.current_thread():
+            thread.join(2 * _CALL_SECONDS)
+
+    def _post(self, question: _Question) -> None:
+        with self._changed:
+            self._is_unwanted = False
+            if question.grammar._num_sent is None:
+                self._new.append(question)
+            else:
+                rank = (question.grammar._seconds, next(self._arrivals))
+                heapq.heappush(self._running, (*rank, question))
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._run, name="snugllm-masks", daemon=True)
+                self._thread.start()
+            self._changed.notify()
+
+    def _run(self) -> None:
+        while question := self._next():
+            grammar, started = question.grammar, time.monotonic()
+            if grammar._is_closed:
+                continue
+            is_new = grammar._num_sent is None
+            mask, grammar.error, grammar._seconds = self._answer(question)
+            grammar._num_sent = len(grammar._token_ids)
+            grammar.finished = mask is None
+            if mask is not None:
+                grammar.mask = np.frombuffer(mask, np.int32, -(-self._vocabulary.size // 32))
+            if is_new:
+                self._new_after = 2 * time.monotonic() - started
+            if grammar._is_closed:
+                grammar.close()
+            question.answered()
+            del question, grammar
+
+    def _next(self) -> _Question | None:
+        with self._changed:
+            self._changed.wait_for(
+                lambda: self._new or self._running or self._is_unwanted, _IDLE_SECONDS
+            )
+            if self._running and (not self._new or time.monotonic() < self._new_after):
+                return heapq.heappop(self._running)[2]
+            if self._new:
+                return self._new.popleft()
+            self.worker.close()
+            self._thread = None
+            return None
+
+    def _answer(self, question: _Question) -> Reply:
+        is_alone = self.worker.pid is None
+        try:
+            return self._call(question)
+        except WorkerDied as death:
+            # What the others held may have left it too little.
+            if death.cause in ("memory", "unknown") and not is_alone:
+                return self._answer(question)
+            return None, self._explain(death), 0.0
+        except Exception as error:
+            logger.error("The worker of structured outputs has failed.", exc_info=error)
+            return None, f"The output constraint could not be followed: {error!r:.400}.", 0.0
+
+    def _call(self, question: _Question) -> Reply:
+        grammar, constraint = question.grammar, question.grammar.constraint
+
+        def call(source: object, token_ids: array[int]) -> Any:
+            closed = [self._closed.popleft() for _ in range(len(self._closed))]
+            arguments = (grammar._id, source, token_ids, question.ends, closed)
+            seconds = _CALL_SECONDS + len(token_ids) * _REPLAYED_TOKEN_SECONDS
+            return self.worker.call("advance", *arguments, seconds=seconds)
+
+        reply: Reply | None = None
+        if grammar._num_sent is not None:
+            reply = call(None, grammar._token_ids[grammar._num_sent :])
+        return reply or call((constraint.digest, constraint.source), grammar._token_ids)
+
+    def _explain(self, death: WorkerDied) -> str:
+        return "The output constraint " + {
+            "memory": f"needs more than the {format_size(self._room_bytes)} that the plan keeps "
+            "for constraints (see structured_outputs_bytes). Simplify it, or raise memory_budget.",
+            "time": f"takes more than the limit of {_CALL_SECONDS:g} s to compile or to follow for "
+            "one token. Simplify it: long repetitions and long lists of choices cost the most.",
+            "stack": "is nested past the limit of its compiler's stack. Flatten it.",
+        }.get(death.cause, f"could not be followed: {death}.")
 
 
 class _Vocabulary:
-    """The engine's tokenizer in the form that llguidance reads, which saves loading a second."""
+    """What the worker needs of the engine's tokenizer."""
 
-    def __init__(self, tokenizer: Tokenizer, size: int, eos_token_ids: list[int]) -> None:
-        known = min(size, len(tokenizer))
-        special = {each for each in (*tokenizer.special_ids, *eos_token_ids) if each < size}
-        self.tokens = [tokenizer.token_bytes(each) for each in range(known)]
-        self.tokens += [b""] * (size - known)
-        for each in special:
-            # llguidance keeps a token that begins with 0xFF out of all text.
-            self.tokens[each] = b"\xff" + self.tokens[each]
-        self.special_token_ids = sorted(special)
-        self.eos_token_id = eos_token_ids[0]
-        self.bos_token_id = None
+    def __init__(self, tokenizer: Tokenizer, size: int, eos_token_ids: Iterable[int]) -> None:
+        self.size = size
+        self.eos_token_ids = [each for each in eos_token_ids if each < size]
         self._tokenizer = tokenizer
-        self._special = special
-        self._by_byte = {data[0]: each for each, data in enumerate(self.tokens) if len(data) == 1}
+        self._special = tokenizer.special_ids.union(self.eos_token_ids)
+        self._spelling: tuple[bytes, array[int]] | None = None
 
-    def __call__(self, text: str) -> list[int]:
-        """The usual tokens for a text that the grammar leaves no choice about.
+    def spelling(self) -> tuple[bytes, array[int]]:
+        """All tokens' bytes, and the offsets between them."""
+        if self._spelling is None:
+            data, ends = bytearray(), array("I", [0])
+            for each in range(self.size):
+                # llguidance keeps a token that begins with 0xFF out of all text.
+                data += b"\xff" * (each in self._special) + self._tokenizer.token_bytes(each)
+                ends.append(len(data))
+            self._spelling = bytes(data), ends
+        return self._spelling
 
-        They must spell exactly that text, which `encode` does not if it adds a leading space,
-        normalises, or takes the text for a special token.
+    def tokenize(self, text: str) -> list[int] | None:
+        """The usual tokens for a text, if they spell exactly that.
+
+        `encode`'s do not if it adds a leading space, normalises, or finds a special token.
         """
         wanted = text.encode()
         for context in ("", "\n"):
@@ -143,36 +285,4 @@ class _Vocabulary:
                 spelt = self._tokenizer.token_bytes(token_ids[start]) + spelt
             if spelt == wanted and self._special.isdisjoint(token_ids[start:]):
                 return token_ids[start:]
-        return [self._by_byte[byte] for byte in wanted if byte in self._by_byte]
-
-
-def _source(constraint: StructuredOutputsParams) -> str:
-    """The constraint in llguidance's own notation."""
-    from llguidance import LLMatcher, grammar_from
-
-    if constraint.regex is not None:
-        return LLMatcher.grammar_from_regex(constraint.regex)
-    if constraint.grammar is not None:
-        return grammar_from("grammar", constraint.grammar)
-    if (choices := constraint.choice) is not None:
-        if isinstance(choices, str) or not choices or not all(isinstance(c, str) for c in choices):
-            raise ValueError("choice must be a list of one or more strings.")
-        quoted = (json.dumps(choice, ensure_ascii=False) for choice in choices)
-        return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {' | '.join(quoted)}")
-    schema = {"type": "object"} if constraint.json is None else constraint.json
-    if isinstance(schema, str):
-        schema = json.loads(schema)
-    if not isinstance(schema, dict):
-        raise ValueError("a JSON schema must be an object.")
-    options = JSON_WHITESPACE
-    if constraint.disable_any_whitespace:
-        options = {"whitespace_flexible": False}
-    elif constraint.whitespace_pattern is not None:
-        options = {"whitespace_pattern": constraint.whitespace_pattern}
-    return LLMatcher.grammar_from_json_schema(schema, overrides=options)
-
-
-def _reason(matcher: LLMatcher) -> str:
-    return (
-        " ".join(matcher.get_error().replace("<non-verbose/>", "").split())[:400].rstrip(".") + "."
-    )
+        return None

@@ -6,61 +6,82 @@ import heapq
 import itertools
 from collections import Counter
 
-from snugllm._native import Claim
+from snugllm._native import Ledger
 from snugllm.engine.step.completion import OpenRequest
-from snugllm.memory.pricing.runtime import sequence_bytes
+from snugllm.memory.pricing.runtime import score_bytes, sequence_bytes
+
+# A sequence whose settings or scores take more than this is a heavy one.
+_LIGHT_BYTES = 16 << 10
+
+_Heap = list[tuple[int, int, OpenRequest]]
 
 
 class Backlog:
     """Lets only a window of sequences start, since a request that waits here costs only its tokens.
 
     Sequences of a worse priority do not count against a request, so it can overtake them.
-    Each also needs its bytes from the ledger, and waits here until they are free.
+    Each also needs its bytes from the ledger, and waits here until they are free. Heavy sequences
+    wait apart and leave a quarter of the pool, so that they hold up no others.
     """
 
-    def __init__(self, window: int, claim: Claim) -> None:
-        self._claim = claim
+    def __init__(self, window: int, ledger: Ledger) -> None:
+        self._claim = ledger.claim("sequences")
+        self._pool_bytes = ledger.usage()["sequences"].capacity_bytes
         self._window = window
-        self._heap: list[tuple[int, int, OpenRequest]] = []
+        self._light: _Heap = []
+        self._heavy: _Heap = []
         self._arrivals = itertools.count()
         self._started_by_priority: Counter[int] = Counter()
         self.num_sequences = 0
 
     def add(self, waiting: OpenRequest) -> None:
-        heapq.heappush(self._heap, (waiting.request.priority, next(self._arrivals), waiting))
+        heap = self._heavy if _extra_bytes(waiting, 0) > _LIGHT_BYTES else self._light
+        heapq.heappush(heap, (waiting.request.priority, next(self._arrivals), waiting))
         self.num_sequences += waiting.request.params.n
 
     def remove(self, requests: set[OpenRequest]) -> None:
         unstarted = sum(each.request.params.n - each.num_started for each in requests)
         if unstarted:
             self.num_sequences -= unstarted
-            self._heap = [entry for entry in self._heap if entry[2] not in requests]
-            heapq.heapify(self._heap)
+            for heap in (self._light, self._heavy):
+                heap[:] = [entry for entry in heap if entry[2] not in requests]
+                heapq.heapify(heap)
 
     def start(self) -> tuple[OpenRequest, int] | None:
         """The next request to start a completion of, and that completion's index."""
-        if not self._heap:
-            return None
-        priority, _, first = self._heap[0]
-        if sum(n for p, n in self._started_by_priority.items() if p <= priority) >= self._window:
-            return None
-        if self._claim.grow(_state_bytes(first)) is not None:
-            return None
-        self._started_by_priority[priority] += 1
-        self.num_sequences -= 1
-        first.num_started += 1
-        if first.num_started == first.request.params.n:
-            heapq.heappop(self._heap)
-        return first, first.num_started - 1
+        for heap in sorted(filter(None, (self._light, self._heavy)), key=lambda each: each[0]):
+            priority, _, first = heap[0]
+            started = sum(n for p, n in self._started_by_priority.items() if p <= priority)
+            if started >= self._window:
+                return None
+            headroom = self._pool_bytes // 4 if heap is self._heavy else 0
+            if self._claim.grow(self._state_bytes(first, first.num_started), headroom) is None:
+                self._started_by_priority[priority] += 1
+                self.num_sequences -= 1
+                first.num_started += 1
+                if first.num_started == first.request.params.n:
+                    heapq.heappop(heap)
+                return first, first.num_started - 1
+            if heap is self._light:
+                return None
+        return None
 
-    def finish(self, owner: OpenRequest) -> None:
+    def finish(self, owner: OpenRequest, index: int) -> None:
         """Frees the place of one of the request's started completions."""
-        self._claim.shrink(_state_bytes(owner))
+        self._claim.shrink(self._state_bytes(owner, index))
         priority = owner.request.priority
         self._started_by_priority[priority] -= 1
         if not self._started_by_priority[priority]:
             del self._started_by_priority[priority]
 
+    def _state_bytes(self, owner: OpenRequest, index: int) -> int:
+        """One that needs more than half the pool counts as half, and so runs without its like."""
+        needed = sequence_bytes(len(owner.request.prompt_token_ids)) + _extra_bytes(owner, index)
+        return min(needed, self._pool_bytes // 2)
 
-def _state_bytes(owner: OpenRequest) -> int:
-    return sequence_bytes(len(owner.request.prompt_token_ids))
+
+def _extra_bytes(owner: OpenRequest, index: int) -> int:
+    request = owner.request
+    num_top = request.params.prompt_logprobs if index == 0 else None
+    scores = 0 if num_top is None else score_bytes(len(request.prompt_token_ids), num_top)
+    return request.decoding.copied_bytes + scores

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from snugllm.config import EngineArgs
 from snugllm.engine.engine import Engine
 from snugllm.engine.offline import OfflineCall
-from snugllm.engine.request import Request
+from snugllm.engine.request import Decoding, Request
 from snugllm.engine.stats import Metric, as_metrics
 from snugllm.engine.thread import EngineThread
 from snugllm.errors import EngineError, RequestError
@@ -201,13 +201,17 @@ class LLM:
         all_params = _one_each(shared, len(items), "sampling_params")
         priorities = _one_each(0 if priority is None else priority, len(items), "priority")
         requests: list[Request | MediaError] = []
+        decodings: dict[int, Decoding] = {}  # Prompts that have the same object share its copy.
         for item, params, rank in zip(items, all_params, priorities, strict=True):
             try:
                 prompt, add_special_tokens = render(item)
                 if mm_processor_kwargs:
                     prompt = with_processor_kwargs(prompt, mm_processor_kwargs)
                 options = {"add_special_tokens": add_special_tokens, **(tokenization_kwargs or {})}
-                requests.append(engine.preparer.prepare(prompt, params, rank, options))
+                if not isinstance(params, Decoding) and id(params) not in decodings:
+                    decodings[id(params)] = engine.preparer.decoding(params)
+                decoding = decodings.get(id(params), params)
+                requests.append(engine.preparer.prepare(prompt, decoding, rank, options))
             except MediaError as error:
                 requests.append(error.with_traceback(None))
             except RequestError as error:
@@ -216,7 +220,7 @@ class LLM:
         if not requests:
             return []
         call = OfflineCall({str(next(self._request_ids)): each for each in requests})
-        del requests
+        del requests, decodings
         return call.run(self._thread, use_tqdm)
 
 

@@ -23,6 +23,7 @@ UNDOCUMENTED = {
     "EngineArgs": {"create", "replace"},
     "MemoryPlan": {
         *("model", "backend_settings", "encoder_bytes", "require_structured_outputs"),
+        "context_is_fitted",
         *("require_fit", "media", "model_name", "device", "backend", "tensor_parallel_size"),
         *("block_size", "num_blocks", "kv_cache_dtype", "max_queued_requests", "ledger"),
     },

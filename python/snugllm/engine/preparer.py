@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import numbers
+from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,8 +12,9 @@ import numpy as np
 
 from snugllm.arrays import Ints
 from snugllm.config import EngineArgs, ModelConfig
-from snugllm.engine.request import Decoding, Request
+from snugllm.engine.request import FITTED_CONTEXT, Decoding, Request
 from snugllm.errors import RequestError
+from snugllm.memory.pricing.runtime import grammar_shares, settings_bytes
 from snugllm.sampling_params import SamplingParams
 from snugllm.scope import scope_of
 from snugllm.text.chat_template import Message, check_messages
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
     from snugllm.memory import MemoryPlan
 
 _TOKENIZATION_KEYS = ("add_special_tokens", "truncate_prompt_tokens")
+_MAX_STOP_STRINGS, _MAX_STOP_CHARS = 64, 1024
+_MAX_BAD_WORDS, _MAX_BAD_WORD_CHARS = 1024, 65536
 
 
 class Preparer:
@@ -34,7 +38,9 @@ class Preparer:
         plan: MemoryPlan,
         tokenizer: Tokenizer | None,
         media: Media,
+        serving: bool = False,
     ) -> None:
+        self._serving = serving
         self._args = args
         self._config = config
         self._plan = plan
@@ -46,11 +52,17 @@ class Preparer:
         ids = dict.fromkeys((*own, *config.eos_token_ids))
         self.eos_token_ids = [i for i in ids if i is not None and 0 <= i < self.vocab_size]
         """The first is the tokenizer's own."""
-        self._grammars = None
+        self.grammars = None
         if tokenizer is not None:
-            from snugllm.text.grammar import GrammarCompiler
+            from snugllm.text.grammar import Grammars
 
-            self._grammars = GrammarCompiler(tokenizer, self.vocab_size, self.eos_token_ids)
+            sizes = grammar_shares(self.vocab_size, plan.structured_outputs_bytes)
+            self.grammars = Grammars(tokenizer, self.vocab_size, self.eos_token_ids, *sizes)
+
+    def release(self) -> None:
+        """Ends the workers that nothing is using."""
+        if self.grammars is not None:
+            self.grammars.release()
 
     def require_tokenizer(self, purpose: str, param: str | None = None) -> Tokenizer:
         if self._tokenizer is None:
@@ -108,17 +120,27 @@ class Preparer:
         for name in ("stop", "bad_words", "structured_outputs"):
             if getattr(params, name):
                 self.require_tokenizer(name, name)
-        own = list(params.stop_token_ids or ())
+        if self._serving:
+            _check_phrases(params)
+        if params.allowed_token_ids:
+            params.allowed_token_ids = list(dict.fromkeys(params.allowed_token_ids))
+        own = list(dict.fromkeys(params.stop_token_ids or ()))
         grammar = None
-        if params.structured_outputs is not None and self._grammars is not None:
+        if params.structured_outputs is not None and self.grammars is not None:
             self._plan.require_structured_outputs()
-            grammar = self._grammars.compile(params.structured_outputs)
+            grammar = self.grammars.constraint(params.structured_outputs)
+            # A call checks all its prompts first. A server's threads must not wait for the worker.
+            if not self._serving:
+                self.grammars.check(grammar)
+        bad_words = self._bad_words(params.bad_words or ())
+        num_ids = 2 * len(own) + len(params.allowed_token_ids or ()) + sum(map(len, bad_words))
         return Decoding(
             params,
             stop_token_ids=own if params.ignore_eos else own + self.eos_token_ids,
             masked_until_min_tokens=own + self.eos_token_ids,
-            bad_words=self._bad_words(params.bad_words or ()),
+            bad_words=bad_words,
             grammar=grammar,
+            copied_bytes=settings_bytes(num_ids, len(params.logit_bias or ()), len(bad_words)),
         )
 
     def prepare(
@@ -153,7 +175,9 @@ class Preparer:
             ids = ids[-keep:].copy()
         room = self._room(len(ids), decoding.params)
         max_tokens = min(decoding.params.max_tokens or room, room)
-        return Request(text, ids, decoding, max_tokens, int(priority), scope, media)
+        is_cut = self._plan.context_is_fitted and max_tokens != decoding.params.max_tokens
+        cut = f"{FITTED_CONTEXT}: max_model_len={self._max_model_len}" if is_cut else None
+        return Request(text, ids, decoding, max_tokens, int(priority), scope, media, cut)
 
     def _encode(self, text: str, add_special_tokens: bool, keep: int | None) -> Ints:
         tokenizer = self.require_tokenizer("A text prompt", "prompt")
@@ -204,6 +228,8 @@ class Preparer:
     def _too_long(self, size: str) -> RequestError:
         own = self._config.max_position
         cure = f", or raise max_model_len (the model allows {own})"
+        if self._plan.context_is_fitted:
+            cure = f", or raise memory_budget: max_model_len was fitted to memory, from {own}"
         return RequestError(
             f"The prompt has {size} tokens, but the maximum context length (max_model_len) is "
             f"{self._max_model_len} tokens, of which the output needs at least one. "
@@ -245,10 +271,11 @@ class Preparer:
             )
         return min(count, self.vocab_size)
 
-    def _bad_words(self, words: Sequence[str]) -> list[list[int]]:
+    def _bad_words(self, words: Sequence[str]) -> list[Sequence[int]]:
         """Each word as it starts a text and as it follows a space, and the model's own bans."""
         suppressed = self._config.generation.get("suppress_tokens") or ()
-        banned = [[i] for i in suppressed if isinstance(i, int) and 0 <= i < self.vocab_size]
+        known = (i for i in suppressed if isinstance(i, int) and 0 <= i < self.vocab_size)
+        banned: list[Sequence[int]] = [[i] for i in known]
         for word in words:
             tokenizer = self.require_tokenizer("bad_words", "bad_words")
             stem = word.lstrip()
@@ -256,5 +283,21 @@ class Preparer:
                 ids = tokenizer.encode_within(form, self._max_model_len, add_special_tokens=False)
                 if ids:
                     self._check_vocabulary(ids, "bad_words")
-                    banned.append(ids)
+                    banned.append(array("I", ids))
         return banned
+
+
+def _check_phrases(params: SamplingParams) -> None:
+    """These lists are searched at every token, on the thread that all requests share."""
+    stops, words = params.stop or (), params.bad_words or ()
+    if len(stops) > _MAX_STOP_STRINGS or any(len(each) > _MAX_STOP_CHARS for each in stops):
+        raise RequestError(
+            f"stop takes at most {_MAX_STOP_STRINGS} strings of {_MAX_STOP_CHARS} characters.",
+            "stop",
+        )
+    if len(words) > _MAX_BAD_WORDS or sum(map(len, words)) > _MAX_BAD_WORD_CHARS:
+        raise RequestError(
+            f"bad_words takes at most {_MAX_BAD_WORDS} words, of {_MAX_BAD_WORD_CHARS} characters "
+            "in all.",
+            "bad_words",
+        )

@@ -12,9 +12,12 @@ from snugllm.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from snugllm.media.prompt import MediaPrompt
-    from snugllm.text.grammar import Grammar
+    from snugllm.text.grammar import Constraint
 
 Logprobs = dict[int, Logprob]
+
+FITTED_CONTEXT = "fitted context"
+"""How the `stop_reason` of an answer begins that a larger budget would have let go on."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +29,9 @@ class Decoding:
     stop_token_ids: Sequence[int]
     masked_until_min_tokens: Sequence[int]
     bad_words: Sequence[Sequence[int]]
-    grammar: Grammar | None
+    grammar: Constraint | None
+    copied_bytes: int
+    """What each sequence's copy of the lists takes in the sampler and the scheduler."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +47,8 @@ class Request:
     cache_salt: str | None = None
     """The scope of the caller's key and salt."""
     media: MediaPrompt | None = None
+    cut_reason: str | None = None
+    """The stop reason at `max_tokens`, if a context that was fitted to memory is what set that."""
 
     @property
     def params(self) -> SamplingParams:

@@ -11,7 +11,7 @@ from snugllm.errors import ConfigError
 from snugllm.memory.estimate import Sizes
 from snugllm.memory.pricing.costs import Costs
 from snugllm.memory.pricing.kv_pools import KV_SPACE, Pools, find_ceiling
-from snugllm.memory.pricing.runtime import MIB
+from snugllm.memory.pricing.runtime import EXTRA_CONSTRAINT_BYTES, MIB
 
 _MEDIA_CACHE_BYTES = 4096 * MIB
 _SMALLEST_STEP = 32
@@ -20,6 +20,8 @@ _SHORTEST_LENGTH = 128
 # When memory is short, a larger step and the media cache may each take this share of the cache's.
 _STEP_SHARE = 1 / 4
 _MEDIA_CACHE_SHARE = 1 / 8
+# What structured outputs get of the room, beyond the least that they need.
+_CONSTRAINT_SHARE = 1 / 16
 
 
 class Fitter:
@@ -33,8 +35,8 @@ class Fitter:
         self._has_media = costs.media(self._lengths[-1]) is not None
         self._step = (2048 if costs.serving else 8192) if costs.target.on_cuda else 512
         self._rungs = range((self._step // _SMALLEST_STEP).bit_length())
-        # Few offline programs use structured outputs, so they never get more than half the room.
-        self._room_for_grammar = 2 * costs.grammar_bytes
+        # Few offline programs use structured outputs, so there they must leave some of the room.
+        self._room_for_grammar = costs.grammar_bytes * (2 if costs.serving else 3) // 2
         self.preferred = self._grow(0, self._under_ceiling)
         """The sizes with memory to spare. None if the ceiling cannot hold one sequence."""
 
@@ -44,20 +46,31 @@ class Fitter:
         if self.problem(least):
             return least
         spare = self._spare(least)
-        grammar = self.costs.grammar_bytes if spare >= self._room_for_grammar else 0
+        grammar, beyond = (
+            self.costs.grammar_bytes,
+            self._running_spare(least) - self._room_for_grammar,
+        )
+        extra = int(min(EXTRA_CONSTRAINT_BYTES, max(0, beyond) * _CONSTRAINT_SHARE))
+        grammar = grammar + extra if grammar and beyond >= 0 else 0
         if not self._has_media or self._media_cache is not None:
             return self._fit(least, least.mm_processor_cache_bytes, grammar)
         # The media cache gives way first, but keeps a share even when the KV cache is short.
-        share = int(min(_MEDIA_CACHE_BYTES, spare * _MEDIA_CACHE_SHARE))
+        share = int(min(_MEDIA_CACHE_BYTES, max(0, spare - grammar) * _MEDIA_CACHE_SHARE))
         sizes = self._fit(least, share, grammar)
-        cache = int(min(_MEDIA_CACHE_BYTES, share + self._spare(sizes) - grammar))
+        cache = int(min(_MEDIA_CACHE_BYTES, share + max(0, self._spare(sizes) - grammar)))
         return replace(sizes, mm_processor_cache_bytes=cache)
 
     def grammar_shortfall(self, sizes: Sizes) -> int:
         """How much higher the limit must be for structured outputs to have room."""
-        if self._spare(sizes) >= self.costs.grammar_bytes:
+        if self._running_spare(sizes) >= self.costs.grammar_bytes:
             return 0
-        return int(self._room_for_grammar - self._spare(self.least()))
+        return int(self._room_for_grammar - self._running_spare(self.least()))
+
+    def grammar_bytes(self, sizes: Sizes) -> int:
+        """What their worker may take, or else what it would need."""
+        least = self.costs.grammar_bytes
+        most = least and least + EXTRA_CONSTRAINT_BYTES
+        return int(max(least, min(most, self._running_spare(sizes))))
 
     def least(self) -> Sizes:
         """The smallest sizes that keep to what the user gave."""
@@ -100,6 +113,11 @@ class Fitter:
     def _spare(self, sizes: Sizes) -> float:
         return self.costs.target.spare_host_bytes(self.costs.estimates(sizes))
 
+    def _running_spare(self, sizes: Sizes) -> float:
+        """Once the weights have been read."""
+        ranks = self.costs.estimates(sizes)
+        return self.costs.target.spare_host_bytes(ranks) + ranks[0].loading_bytes
+
     def _fit(self, least: Sizes, media_cache: int, host_margin: int) -> Sizes:
         costs = self.costs
 
@@ -109,7 +127,8 @@ class Fitter:
         def allowed(sizes: Sizes) -> bool:
             if not self._under_ceiling(sizes):
                 return False
-            return costs.target.holds(costs.estimates(with_cache(sizes)), host_margin)
+            ranks = costs.estimates(with_cache(sizes))
+            return costs.target.holds(ranks, max(0, host_margin - ranks[0].loading_bytes))
 
         if self.preferred and allowed(self.preferred):
             return with_cache(self.preferred)

@@ -51,7 +51,7 @@ class MemoryPlan:
     host_bytes: int
     """RAM beside a GPU. 0 on a CPU."""
     structured_outputs_bytes: int
-    """What using them offline adds to the peak. Fitting leaves room for it where it can."""
+    """The most that using them adds to the peak. Fitting leaves room for it where it can."""
     needed_bytes: int
     """What the limit applies to: the peak, or the sum of the peaks of local ranks on a CPU."""
     limit_bytes: int
@@ -81,6 +81,7 @@ class MemoryPlan:
 
     media: MediaNeeds | None = field(compare=False)
     ranks: tuple[Estimate, ...]
+    _context_is_fitted: bool
     _grammar_shortfall: int
     _sequence_pool_bytes: int
     _footprints: tuple[Footprint, ...] = field(compare=False)
@@ -107,13 +108,19 @@ class MemoryPlan:
 
             raise ConfigError(f"{self.model_name} does not fit. {explain_misfit(self)}")
 
+    @property
+    def context_is_fitted(self) -> bool:
+        """For the engine: whether memory, and not the user or the model, set `max_model_len`."""
+        return self._context_is_fitted
+
     def require_structured_outputs(self) -> None:
         """For the engine: raises a `RequestError` if they would pass the limit."""
         if self._grammar_shortfall:
             raise RequestError(
                 f"Structured outputs take {format_size(self.structured_outputs_bytes)}, for which "
                 f"the limit of {format_size(self.limit_bytes)} ({self.limit_source}) has no room. "
-                f"Allow {-(-self._grammar_shortfall >> 20)} MiB more, or lower max_model_len.",
+                f"Allow {-(-self._grammar_shortfall >> 20)} MiB more, as with memory_budget="
+                f"{-(-(self.limit_bytes + self._grammar_shortfall) >> 20)}MiB.",
                 "structured_outputs",
             )
 

@@ -12,7 +12,7 @@ from snugllm.memory.estimate import Sizes
 from snugllm.memory.fitting import Fitter
 from snugllm.memory.memory_plan import MemoryPlan
 from snugllm.memory.pricing import runtime
-from snugllm.memory.pricing.costs import Costs
+from snugllm.memory.pricing.costs import Costs, Traces
 from snugllm.memory.pricing.kv_pools import KV_SPACE, Pools
 from snugllm.memory.probe.machine import Machine, probe_machine
 from snugllm.memory.probe.target import Site
@@ -25,6 +25,7 @@ _TORCH_ESTIMATES = (
     "graph_bytes",
 )
 _QUEUED_REQUESTS = 256
+_MOST_BUDGET_MIB = 1 << 20
 _AT_LEAST = ("Sizes that were left unset are shown at their smallest.",)
 
 
@@ -73,7 +74,7 @@ def make_plan(
         peak_bytes=ranks[largest].peak_bytes,
         **asdict(ranks[largest]),
         estimates=_estimates(costs),
-        structured_outputs_bytes=costs.grammar_bytes,
+        structured_outputs_bytes=fitter.grammar_bytes(sizes),
         needed_bytes=target.needed_bytes(ranks),
         limit_bytes=target.limit_bytes,
         limit_source=target.limit_source,
@@ -99,10 +100,40 @@ def make_plan(
         media=costs.media(sizes.max_model_len),
         ranks=tuple(ranks),
         _sequence_pool_bytes=runtime.sequence_pool_bytes(sizes, costs.block_size),
+        _context_is_fitted=_context_is_fitted(costs, sizes),
         _grammar_shortfall=fitter.grammar_shortfall(sizes),
         _footprints=tuple(costs.footprints),
         _settings=settings,
     )
+
+
+def budget_for_context(
+    args: EngineArgs, config: ModelConfig, num_tokens: int, *, serving: bool = False
+) -> str:
+    """As a command's flags, what would give a context that was fitted at least this length."""
+    num_tokens = min(num_tokens, config.max_position)
+    site = Site(probe_machine(), starting=False)
+    traces: Traces = {}
+
+    def suffices(mebibytes: int) -> bool:
+        changed = args.replace(memory_budget=mebibytes << 20, gpu_memory_utilization=None)
+        fitter = Fitter(Costs(changed, config, site, serving, traces))
+        sizes = fitter.fit()
+        return sizes.max_model_len >= num_tokens and not fitter.problem(sizes)
+
+    too_little, enough = 0, 128
+    while not suffices(enough):
+        if enough > _MOST_BUDGET_MIB:  # The KV cache's own ceiling is what cuts it.
+            return f"--max-model-len {num_tokens}, and a --memory-budget or KV cache to match"
+        too_little, enough = enough, 2 * enough
+    while enough - too_little > 1:
+        middle = (too_little + enough) // 2
+        too_little, enough = (too_little, middle) if suffices(middle) else (middle, enough)
+    return f"--memory-budget {enough}MiB"
+
+
+def _context_is_fitted(costs: Costs, sizes: Sizes) -> bool:
+    return (costs.args.max_model_len or -1) < 0 and sizes.max_model_len < costs.config.max_position
 
 
 def _estimates(costs: Costs) -> tuple[str, ...]:
@@ -124,7 +155,7 @@ def _fitted(fitter: Fitter, sizes: Sizes) -> Iterator[str]:
     costs, default = fitter.costs, fitter.defaults(sizes.max_model_len)
     changes = []
     longest = costs.config.max_position
-    if (costs.args.max_model_len or -1) < 0 and sizes.max_model_len < longest:
+    if _context_is_fitted(costs, sizes):
         changes.append(f"max_model_len from {longest:,} to {sizes.max_model_len:,}")
     for name, label, show in (
         ("max_num_seqs", "max_num_seqs", "{:,}".format),

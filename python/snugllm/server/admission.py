@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import sys
 import threading
 import time
+from collections.abc import Callable, Iterator
 
 from snugllm._native import Ledger
 from snugllm.config.sizes import format_size
+from snugllm.heap import trim_heap
 from snugllm.server.failures import ApiError
 
 # Every request's tasks and bookkeeping.
-_REQUEST_BYTES = 16 << 10
-# Set aside at admission for each request's result, so that an ordinary one cannot run short.
-_RESULT_ALLOWANCE_BYTES = 32 << 10
+_REQUEST_BYTES = 24 << 10
+# Set aside with its place for each request's result, so that an ordinary one cannot run short.
+_RESULT_ALLOWANCE_BYTES = 24 << 10
+# A request that has held less than this leaves nothing behind that matters.
+_SMALL_BYTES = 128 << 10
 
 
 class RequestQueue:
     """Counts every request from its first byte in to its last byte out.
 
     Inputs may fill three quarters of `max_bytes`. The rest is kept for results, which are counted
-    as they grow, so that new arrivals cannot starve the requests already accepted.
+    as they grow, so that new arrivals cannot starve the requests already accepted. Nor can clients
+    that keep the server waiting: when bytes run short, they give way.
     """
 
     def __init__(self, max_requests: int, ledger: Ledger) -> None:
@@ -29,30 +36,60 @@ class RequestQueue:
         self.max_body_bytes = self.max_bytes // 4
         self.num_requests = 0
         self.num_refused = 0
+        self._num_placed = 0
         self._ledger = ledger
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._waiting: dict[Ticket, tuple[float, Callable[[], object]]] = {}
+        self._unswept_bytes = 0
 
     @property
     def used_bytes(self) -> int:
         return self._ledger.usage()["queue"].used_bytes
 
-    def admit(self) -> Ticket:
+    def admit(self, uploading: bool = False) -> Ticket:
+        """One that is `uploading` takes no place among `max_requests` until it calls `place`."""
         with self._lock:
-            if self.num_requests >= self.max_requests:
-                self.num_refused += 1
-                raise ApiError(
-                    429,
-                    f"The server already holds {self.max_requests} requests, which is its limit "
-                    "(--max-queued-requests). Try again shortly.",
-                )
+            self._require_place()
             self.num_requests += 1
         ticket = Ticket(self)
         try:
-            ticket.reserve(_REQUEST_BYTES + _RESULT_ALLOWANCE_BYTES)
+            ticket.reserve(_REQUEST_BYTES)
+            if not uploading:
+                ticket.place()
         except ApiError:
             ticket.close()
             raise
         return ticket
+
+    def _require_place(self) -> None:
+        if self._num_placed >= self.max_requests:
+            self.num_refused += 1
+            raise ApiError(
+                429,
+                f"The server already holds {self.max_requests} requests, which is its limit "
+                "(--max-queued-requests). Try again shortly.",
+            )
+
+    def _evict(self, insists: bool) -> bool:
+        """Ends the request whose client is the most overdue. If those that wait for their clients
+        hold half the queue, a request that `insists` need not wait for one to be overdue."""
+        if not self._waiting:
+            return False
+        ticket, (due, evicted) = min(self._waiting.items(), key=lambda item: item[1][0])
+        held_bytes = sum(each._claim.held_bytes for each in self._waiting)
+        if due > time.monotonic() and not (insists and held_bytes > self.max_bytes // 2):
+            return False
+        ticket.close()
+        evicted()
+        return True
+
+    def _sweep(self) -> None:
+        """What ended requests held may linger in an exception's cycle, or in the free lists of
+        another thread. It goes before its bytes are given out again."""
+        if self._unswept_bytes > self.max_bytes // 8:
+            self._unswept_bytes = 0
+            gc.collect()
+            trim_heap()
 
 
 class Ticket:
@@ -63,11 +100,23 @@ class Ticket:
         self.arrival_time = time.monotonic()
         self._claim = queue._ledger.claim("queue")
         self._result_bytes = 0
+        self._is_placed = False
         self._open = True
+        self._num_holders = 1
 
-    def reserve(self, num_bytes: int) -> None:
-        """Call before holding that much more input."""
-        self._take(num_bytes, headroom_bytes=self.queue.max_bytes // 4)
+    def place(self) -> None:
+        self.reserve(_RESULT_ALLOWANCE_BYTES)
+        with self.queue._lock:
+            self._require_open()
+            self.queue._require_place()
+            self.queue._num_placed += 1
+            self._is_placed = True
+
+    def reserve(self, num_bytes: int, uploading: bool = False) -> None:
+        """Call before holding that much more input. Uploads leave room for requests that are in."""
+        queue = self.queue
+        queue._sweep()
+        self._take(num_bytes, queue.max_bytes * (5 if uploading else 4) // 16, not uploading)
 
     def require_room(self, num_bytes: int) -> None:
         """Refuses a request whose passing needs would not fit even in an empty queue."""
@@ -79,15 +128,41 @@ class Ticket:
         before = max(0, self._result_bytes - _RESULT_ALLOWANCE_BYTES)
         after = max(0, self._result_bytes + num_bytes - _RESULT_ALLOWANCE_BYTES)
         if after != before:
-            self._take(after - before, headroom_bytes=0)
+            self._take(after - before, headroom_bytes=0, insists=False)
         self._result_bytes += num_bytes
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """For a thread that cannot be interrupted: the bytes stay counted until it is done."""
+        with self.queue._lock:
+            self._require_open()
+            self._num_holders += 1
+        try:
+            yield
+        finally:
+            self._let_go()
+
+    def wait_for_client(self, seconds: float, evicted: Callable[[], object]) -> None:
+        """After `seconds`, another request may close this ticket and call `evicted`."""
+        with self.queue._lock:
+            if self._open:
+                self.queue._waiting[self] = (time.monotonic() + seconds, evicted)
+
+    def stop_waiting(self) -> None:
+        with self.queue._lock:
+            self.queue._waiting.pop(self, None)
+
+    @property
+    def due(self) -> float | None:
+        """When its client is overdue, if it waits for that."""
+        return self.queue._waiting.get(self, (None,))[0]
 
     def close(self) -> None:
         with self.queue._lock:
             if self._open:
                 self._open = False
-                self.queue.num_requests -= 1
-                self._claim.release()
+                self.stop_waiting()
+                self._let_go()
 
     def __enter__(self) -> Ticket:
         return self
@@ -95,23 +170,39 @@ class Ticket:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _take(self, num_bytes: int, headroom_bytes: int) -> None:
+    def _let_go(self) -> None:
         queue = self.queue
         with queue._lock:
-            if not self._open:
-                # This is what stops a worker's download once the client has gone.
-                raise ApiError(408, "The request has already ended.")
+            self._num_holders -= 1
+            if not self._num_holders:
+                queue._unswept_bytes += max(0, self._claim.held_bytes - _SMALL_BYTES)
+                self._claim.release()
+                queue._num_placed -= self._is_placed
+                queue.num_requests -= 1
+
+    def _require_open(self) -> None:
+        if not self._open:
+            # This is what stops a worker's download once the client has gone.
+            raise ApiError(408, "The request has already ended.")
+
+    def _take(self, num_bytes: int, headroom_bytes: int, insists: bool) -> None:
+        queue = self.queue
+        with queue._lock:
+            self._require_open()
             if num_bytes < 0:
                 self._claim.shrink(-num_bytes)
-            elif shortage := self._claim.grow(min(num_bytes, sys.maxsize), headroom_bytes):
+                return
+            while shortage := self._claim.grow(min(num_bytes, sys.maxsize), headroom_bytes):
                 if not shortage.is_passing:
                     raise _too_large(shortage.needed_bytes, shortage.limit_bytes)
-                queue.num_refused += 1
-                raise ApiError(
-                    429,
-                    f"Other requests fill the server's {format_size(queue.max_bytes)} queue "
-                    "(--max-queued-bytes). Try again shortly.",
-                )
+                if not queue._evict(insists):
+                    queue.num_refused += 1
+                    raise ApiError(
+                        429,
+                        f"Other requests fill the server's {format_size(queue.max_bytes)} queue "
+                        "(--max-queued-bytes). Try again shortly.",
+                    )
+                self._require_open()
 
 
 def _too_large(needed_bytes: int, limit_bytes: int) -> ApiError:

@@ -20,8 +20,6 @@ _Result = TypeVar("_Result")
 
 _PROMPT_TOKEN_BYTES = 8
 _COMPLETION_BYTES = 2 << 10
-# A typical compiled constraint. Each completion has a copy.
-_GRAMMAR_BYTES = 144 << 10
 _MEMORY_WAIT_SECONDS = 2
 
 
@@ -92,10 +90,13 @@ class Service:
 
 
 def reserve_request(ticket: Ticket, request: Request, first: bool = True) -> Request:
-    """Counts what a prepared request holds. The prompts of one body share the first's grammar."""
+    """Counts what a prepared request holds. The prompts of one body share the first's settings."""
+    decoding = request.decoding
+    # As Python objects, the lists take several times what the sampler's copy does.
+    shared = 8 * decoding.copied_bytes + (len(decoding.grammar.source) if decoding.grammar else 0)
     ticket.reserve(
         len(request.prompt_token_ids) * _PROMPT_TOKEN_BYTES
         + request.params.n * _COMPLETION_BYTES
-        + (0 if request.decoding.grammar is None else (request.params.n + first) * _GRAMMAR_BYTES)
+        + first * shared
     )
     return request

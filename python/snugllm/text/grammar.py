@@ -65,6 +65,7 @@ class Grammar:
 
     def __init__(self, constraint: Constraint) -> None:
         self.constraint = constraint
+        self.is_json = constraint.is_json
         self.mask: Ints = np.empty(0, np.int32)
         """Bit `t % 32` of word `t // 32` is set if token `t` may come next."""
         self.finished = False
@@ -81,10 +82,11 @@ class Grammar:
 
     def ask(self, answered: Callable[[], object], ends: bool = False) -> None:
         """`answered` is called on another thread. `ends` says that the output stops here."""
+        self._is_closed = False
         self.constraint.grammars._post(_Question(self, ends, answered))
 
     def close(self) -> None:
-        """A question that is still open may go unanswered."""
+        """Frees its matcher until the next question. One that is open may go unanswered."""
         self._is_closed = True
         if self._num_sent is not None:
             self.constraint.grammars._closed.append(self._id)

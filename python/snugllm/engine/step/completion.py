@@ -12,6 +12,7 @@ from snugllm.errors import RequestError
 from snugllm.media.prompt import Pass
 from snugllm.outputs import Logprob
 from snugllm.text.detokenizer import Detokenizer
+from snugllm.text.matching import CUT_SHORT
 
 if TYPE_CHECKING:
     from snugllm.text.tokenizer import Tokenizer
@@ -103,18 +104,16 @@ class Completion:
         if self._prompt_logprobs is not None:
             delta.prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, None
             self.scores_prompt = False
+        if self.grammar is not None and ending != "stop":
+            self.grammar.accept(token_id)
         detokenizer = self._detokenizer
         if detokenizer is not None and (ending != "stop" or params.include_stop_str_in_output):
             delta.text = detokenizer.push(token_id, self._num_tokens > params.min_tokens)
             if detokenizer.stop_string is not None:
+                if self.grammar and self.grammar.is_json and not params.include_stop_str_in_output:
+                    return Delta.failure(owner.id, RequestError(CUT_SHORT, "stop"))
                 delta.finish_reason, delta.stop_reason = "stop", detokenizer.stop_string
                 return delta
-        if self.grammar is not None and ending != "stop":
-            self.grammar.accept(token_id)
-            if (message := self.grammar.error) is not None:
-                return Delta.failure(owner.id, RequestError(message, "structured_outputs"))
-            if self.grammar.finished:
-                return self._finish(delta, "stop")
         if ending is None:
             return delta
         if self._next_pass(token_id):
@@ -122,7 +121,24 @@ class Completion:
             return delta
         if ending == "stop" and token_id != self._eos_token_id:
             delta.stop_reason = token_id
+        elif ending == "length":
+            delta.stop_reason = owner.request.cut_reason
         return self._finish(delta, "length" if self._was_cut else ending)
+
+    def check_grammar(self) -> None:
+        if self.grammar is not None and self.grammar.error is not None:
+            raise RequestError(self.grammar.error, "structured_outputs")
+
+    def settle(self, delta: Delta) -> Delta:
+        """What becomes of `advance`'s delta, now that the grammar is up to date."""
+        try:
+            self.check_grammar()
+        except RequestError as error:
+            return Delta.failure(self.owner.id, error.with_traceback(None))
+        if self.grammar is not None and self.grammar.finished and delta.finish_reason != "stop":
+            delta.stop_reason = None
+            return self._finish(delta, "stop")
+        return delta
 
     def _next_pass(self, token_id: int) -> bool:
         if self._passes is None:

@@ -7,17 +7,18 @@ import logging
 import random
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from snugllm._native import Batch, Scheduler
-from snugllm.arrays import Ints
 from snugllm.backends.cpu import CpuBackend
 from snugllm.backends.interface import Backend, Scoring, Step, StepResult, TokenLogprobs
 from snugllm.engine.request import Delta, Request
 from snugllm.engine.step.backlog import Backlog
 from snugllm.engine.step.completion import Completion, OpenRequest
+from snugllm.engine.step.constrained import Constrained
 from snugllm.errors import RequestError, SnugError, StepError
 
 if TYPE_CHECKING:
@@ -26,6 +27,9 @@ if TYPE_CHECKING:
     _Launched = tuple[Batch, Callable[[], StepResult]]
 
 logger = logging.getLogger(__name__)
+
+# For starting sequences. Those that run wait meanwhile, so the rest start after the step.
+_STARTING_SECONDS = 0.1
 
 
 class StepLoop:
@@ -47,7 +51,7 @@ class StepLoop:
         self._sequence_ids = itertools.count()
         self._requests: dict[str, OpenRequest] = {}
         self._completions: dict[int, Completion] = {}
-        self._constrained: set[int] = set()
+        self._constrained = Constrained()
         self._in_flight: _Launched | None = None
         self._deltas: list[Delta] = []
         self.step_tokens = 0
@@ -68,12 +72,16 @@ class StepLoop:
         self._backlog.remove(owners)
         for owner in owners:
             for sequence in list(owner.sequences):
+                self._backlog.finish(owner, self._completions[sequence].index)
                 self._drop(sequence)
-                self._backlog.finish(owner)
 
     def step(self) -> list[Delta]:
-        while started := self._backlog.start():
+        deadline = time.monotonic() + _STARTING_SECONDS
+        while time.monotonic() < deadline and (started := self._backlog.start()):
             self._start(self._new_completion(*started))
+        if self._constrained:
+            for then in self._constrained.answers(is_idle=not self.step_tokens):
+                then()
         try:
             self._advance()
         except Exception as error:
@@ -118,7 +126,8 @@ class StepLoop:
             media, failed = self._encoder.embed(self._backend, self._scheduler, batch)
         media_rows = None if media is None else batch.media_rows
         try:
-            step = Step(batch, media_rows, media, self._token_masks(batch), self._scoring(batch))
+            masks = self._constrained.masks(batch.sample_sequences)
+            step = Step(batch, media_rows, media, masks, self._scoring(batch))
             return batch, self._backend.submit(step)
         finally:
             for sequence, error in failed.items():
@@ -152,7 +161,8 @@ class StepLoop:
             self._fail(sequence, error)
         # The scheduler has already dropped a sequence whose media failed in such a step.
         for sequence in [each for each in self._completions if each not in self._scheduler]:
-            self._fail(sequence, error)
+            if not self._constrained.is_waiting(sequence):
+                self._fail(sequence, error)
 
     def _admit(self, admitted: Sequence[tuple[int, int]], now: float) -> None:
         for sequence, num_cached_tokens in admitted:
@@ -176,19 +186,23 @@ class StepLoop:
                 delta = completion.advance(token_ids[row], logprobs.get(row), ending)
             except Exception as error:
                 delta = Delta.failure(completion.owner.id, _step_error(error))
-            if ending is None and delta.finish_reason is None:
-                self._deltas.append(delta)
+            if sequence in self._constrained and delta.error is None:
+                self._scheduler.pause(sequence, True)
+                then = partial(self._resume, sequence, delta, ending)
+                self._constrained.ask(sequence, then, ends=delta.finish_reason == "stop")
             else:
-                self._report(sequence, delta)
+                self._pass_on(sequence, delta, ending)
 
-    def _token_masks(self, batch: Batch) -> dict[int, Ints]:
-        if not self._constrained:
-            return {}
-        return {
-            row: grammar.mask().view(np.int32)
-            for row, sequence in enumerate(batch.sample_sequences)
-            if sequence in self._constrained and (grammar := self._completions[sequence].grammar)
-        }
+    def _resume(self, sequence: int, delta: Delta, ending: str | None) -> None:
+        """A constrained sequence's delta goes out only once its grammar has seen the token."""
+        self._scheduler.pause(sequence, False)
+        self._pass_on(sequence, self._completions[sequence].settle(delta), ending)
+
+    def _pass_on(self, sequence: int, delta: Delta, ending: str | None) -> None:
+        if ending is None and delta.finish_reason is None:
+            self._deltas.append(delta)
+        else:
+            self._report(sequence, delta)
 
     def _scoring(self, batch: Batch) -> Scoring | None:
         if not (runs := batch.score_runs):
@@ -199,13 +213,20 @@ class StepLoop:
 
     def _start(self, completion: Completion) -> None:
         sequence, owner = next(self._sequence_ids), completion.owner
-        request, current = owner.request, completion.current
         self._completions[sequence] = completion
         owner.sequences.append(sequence)
-        if completion.grammar is not None and not current.choices:
-            self._constrained.add(sequence)
+        if completion.grammar is not None and not completion.current.choices:
+            self._constrained.add(sequence, completion.grammar)
+            self._constrained.ask(sequence, partial(self._enter, sequence))
+        else:
+            self._enter(sequence)
+
+    def _enter(self, sequence: int) -> None:
+        completion = self._completions[sequence]
+        request, current = completion.owner.request, completion.current
         options: dict[str, Any] = {"cache_salt": request.cache_salt}
         try:
+            completion.check_grammar()
             if request.media and self._encoder:
                 options |= request.media.scheduler_arguments(current.piece)
                 self._encoder.add(sequence, request.media, current.piece)
@@ -241,7 +262,7 @@ class StepLoop:
         if delta.finish_reason is None:
             self._start(completion)  # Its next pass.
             return
-        self._backlog.finish(owner)
+        self._backlog.finish(owner, completion.index)
         owner.num_finished += 1
         if owner.num_finished == owner.request.params.n:
             delta.finished = True
@@ -249,7 +270,7 @@ class StepLoop:
 
     def _drop(self, sequence: int) -> None:
         self._completions.pop(sequence).owner.sequences.remove(sequence)
-        self._constrained.discard(sequence)
+        self._constrained.remove(sequence)
         self._scheduler.abort(sequence)
         self._backend.remove_sequence(sequence)
         if self._encoder:

@@ -46,9 +46,9 @@ class Costs:
         ]
         """By rank, then by KV group."""
         self._tokenizer = reserve_for_tokenizer(args, config, self.model.vocab_size)
-        optional = not serving and not args.skip_tokenizer_init
-        self.grammar_bytes = runtime.grammar_bytes(self.model.vocab_size) if optional else 0
-        """What structured outputs would add to the peak. A server's peak includes them."""
+        possible = not args.skip_tokenizer_init
+        self.grammar_bytes = runtime.grammar_bytes(self.model.vocab_size) if possible else 0
+        """The least that structured outputs need, from the first request that has them."""
         self._media: dict[int, MediaNeeds | None] = {}
 
     def media(self, max_model_len: int) -> MediaNeeds | None:
@@ -111,7 +111,7 @@ class Costs:
         host_media = self._piped_media_bytes(media, sizes)
         if rank == 0:
             # The first rank's share includes the engine that drives them all.
-            process += runtime.server_bytes(self.model.vocab_size) if self.serving else 0
+            process += runtime.SERVER_BYTES if self.serving else 0
             process += 0 if self.config.files.is_complete else runtime.HUB_BYTES
             parsing = process + self._tokenizer.loading_bytes
             process += self._tokenizer.resident_bytes

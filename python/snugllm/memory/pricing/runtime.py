@@ -19,9 +19,14 @@ _INTERPRETER_BYTES = 52 * MIB
 _WORKER_BYTES = 28 * MIB
 _THREAD_BYTES = 128 << 10
 # FastAPI, pydantic, uvicorn and Prometheus, with connections and worker threads.
-_SERVER_BYTES = 38 * MIB
-# llguidance and its trie of the vocabulary.
-_GRAMMAR_BYTES, _GRAMMAR_BYTES_PER_TOKEN = 6 * MIB, 400
+SERVER_BYTES = 38 * MIB
+# The worker of structured outputs: the pages of llguidance and the schemas' validator; its own
+# interpreter and stack; the vocabulary's trie, and how much more that takes while it is built.
+_GRAMMAR_LIBRARY_BYTES, _GRAMMAR_PROCESS_BYTES = 11 * MIB, 11 * MIB
+_TRIE_TOKEN_BYTES, _TRIE_BUILDING_TOKEN_BYTES = 150, 150
+_LEAST_CONSTRAINT_BYTES = 7 * MIB
+# For 512 sequences under constraints of the usual size, where memory is plentiful.
+EXTRA_CONSTRAINT_BYTES = 128 * MIB
 # huggingface_hub and its HTTP client, which stay once a first run has downloaded the model.
 HUB_BYTES = 32 * MIB
 # torch's private memory, and the library pages that processes share: its CPU build, its CUDA one.
@@ -56,12 +61,15 @@ def process_bytes(args: EngineArgs, settings: BackendSettings, rank: int) -> int
 
 
 def grammar_bytes(vocab_size: int) -> int:
-    """What the first request for a structured output adds."""
-    return _GRAMMAR_BYTES + vocab_size * _GRAMMAR_BYTES_PER_TOKEN
+    """The least that the worker of structured outputs can do with."""
+    room = max(_LEAST_CONSTRAINT_BYTES, vocab_size * _TRIE_BUILDING_TOKEN_BYTES)
+    return _GRAMMAR_LIBRARY_BYTES + _GRAMMAR_PROCESS_BYTES + vocab_size * _TRIE_TOKEN_BYTES + room
 
 
-def server_bytes(vocab_size: int) -> int:
-    return _SERVER_BYTES + grammar_bytes(vocab_size)
+def grammar_shares(vocab_size: int, total_bytes: int) -> tuple[int, int]:
+    """How much of that worker's memory is writable, and how much of this is left for constraints."""
+    data_bytes = total_bytes - _GRAMMAR_LIBRARY_BYTES
+    return data_bytes, data_bytes - _GRAMMAR_PROCESS_BYTES - vocab_size * _TRIE_TOKEN_BYTES
 
 
 def request_bytes(sizes: Sizes, block_size: int) -> int:
@@ -83,6 +91,16 @@ def sequence_pool_bytes(sizes: Sizes, block_size: int) -> int:
 def sequence_bytes(num_prompt_tokens: int) -> int:
     """What one started sequence takes from that pool."""
     return _SEQUENCE_BYTES + num_prompt_tokens * _LIVE_TOKEN_BYTES
+
+
+def settings_bytes(num_token_ids: int, num_biases: int, num_lists: int) -> int:
+    """And for its copy of the request's lists."""
+    return 4 * num_token_ids + 16 * num_biases + 64 * num_lists
+
+
+def score_bytes(num_prompt_tokens: int, num_logprobs: int) -> int:
+    """And for its prompt's logprobs, until they are delivered."""
+    return num_prompt_tokens * (num_logprobs + 1) * _PROMPT_TOKEN_BYTES // 6
 
 
 @cache

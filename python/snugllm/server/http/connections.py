@@ -1,83 +1,205 @@
-"""Bounds on what connections may hold before, between and after their requests."""
+"""Bounds on how many connections there are, and on what they hold between their requests."""
 
 from __future__ import annotations
 
 import asyncio
+import asyncio.sslproto
+import contextlib
+import heapq
+import socket
+import sys
+import time
+from typing import Any
 
-from pydantic_core import to_json
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from snugllm.server.failures import RETRY_AFTER_SECONDS, ApiError
-from snugllm.server.http.intake import STALL_SECONDS
+from snugllm.server.admission import RequestQueue, Ticket
+from snugllm.server.http.intake import PATIENCE_SECONDS, STALL_SECONDS, TICKET
 
-_SPARE_CONNECTIONS = 512
+# One with TLS takes ten times the memory.
+_SPARE_CONNECTIONS = {False: 512, True: 64}
+# For the model's files, workers and downloads.
+_OTHER_DESCRIPTORS = 96
 _READ_BYTES = 16 << 10
-_LINGER_SECONDS = 5
+# A connection this young may have a request in that has not been read yet.
+_GRACE_SECONDS = 0.25
+_CLOSED_AT_ONCE = 32
+# A head may have 64 KiB, but only a few that are unfinished may be larger than usual.
+_USUAL_HEAD_BYTES, _LARGE_HEADS = 4 << 10, 16
+_MAX_HEADERS = 128
 
 
-def bounded_protocol(max_requests: int) -> type[asyncio.Protocol]:
-    """uvicorn's HTTP/1.1, with a cap on connections and a deadline for clients that stall."""
+class Connections:
+    """When there are too many, those that have kept the server waiting longest are closed.
 
-    class Connection(H11Protocol):
-        _write_deadline: asyncio.TimerHandle | None = None
-        _header_deadline: asyncio.TimerHandle | None = None
+    So a new client is never turned away for others that do nothing, and `accept` never fails for
+    want of descriptors. Until there is room, clients wait in the kernel's queue.
+    """
 
-        def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-            if len(self.connections) >= max_requests + _SPARE_CONNECTIONS:
-                transport.set_protocol(_Refusal(transport))
-                return
-            # asyncio reads 256 KiB from every ready socket before any request can be refused.
-            if hasattr(transport, "max_size"):
-                transport.max_size = _READ_BYTES
-            # Any byte that the kernel will not take starts the deadline in `pause_writing`.
-            transport.set_write_buffer_limits(high=1, low=0)
-            super().connection_made(transport)
-            self._await_headers()
+    def __init__(self, queue: RequestQueue, is_tls: bool) -> None:
+        wanted = queue.max_requests + _SPARE_CONNECTIONS[is_tls]
+        self.limit = max(2, _allow_descriptors(wanted + _OTHER_DESCRIPTORS) - _OTHER_DESCRIPTORS)
+        # Some are always left for /health and for refusals.
+        queue.max_requests = min(queue.max_requests, max(self.limit * 3 // 4, self.limit - 32))
+        if is_tls:
+            # asyncio gives each a buffer of 256 KiB, before its handshake.
+            asyncio.sslproto.SSLProtocol.max_size = _READ_BYTES
+        self._accepted: dict[int, tuple[socket.socket, float]] = {}
+        self._protocols: dict[int, _Connection] = {}
+        self._large_heads: dict[_Connection, None] = {}
+        self.protocol: type[asyncio.Protocol] = type("Connection", (_Connection,), {"_all": self})
 
-        def connection_lost(self, exc: Exception | None) -> None:
-            for deadline in (self._write_deadline, self._header_deadline):
-                if deadline is not None:
-                    deadline.cancel()
-            super().connection_lost(exc)
+    def guard(self, listener: socket.socket) -> Any:
+        """What to give asyncio in the listener's place."""
+        return _Listener(listener, self)
 
-        def on_response_complete(self) -> None:
-            self._await_headers()
-            super().on_response_complete()
+    def _accept(self, listener: socket.socket) -> tuple[socket.socket, Any]:
+        if len(self._accepted) >= self.limit:
+            self._accepted = {
+                n: each for n, each in self._accepted.items() if each[0].fileno() >= 0
+            }
+        if len(self._accepted) >= self.limit:
+            self._make_room()
+            raise BlockingIOError
+        connection, address = listener.accept()
+        self._accepted[connection.fileno()] = (connection, time.monotonic())
+        return connection, address
 
-        def pause_writing(self) -> None:
-            self._write_deadline = self.loop.call_later(STALL_SECONDS, self.transport.abort)
-            super().pause_writing()
-
-        def resume_writing(self) -> None:
-            if self._write_deadline is not None:
-                self._write_deadline.cancel()
-            super().resume_writing()
-
-        def _await_headers(self) -> None:
-            if self._header_deadline is not None:
-                self._header_deadline.cancel()
-            if not self.transport.is_closing():
-                self._header_deadline = self.loop.call_later(STALL_SECONDS, self._close_if_idle)
-
-        def _close_if_idle(self) -> None:
-            if self.cycle is None or self.cycle.response_complete:
-                self.transport.close()
-
-    return Connection
+    def _make_room(self) -> None:
+        settled = time.monotonic() - _GRACE_SECONDS
+        dues = []
+        for number, (_, accepted) in self._accepted.items():
+            due = self._protocols[number].due() if number in self._protocols else accepted
+            if due is not None:
+                dues.append((due, number))
+        count = min(_CLOSED_AT_ONCE, 1 + self.limit // 16)
+        chosen = [number for _, number in heapq.nsmallest(count, dues)]
+        ripe = [number for number in chosen if self._accepted[number][1] < settled]
+        for number in ripe:
+            if number in self._protocols:
+                self._protocols[number].transport.abort()
+            with contextlib.suppress(OSError):
+                self._accepted[number][0].shutdown(socket.SHUT_RDWR)
+        if not ripe:
+            time.sleep(0.001)  # The listener stays readable, so the loop would spin.
 
 
-class _Refusal(asyncio.Protocol):
-    """Answers 429 unasked and discards the request. Closing at once would reset the connection,
-    and the client would never see the answer."""
+class _Listener:
+    def __init__(self, listener: socket.socket, connections: Connections) -> None:
+        self._listener, self._connections = listener, connections
 
-    def __init__(self, transport: asyncio.Transport) -> None:
-        body = to_json(ApiError(429, "The server has too many connections.").body())
-        transport.write(
-            b"HTTP/1.1 429 Too Many Requests\r\ncontent-type: application/json\r\n"
-            b"retry-after: %d\r\nconnection: close\r\ncontent-length: %d\r\n\r\n%b"
-            % (RETRY_AFTER_SECONDS, len(body), body)
-        )
-        self._deadline = asyncio.get_running_loop().call_later(_LINGER_SECONDS, transport.abort)
+    def accept(self) -> tuple[socket.socket, Any]:
+        return self._connections._accept(self._listener)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._listener, name)
+
+
+class _Connection(H11Protocol):
+    """uvicorn's HTTP/1.1, with a deadline for clients that stall."""
+
+    _all: Connections
+    _write_deadline: asyncio.TimerHandle | None = None
+    _header_deadline: asyncio.TimerHandle | None = None
+    _idle_since = 0.0
+    _head_bytes = 0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        # asyncio reads 256 KiB from every ready socket before any request can be refused.
+        if hasattr(transport, "max_size"):
+            transport.max_size = _READ_BYTES
+        # Any byte that the kernel will not take starts the deadline in `pause_writing`.
+        transport.set_write_buffer_limits(high=1, low=0)
+        super().connection_made(transport)
+        self._number: int = transport.get_extra_info("socket").fileno()
+        self._all._protocols[self._number] = self
+        self._await_headers()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._deadline.cancel()
+        for deadline in (self._write_deadline, self._header_deadline):
+            if deadline is not None:
+                deadline.cancel()
+        if self._all._protocols.get(self._number) is self:
+            del self._all._protocols[self._number]
+        self._all._large_heads.pop(self, None)
+        super().connection_lost(exc)
+        # uvicorn leaves them in a cycle, for the garbage collector.
+        self._unset_keepalive_if_required()
+        self.conn.__init__(self.conn.our_role)  # type: ignore[misc]
+        if self.cycle is not None:
+            self.cycle.body = bytearray()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        large = self._all._large_heads
+        if self.headers and len(self.headers) > _MAX_HEADERS:
+            self.send_400_response(f"A request may have at most {_MAX_HEADERS} headers.")
+            self.headers.clear()
+            self.cycle.disconnected = True
+        elif self._is_idle() and len(self.conn.trailing_data[0]) > _USUAL_HEAD_BYTES:
+            large[self] = None
+            if len(large) > _LARGE_HEADS:
+                oldest = next(iter(large))
+                del large[oldest]
+                oldest.transport.abort()
+        else:
+            large.pop(self, None)
+
+    def on_response_complete(self) -> None:
+        # An idle connection must not keep its last request.
+        self.cycle.scope = self.scope = {}  # type: ignore[typeddict-item]
+        self.cycle.body, self.headers = bytearray(), []
+        self._await_headers()
+        super().on_response_complete()
+
+    def pause_writing(self) -> None:
+        loop, abort = self.loop, self.transport.abort
+        self._write_deadline = loop.call_later(STALL_SECONDS, abort)
+        if ticket := self._ticket():
+            ticket.wait_for_client(PATIENCE_SECONDS, lambda: loop.call_soon_threadsafe(abort))
+        super().pause_writing()
+
+    def resume_writing(self) -> None:
+        if self._write_deadline is not None:
+            self._write_deadline.cancel()
+        if ticket := self._ticket():
+            ticket.stop_waiting()
+        super().resume_writing()
+
+    def due(self) -> float | None:
+        """Since when its client has kept the server waiting. None if the server is at work."""
+        if self._is_idle() or self.flow.write_paused:
+            return self._idle_since + PATIENCE_SECONDS * self.flow.write_paused
+        ticket = self._ticket()
+        return ticket and ticket.due
+
+    def _ticket(self) -> Ticket | None:
+        return (self.scope or {}).get(TICKET)  # type: ignore[return-value]
+
+    def _is_idle(self) -> bool:
+        return self.cycle is None or self.cycle.response_complete
+
+    def _await_headers(self) -> None:
+        self._idle_since = time.monotonic()
+        if self._header_deadline is not None:
+            self._header_deadline.cancel()
+        if not self.transport.is_closing():
+            self._header_deadline = self.loop.call_later(STALL_SECONDS, self._close_if_idle)
+
+    def _close_if_idle(self) -> None:
+        if self._is_idle():
+            self.transport.close()
+
+
+def _allow_descriptors(wanted: int) -> int:
+    """Raises this process's own limit where that is allowed. Gives how many of them it may have."""
+    if sys.platform == "win32":
+        return wanted
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY or soft >= wanted:
+        return wanted
+    allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+    return allowed

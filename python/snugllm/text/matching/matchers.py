@@ -97,7 +97,9 @@ class Matchers:
         mask = None if ends or matcher.is_stopped() else matcher.compute_bitmask()
         seconds = time.process_time() - started
         if matcher.is_error():
-            problem = f"The output constraint could not be followed: {_reason(matcher)} Simplify it."
+            problem = (
+                f"The output constraint could not be followed: {_reason(matcher)} Simplify it."
+            )
             return None if source is None else (None, problem, seconds)
         if mask is None:
             return None, self._conclude(entry), seconds

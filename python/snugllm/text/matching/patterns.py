@@ -33,10 +33,9 @@ def without_lookarounds(pattern: str) -> list[str]:
             if pieces[start] == "(?=":
                 others.append("|".join(_anchored(way) for way in _alternatives(inside)))
             start = end + 1
-        pieces = pieces[start:] if others or pieces[0] == "^" else pieces
     # So is one that matches to its end, and nothing can then break a boundary there.
     rest = "".join(each for each in _plain(pieces) if each not in ("^", "$"))
-    is_whole = "$" in pieces or any(each in _BOUNDARIES for each in pieces)
+    is_whole = "$" in _plain(pieces) or any(each in _BOUNDARIES for each in pieces)
     return [f"^(?:{rest})" + "$" * is_whole, *others]
 
 
@@ -84,7 +83,9 @@ def _complement(pieces: list[str]) -> list[str]:
         if pieces[end + 1 :] not in ([], ["$"]):
             return []
         ways = _alternatives(pieces[start + 1 : end])
-        return [each for way in ways for each in _complement(pieces[:start] + way + pieces[end + 1 :])]
+        return [
+            each for way in ways for each in _complement(pieces[:start] + way + pieces[end + 1 :])
+        ]
     anywhere = pieces[:2] == [".", "*"]
     to_end = pieces[-1:] == ["$"]
     atoms = pieces[2 * anywhere : len(pieces) - to_end]

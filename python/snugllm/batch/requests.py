@@ -21,7 +21,7 @@ codecs.register_error("snugllm.spoil", lambda error: ("\udcff", error.end))
 
 # Blanks, the marks that joined files leave behind, and JSON text sequences' record separator.
 _PADDING = " \t\n\f\v\0\x1a\x1e\xa0\u200b\ufeff"
-_SKIP_CHARACTERS = 1 << 16
+_PIECE_CHARACTERS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -47,26 +47,31 @@ def read_entries(source: str, encoding: str | None, max_bytes: int) -> Generator
         raise ConfigError(f"Cannot read the batch file {source}: {reason}.") from None
 
 
-def _lines(text: TextIO, max_length: int) -> Iterator[str]:
-    while line := text.readline(max_length + 2):
-        rest = line
-        while rest and not rest.endswith("\n"):
-            rest = text.readline(_SKIP_CHARACTERS)
-        yield line
+def _lines(text: TextIO, max_bytes: int) -> Iterator[tuple[int, bytes]]:
+    """Each line's indentation, and the rest as UTF-8. As a string it could take four times that."""
+    while piece := text.readline(_PIECE_CHARACTERS):
+        content = piece.lstrip(_PADDING)
+        indent, data, size = len(piece.removeprefix("\ufeff")) - len(content), bytearray(), 0
+        while piece:
+            kept = content.rstrip(_PADDING)
+            if size <= max_bytes and (kept or len(data) <= max_bytes):
+                size = len(data) + len(kept.encode(errors="surrogateescape")) if kept else size
+                data += content.encode(errors="surrogateescape")
+            piece = "" if piece.endswith("\n") else text.readline(_PIECE_CHARACTERS)
+            content = piece if data else piece.lstrip(_PADDING)
+        del data[size:]
+        yield indent, bytes(data)
 
 
-def _entries(lines: Iterator[str], max_bytes: int) -> Iterator[Entry]:
+def _entries(lines: Iterator[tuple[int, bytes]], max_bytes: int) -> Iterator[Entry]:
     """Objects are framed by indentation: a parser cannot find the one after a damaged one."""
     block = bytearray()  # An object that spans lines, while it is open.
     block_line = block_indent = 0
-    for number, line in enumerate(lines, 1):
-        text = line.strip(_PADDING)
-        if not text:
+    for number, (indent, data) in enumerate(lines, 1):
+        if not data:
             continue
-        indent = len(line.removeprefix("\ufeff")) - len(line.lstrip(_PADDING))
-        data = text.encode(errors="surrogateescape")
         if block:
-            closes = indent <= block_indent and text.rstrip(",]") == "}"
+            closes = indent <= block_indent and data.rstrip(b",]") == b"}"
             if closes or indent > block_indent:
                 if len(block) <= max_bytes:
                     block += b"\n" + (b"}" if closes else data)
@@ -76,10 +81,10 @@ def _entries(lines: Iterator[str], max_bytes: int) -> Iterator[Entry]:
             block.clear()
             if closes:
                 continue
-        if text == "{":
+        if data == b"{":
             block += data
             block_line, block_indent = number, indent
-        elif text not in ("[", "]", "[]", ",") and not text.startswith(("#", "//", "```")):
+        elif data not in (b"[", b"]", b"[]", b",") and not data.startswith((b"#", b"//", b"```")):
             yield Entry(number, data.removesuffix(b","))
     if block:
         yield Entry(block_line, bytes(block))

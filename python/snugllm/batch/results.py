@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import codecs
 import json
 import os
+import re
 import sqlite3
 import stat
 import sys
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
+
+from pydantic_core import from_json
 
 from snugllm.errors import ConfigError
 from snugllm.server.documents import encode
@@ -19,6 +24,9 @@ Mode = Literal["new", "resume", "overwrite"]
 CustomId = str | int
 
 _RECORD_START = b'{"id":"batch_req_'
+# Another program may have reordered the keys, but only we leave a last line unended.
+_RECORD_END = re.compile(rb'\}\s*\n\Z|"error": ?null\}\s*\Z')
+_HEAD_BYTES, _TAIL_BYTES = 256 << 10, 64
 
 
 class ResultFile:
@@ -125,21 +133,24 @@ class ResultFile:
         if self._mode != "resume":
             return
         with Path(self._name).expanduser().open("rb") as earlier:
-            for number, line in enumerate(earlier, 1):
-                if line.strip() and not self._note_done(line):
-                    start = line.rstrip(b"\0")[: len(_RECORD_START)]
-                    if not line.endswith(b"\n") and _RECORD_START.startswith(start):
+            for number, (head, tail) in enumerate(_ends_of_lines(earlier), 1):
+                has_newline = (tail or head).endswith(b"\n")
+                if (tail or head.strip()) and not self._note_done(head, tail):
+                    start = head.rstrip(b"\0")[: len(_RECORD_START)]
+                    if not has_newline and _RECORD_START.startswith(start):
                         return
                     raise ConfigError(
                         f"Line {number} of {self._name} is not a batch result in UTF-8, so the "
                         "run cannot be resumed. Remove that line, or choose another file."
                     )
-                self._kept_bytes += len(line)
-                self._needs_newline = not line.endswith(b"\n")
+                self._kept_bytes, self._needs_newline = earlier.tell(), not has_newline
 
-    def _note_done(self, line: bytes) -> bool:
+    def _note_done(self, head: bytes, tail: bytes) -> bool:
+        """A long record is known by its two ends, and is whole if it ends as a record does."""
+        if tail and not _RECORD_END.search(tail):
+            return False
         try:
-            record = json.loads(line.decode("utf-8-sig"))
+            record = from_json(head.removeprefix(codecs.BOM_UTF8), allow_partial=bool(tail))
             if "response" not in record:
                 return False
             custom_id = record["custom_id"]
@@ -151,6 +162,15 @@ class ResultFile:
 
     def _cannot_write(self, error: OSError) -> ConfigError:
         return ConfigError(f"Cannot write results to {self._name}: {error.strerror}.")
+
+
+def _ends_of_lines(file: BinaryIO) -> Iterator[tuple[bytes, bytes]]:
+    """Each line whole and with no tail, or only its two ends. One result may be many megabytes."""
+    while head := file.readline(_HEAD_BYTES):
+        piece, tail = head, b""
+        while not piece.endswith(b"\n") and (piece := file.readline(_HEAD_BYTES)):
+            tail = ((tail or head)[-_TAIL_BYTES:] + piece)[-_TAIL_BYTES:]
+        yield head, tail
 
 
 def _key(custom_id: CustomId | None, line: int) -> str:

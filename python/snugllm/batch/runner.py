@@ -18,7 +18,9 @@ from snugllm.batch.results import CustomId, Mode, ResultFile
 from snugllm.batch.signals import CancelOnSignal
 from snugllm.config import EngineArgs
 from snugllm.engine.async_llm import AsyncLLM
+from snugllm.engine.request import FITTED_CONTEXT
 from snugllm.errors import ConfigError, EngineError, RequestError, SnugError
+from snugllm.memory.planner import budget_for_context
 from snugllm.server.admission import Ticket
 from snugllm.server.api import ROUTES
 from snugllm.server.bodies import parse_object, reserve_body
@@ -31,6 +33,8 @@ logger = logging.getLogger(__name__)
 _ROUTES = {path: route for path, route in ROUTES.items() if route.in_batches}
 # How fast a window that proved too wide for the queue widens again, for each result.
 _REGROWTH = 1 / 16
+# A resumed run reads only the start of each result.
+_MAX_ID_CHARS = 16384
 
 
 def run_batch(
@@ -59,6 +63,15 @@ def run_batch(
     )
     if batch.first_error is not None:
         logger.warning("The first failure: %s", batch.first_error)
+    if batch.num_cut:
+        config = service.engine.config
+        logger.warning(
+            "%d answers were cut short, because the context was fitted to memory at %d tokens. "
+            "Their stop_reason says so. The model's whole context takes %s.",
+            batch.num_cut,
+            llm.memory_plan.max_model_len,
+            budget_for_context(args, config, config.max_position, serving=True),
+        )
     return int(batch.num_failed > 0 and batch.num_answered + batch.num_skipped == 0)
 
 
@@ -80,7 +93,7 @@ def _check_files(source: str, encoding: str | None, target: str) -> int | None:
 
 class _Batch:
     def __init__(self, service: Service, results: ResultFile, tick: Callable[[], object]) -> None:
-        self.num_answered = self.num_failed = self.num_skipped = 0
+        self.num_answered = self.num_failed = self.num_skipped = self.num_cut = 0
         self.first_error: str | None = None
         self._service, self._results, self._tick = service, results, tick
         self._max_window = min(2 * service.engine.plan.max_num_seqs, service.queue.max_requests)
@@ -127,11 +140,13 @@ class _Batch:
     def _open(self, job: _Job, ticket: Ticket) -> Awaitable[Any] | None:
         """None if an earlier run has answered it."""
         line, data = job.entry.line, job.entry.data
-        reserve_body(ticket, len(data), len(data))
+        reserve_body(ticket, len(data))
         fields = parse_object(data, ticket, ENCODING_CURE)
         custom_id = fields.get("custom_id")
         if not isinstance(custom_id, CustomId) or isinstance(custom_id, bool):
             raise RequestError("Each request needs a custom_id, which is a string.", "custom_id")
+        if len(str(custom_id)) > _MAX_ID_CHARS:
+            raise RequestError(f"custom_id has more than {_MAX_ID_CHARS} characters.", "custom_id")
         if (first := self._results.first_line_of(custom_id, line)) != line:
             raise RequestError(
                 f"The custom_id {custom_id!r} is already that of line {first}. Give each its own.",
@@ -142,7 +157,7 @@ class _Batch:
             return None
         url, body = fields.get("url"), fields.get("body")
         if not isinstance(url, str) or url not in _ROUTES:
-            raise RequestError(f"url must be {' or '.join(_ROUTES)}, not {url!r}.", "url")
+            raise RequestError(f"url must be {' or '.join(_ROUTES)}, not {url!r:.200}.", "url")
         if str(fields.get("method") or "POST").upper() != "POST":
             raise RequestError("method must be POST.", "method")
         if not isinstance(body, dict):
@@ -190,6 +205,8 @@ class _Batch:
         else:
             self._results.write(job.custom_id, line, result)
             self.num_answered += 1
+            reasons = (str(each.get("stop_reason")) for each in result.get("choices", ()))
+            self.num_cut += any(each.startswith(FITTED_CONTEXT) for each in reasons)
         self._tick()
 
 

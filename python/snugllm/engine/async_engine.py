@@ -97,7 +97,14 @@ class AsyncEngine:
         """Runs work that needs no engine state, such as tokenizing."""
         self.check_health()
         pool = self._media_pool if media else self._text_pool
-        return await asyncio.wrap_future(pool.submit(contextvars.copy_context().run, work))
+        # The pool keeps a cancelled job until its turn. What the work refers to must go sooner.
+        job = [work]
+        try:
+            return await asyncio.wrap_future(
+                pool.submit(contextvars.copy_context().run, lambda: job.pop()())
+            )
+        finally:
+            job.clear()
 
     async def between_steps(self, work: Callable[[], _Result]) -> _Result:
         return await asyncio.wrap_future(self._thread.call(work))

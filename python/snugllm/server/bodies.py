@@ -18,17 +18,23 @@ MAX_NESTING = 64
 _COPIES = 2.5
 # A parsed number takes 40 bytes and a small dict 200, however briefly they were written.
 _VALUE_BYTES = {b",": 56, b":": 64, b"[": 96, b"{": 256}
+# A chat template may write each value on a line of its own, indented by its depth.
+_INDENT_BYTES = 4
 
 
-def reserve_body(ticket: Ticket, num_bytes: int, total_bytes: int) -> None:
-    """Makes room for `num_bytes` more of a body that then comes to `total_bytes`."""
-    if total_bytes > (limit := ticket.queue.max_body_bytes):
+def reserve_body(ticket: Ticket, num_bytes: int, reserved_bytes: int = 0) -> None:
+    """Makes room for working on a whole body, for which some room may have been made as it came."""
+    check_body_size(ticket, num_bytes)
+    ticket.reserve(int(num_bytes * _COPIES) - reserved_bytes)
+
+
+def check_body_size(ticket: Ticket, num_bytes: int) -> None:
+    if num_bytes > (limit := ticket.queue.max_body_bytes):
         raise ApiError(
             413,
             f"The request is larger than {format_size(limit)}. Send less, or raise "
             "--max-queued-bytes to four times its size.",
         )
-    ticket.reserve(int(num_bytes * _COPIES))
 
 
 def parse_object(data: bytes | bytearray, ticket: Ticket, cure: str) -> dict[str, Any]:
@@ -62,9 +68,10 @@ def _text_bytes(document: dict[str, Any]) -> int:
     """The memory that its strings take. Refuses deep nesting on the way."""
     total = 0
     level: list[Any] = [document]
-    for _ in range(MAX_NESTING):
+    for depth in range(MAX_NESTING):
         below = []
         for container in level:
+            total += len(container) * max(0, depth - 2) * _INDENT_BYTES
             for value in container.values() if isinstance(container, dict) else container:
                 if isinstance(value, str):
                     total += sys.getsizeof(value)

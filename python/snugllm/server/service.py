@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import TypeVar
 
@@ -21,6 +22,8 @@ _Result = TypeVar("_Result")
 _PROMPT_TOKEN_BYTES = 8
 _COMPLETION_BYTES = 2 << 10
 _MEMORY_WAIT_SECONDS = 2
+# How long one request may word its deltas before the others get the event loop.
+_TURN_SECONDS = 0.02
 
 
 class Service:
@@ -51,16 +54,16 @@ class Service:
         self, work: Callable[[], _Result], ticket: Ticket, media: bool = False
     ) -> _Result:
         """Runs the work on a worker thread. Whatever media it fetches counts against the queue."""
-        if not media:
-            return await self.async_engine.offload(work)
 
         def counted() -> _Result:
-            from snugllm.media.fetch import on_hold
+            if media:
+                from snugllm.media.fetch import on_hold
 
-            on_hold.set(ticket.reserve)
-            return work()
+                on_hold.set(ticket.reserve)
+            with ticket.working():
+                return work()
 
-        return await self.async_engine.offload(counted, media=True)
+        return await self.async_engine.offload(counted, media)
 
     async def generate(
         self, requests: Sequence[Request], ticket: Ticket
@@ -71,12 +74,16 @@ class Service:
         try:
             with self.async_engine.submit(requests) as stream:
                 async for arrived in stream:
+                    turn_ends = time.monotonic() + _TURN_SECONDS
                     for position, delta in arrived:
                         if delta.error is not None:
                             unfinished_reason = "error"
                             raise ApiError.of(delta.error)
                         timers[position].record(delta)
                         yield position, delta
+                        if time.monotonic() > turn_ends:
+                            await asyncio.sleep(0)
+                            turn_ends = time.monotonic() + _TURN_SECONDS
         finally:
             for timer in timers:
                 timer.end(unfinished_reason)

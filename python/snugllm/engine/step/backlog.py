@@ -30,12 +30,13 @@ class Backlog:
         self._window = window
         self._light: _Heap = []
         self._heavy: _Heap = []
+        self._num_heavy = 0
         self._arrivals = itertools.count()
         self._started_by_priority: Counter[int] = Counter()
         self.num_sequences = 0
 
     def add(self, waiting: OpenRequest) -> None:
-        heap = self._heavy if _extra_bytes(waiting, 0) > _LIGHT_BYTES else self._light
+        heap = self._heavy if _is_heavy(waiting) else self._light
         heapq.heappush(heap, (waiting.request.priority, next(self._arrivals), waiting))
         self.num_sequences += waiting.request.params.n
 
@@ -57,18 +58,21 @@ class Backlog:
             headroom = self._pool_bytes // 4 if heap is self._heavy else 0
             if self._claim.grow(self._state_bytes(first, first.num_started), headroom) is None:
                 self._started_by_priority[priority] += 1
+                self._num_heavy += heap is self._heavy
                 self.num_sequences -= 1
                 first.num_started += 1
                 if first.num_started == first.request.params.n:
                     heapq.heappop(heap)
                 return first, first.num_started - 1
-            if heap is self._light:
+            # With no other of its kind to wait for, a heavy one must not be overtaken for ever.
+            if heap is self._light or not self._num_heavy:
                 return None
         return None
 
     def finish(self, owner: OpenRequest, index: int) -> None:
         """Frees the place of one of the request's started completions."""
         self._claim.shrink(self._state_bytes(owner, index))
+        self._num_heavy -= _is_heavy(owner)
         priority = owner.request.priority
         self._started_by_priority[priority] -= 1
         if not self._started_by_priority[priority]:
@@ -78,6 +82,10 @@ class Backlog:
         """One that needs more than half the pool counts as half, and so runs without its like."""
         needed = sequence_bytes(len(owner.request.prompt_token_ids)) + _extra_bytes(owner, index)
         return min(needed, self._pool_bytes // 2)
+
+
+def _is_heavy(owner: OpenRequest) -> bool:
+    return _extra_bytes(owner, 0) > _LIGHT_BYTES
 
 
 def _extra_bytes(owner: OpenRequest, index: int) -> int:

@@ -67,7 +67,7 @@ def grammar_bytes(vocab_size: int) -> int:
 
 
 def grammar_shares(vocab_size: int, total_bytes: int) -> tuple[int, int]:
-    """How much of that worker's memory is writable, and how much of this is left for constraints."""
+    """How much of that worker's memory is writable, and how much of this is for constraints."""
     data_bytes = total_bytes - _GRAMMAR_LIBRARY_BYTES
     return data_bytes, data_bytes - _GRAMMAR_PROCESS_BYTES - vocab_size * _TRIE_TOKEN_BYTES
 

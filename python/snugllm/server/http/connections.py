@@ -27,6 +27,10 @@ _CLOSED_AT_ONCE = 32
 # A head may have 64 KiB, but only a few that are unfinished may be larger than usual.
 _USUAL_HEAD_BYTES, _LARGE_HEADS = 4 << 10, 16
 _MAX_HEADERS = 128
+_TOO_MANY_HEADERS = (
+    b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\n\r\n"
+    b"A request may have at most %d headers.\n" % _MAX_HEADERS
+)
 
 
 class Connections:
@@ -102,7 +106,6 @@ class _Connection(H11Protocol):
     _write_deadline: asyncio.TimerHandle | None = None
     _header_deadline: asyncio.TimerHandle | None = None
     _idle_since = 0.0
-    _head_bytes = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         # asyncio reads 256 KiB from every ready socket before any request can be refused.
@@ -123,17 +126,14 @@ class _Connection(H11Protocol):
             del self._all._protocols[self._number]
         self._all._large_heads.pop(self, None)
         super().connection_lost(exc)
-        # uvicorn leaves them in a cycle, for the garbage collector.
-        self._unset_keepalive_if_required()
-        self.conn.__init__(self.conn.our_role)  # type: ignore[misc]
-        if self.cycle is not None:
-            self.cycle.body = bytearray()
 
-    def data_received(self, data: bytes) -> None:
-        super().data_received(data)
+    def handle_events(self) -> None:
+        super().handle_events()
         large = self._all._large_heads
         if self.headers and len(self.headers) > _MAX_HEADERS:
-            self.send_400_response(f"A request may have at most {_MAX_HEADERS} headers.")
+            # Parsed, they take forty times their size, and nothing has counted them yet.
+            self.transport.write(_TOO_MANY_HEADERS)
+            self.transport.close()
             self.headers.clear()
             self.cycle.disconnected = True
         elif self._is_idle() and len(self.conn.trailing_data[0]) > _USUAL_HEAD_BYTES:

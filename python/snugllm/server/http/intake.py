@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import time
 import traceback
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from typing import Annotated, Any
@@ -11,17 +12,23 @@ from fastapi.routing import APIRoute
 from starlette.datastructures import FormData, Headers
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.responses import Response
+from starlette.types import Message
 
 from snugllm.errors import RequestError
 from snugllm.server.api.route import Route
-from snugllm.server.bodies import parse_object, reserve_body
+from snugllm.server.bodies import check_body_size, parse_object, reserve_body
 from snugllm.server.failures import ApiError
 from snugllm.server.http.exchange import Exchange
 from snugllm.server.service import Service
 
 STALL_SECONDS = 60
 """How long a client may neither send nor read before it loses its place."""
+PATIENCE_SECONDS = 5
+"""The same for one that has been making progress, when others need its place."""
+TICKET = "snugllm.ticket"
+"""Its key in a request's scope."""
 _UPLOAD_SECONDS = 600
+_HEADER_BYTES = 200
 # Below this, parsing is quicker than handing it to a thread.
 _INLINE_BODY_BYTES = 16 << 10
 
@@ -32,7 +39,7 @@ class _QueuedRequest(Request):
     def __init__(self, request: Request) -> None:
         super().__init__(request.scope, request.receive)
         self.service: Service = request.app.state.service
-        self.ticket = self.service.queue.admit()
+        self.ticket = self.scope[TICKET] = self.service.queue.admit(uploading=True)
         self._given = request.headers
         # FastAPI parses only what is labelled as JSON, and `curl -d` labels it as a form.
         self._headers = Headers(raw=[(b"content-type", b"application/json"), *request.headers.raw])
@@ -41,28 +48,47 @@ class _QueuedRequest(Request):
     async def stream(self) -> AsyncGenerator[bytes, None]:
         if self.headers.get("content-encoding", "identity").lower() != "identity":
             raise ApiError(415, "Compressed requests are not supported. Send the body as it is.")
-        size, reserved = 0, int(self.headers.get("content-length", 0))
-        reserve_body(self.ticket, reserved, reserved)
-        clock = asyncio.get_running_loop().time
-        deadline, more = clock() + _UPLOAD_SECONDS, True
+        ticket = self.ticket
+        check_body_size(ticket, int(self.headers.get("content-length", 0)))
+        head = sum(_HEADER_BYTES + len(name) + len(value) for name, value in self._given.raw)
+        ticket.reserve(head + 2 * len(self.scope["raw_path"]) + len(self.scope["query_string"]))
+        # Bytes count as they come, so a client cannot take the queue by merely promising them.
+        deadline, size, patience, more = time.monotonic() + _UPLOAD_SECONDS, 0, 0, True
         while more:
-            seconds = min(STALL_SECONDS, deadline - clock())
-            try:
-                message = await asyncio.wait_for(self.receive(), seconds)
-            except asyncio.TimeoutError:
-                raise ApiError(408, "The request's body took too long to arrive.") from None
-            if message["type"] == "http.disconnect":
-                raise ApiError(408, "The client has gone.")
+            message = await self._next_piece(
+                min(STALL_SECONDS, deadline - time.monotonic()), patience
+            )
+            patience = PATIENCE_SECONDS if size else 0
             size, more = size + len(message["body"]), message.get("more_body", False)
-            if size > reserved:
-                reserve_body(self.ticket, size - reserved, size)
-                reserved = size
+            check_body_size(ticket, size)
+            ticket.reserve(len(message["body"]) * 9 // 8, uploading=more)
+            if not more:
+                ticket.place()
+                reserve_body(ticket, size, reserved_bytes=size * 9 // 8)
             yield message["body"]
+
+    async def _next_piece(self, seconds: float, patience: float) -> Message:
+        receiving = asyncio.ensure_future(self.receive())
+        loop = receiving.get_loop()
+        self.ticket.wait_for_client(patience, lambda: loop.call_soon_threadsafe(receiving.cancel))
+        try:
+            await asyncio.wait([receiving], timeout=seconds)
+        finally:
+            self.ticket.stop_waiting()
+            is_late = receiving.cancel() or receiving.cancelled()
+        if is_late:
+            raise ApiError(408, "The request's body took too long to arrive. Send it again.")
+        if (message := receiving.result())["type"] == "http.disconnect":
+            raise ApiError(408, "The client has gone.")
+        return message
 
     async def body(self) -> Any:
         async for piece in self.stream():
             self._data += piece
         return self._data or b" "  # FastAPI would not ask `json` about an empty one.
+
+    def discard_body(self) -> None:
+        self._data = bytearray()
 
     async def json(self) -> dict[str, Any]:
         def parse() -> dict[str, Any]:
@@ -111,6 +137,7 @@ class QueuedRoute(APIRoute):
                 return await validate(queued)
             except BaseException as error:
                 queued.ticket.close()
+                queued.discard_body()
                 # FastAPI's frame holds the body and the error, in a cycle.
                 traceback.clear_frames(error.__traceback__)
                 raise

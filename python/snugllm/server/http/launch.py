@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import gc
 import ipaddress
 import logging
 import os
@@ -21,7 +22,7 @@ from snugllm.config.sizes import format_size
 from snugllm.engine.async_llm import AsyncLLM
 from snugllm.errors import ConfigError
 from snugllm.server.http.app import build_app
-from snugllm.server.http.connections import bounded_protocol
+from snugllm.server.http.connections import Connections
 from snugllm.server.service import Service
 from snugllm.server.settings import ApiSettings, HttpSettings
 
@@ -42,6 +43,7 @@ def serve(args: EngineArgs, api: ApiSettings, http: HttpSettings) -> int:
         llm = AsyncLLM.from_engine_args(args)
         try:
             server = HttpServer(Service(llm, api), http)
+            gc.freeze()  # The queue's sweeps then pass over all that start-up has made.
             server.run([listener])
             return int(server.engine_failed)
         finally:
@@ -51,10 +53,11 @@ def serve(args: EngineArgs, api: ApiSettings, http: HttpSettings) -> int:
 class HttpServer(uvicorn.Server):
     def __init__(self, service: Service, settings: HttpSettings) -> None:
         _adopt_uvicorn_log(settings)
+        self._connections = Connections(service.queue, settings.ssl_certfile is not None)
         super().__init__(
             uvicorn.Config(
                 build_app(service, settings),
-                http=bounded_protocol(service.queue.max_requests),
+                http=self._connections.protocol,
                 ws="none",
                 loop="asyncio",
                 lifespan="off",
@@ -77,7 +80,7 @@ class HttpServer(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         self._loop = loop = asyncio.get_running_loop()
         self._service.async_engine.on_failure = lambda: loop.call_soon_threadsafe(self._exit_soon)
-        await super().startup(sockets)
+        await super().startup([self._connections.guard(each) for each in sockets or ()])
         for listener in sockets or ():
             _announce(listener, self._service, self._settings)
 

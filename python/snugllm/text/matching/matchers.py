@@ -197,7 +197,7 @@ def _import_llguidance() -> Any:
     if "llguidance" not in sys.modules:
         spec: ModuleSpec | None = PathFinder.find_spec("llguidance")
         package = sys.modules["llguidance"] = type(sys)("llguidance")
-        package.__path__ = list(spec and spec.submodule_search_locations or ())
+        package.__path__ = list((spec and spec.submodule_search_locations) or ())
     import llguidance._lib as library
 
     return library

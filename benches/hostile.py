@@ -162,7 +162,9 @@ def costly_constraints(rng: random.Random) -> dict[str, Body]:
         "a long regex": {"regex": "|".join(rf"\w{each}" for each in words)},
         "a repeated repeat": {"regex": "(a{1000}){1000000}"},
         "a deep grammar": {"grammar": "start: " + "(" * 50_000 + '"a"' + ")" * 50_000},
-        "a pattern that backtracks": {"json": {"const": "a" * 40, "not": {"pattern": "(?=(a*)*b)"}}},
+        "a pattern that backtracks": {
+            "json": {"const": "a" * 40, "not": {"pattern": "(?=(a*)*b)"}}
+        },
     }
 
 
@@ -183,4 +185,8 @@ def costly_requests(
     yield "blanks", COMPLETIONS, {"prompt": blanks} | keep
     yield "blanks in a chat", CHAT, {"messages": [{"role": "user", "content": blanks}]} | keep
     stops = {"stop": ["a" + f"{i:b>1023}" for i in range(63)] + ["a" * 1023 + "b"], "n": 16}
-    yield "long stop strings", COMPLETIONS, sampled | stops | {"guided_regex": "a+", "max_tokens": 60}
+    yield (
+        "long stop strings",
+        COMPLETIONS,
+        sampled | stops | {"guided_regex": "a+", "max_tokens": 60},
+    )

@@ -1,0 +1,117 @@
+"""Requests that each blow up one field, made from a server's own OpenAPI document.
+
+Nothing here lists the fields or the routes, so a new one is covered as soon as it is served.
+"""
+
+import random
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+Schema = dict[str, Any]
+Maker = Callable[[int], Any]
+"""From a number of bytes to a value whose JSON is about that long."""
+
+_MAX_DEPTH = 6
+_TEXTS = ("a", " ", "ab ", "\n", "é", "7", "<|im_end|>", "{[")
+
+
+def field_requests(document: Schema, rng: random.Random) -> Iterator[tuple[str, str, Maker]]:
+    """For each JSON route and each place in its model: the route, the place, and the bodies."""
+    walker = _Walker(document["components"]["schemas"], rng)
+    for path, methods in document["paths"].items():
+        content = methods.get("post", {}).get("requestBody", {}).get("content", {})
+        if "application/json" in content:
+            schema = walker.resolve(content["application/json"]["schema"])
+            base = walker.multiplied(schema)
+            for place, make in walker.makers(schema, 0):
+                yield path, place, partial(_over, base, make, place)
+
+
+def _over(base: Schema, make: Maker, place: str, size: int) -> Schema:
+    body = make(size)
+    name = place.split(".")[1] if "." in place else None
+    return body | {key: value for key, value in base.items() if key != name}
+
+
+class _Walker:
+    def __init__(self, definitions: Schema, rng: random.Random) -> None:
+        self._definitions, self._rng = definitions, rng
+
+    def resolve(self, schema: Any) -> Schema:
+        schema = schema if isinstance(schema, dict) else {}
+        if "$ref" in schema:
+            return self.resolve(self._definitions[schema["$ref"].rpartition("/")[2]])
+        return schema
+
+    def multiplied(self, schema: Schema) -> Schema:
+        """Whatever multiplies a cost: several of a required text that may be several, and `n`."""
+        fields, base = schema.get("properties", {}), {}
+        for name in schema.get("required", ()):
+            members = self._members(fields[name])
+            if any(self.resolve(each.get("items")).get("type") == "string" for each in members):
+                base[name] = ["Hi"] * 4
+        base |= {"n": 8} if "n" in fields else {}
+        limits = [name for name in fields if name.startswith("max_") and name.endswith("tokens")]
+        return base | dict.fromkeys(limits, 2)
+
+    def least(self, schema: Any) -> Any:
+        schema = self._members(schema)[0]
+        if "const" in schema or "enum" in schema:
+            return schema["const"] if "const" in schema else schema["enum"][0]
+        match schema.get("type"):
+            case "object":
+                fields = schema.get("properties", {})
+                # A message without content would be refused before it has cost anything.
+                wanted = {*schema.get("required", ()), "content"} & fields.keys()
+                return {name: self.least(fields[name]) for name in fields if name in wanted}
+            case "array":
+                return [self.least(schema.get("items"))]
+            case "integer" | "number":
+                return 1
+            case "boolean":
+                return True
+        return "user"
+
+    def makers(self, schema: Any, depth: int) -> Iterator[tuple[str, Maker]]:
+        for member in self._members(schema) if depth < _MAX_DEPTH else ():
+            if "const" not in member and "enum" not in member:
+                yield from self._makers_of(member, depth)
+
+    def _makers_of(self, schema: Schema, depth: int) -> Iterator[tuple[str, Maker]]:
+        kind, least = schema.get("type"), self.least(schema)
+        if kind in ("string", None):
+            unit, lead = self._rng.choice(_TEXTS), self._rng.choice(("", "", "🙂"))
+            yield "", lambda size: lead + unit * (size // len(ascii(unit).strip("'")) * 2 // 3)
+        if kind in ("integer", "number"):
+            number = self._rng.choice((20, 500, 16384, 2**31 - 1, 2**64, -1))
+            yield "", lambda size: number
+        if kind == "boolean":
+            yield "", lambda size: True
+        if kind == "array":
+            yield ".many", lambda size: least * (size // (len(str(least)) + 56))
+            for place, make in self.makers(schema.get("items"), depth + 1):
+                yield f".0{place}", lambda size, make=make: [make(size)]
+        if kind == "object":
+            for name, field in schema.get("properties", {}).items():
+                for place, make in self.makers(field, depth + 1):
+                    yield f".{name}{place}", lambda s, n=name, make=make: least | {n: make(s)}
+            if others := schema.get("additionalProperties"):
+                value = self.least(others)
+                yield ".many", lambda size: least | dict.fromkeys(range(size // 128), value)
+                yield ".long", lambda size: least | {"text": "a " * (size // 3)}
+                yield ".deep", lambda size: least | {"deep": _nested([0] * (size // 256), 50)}
+
+    def _members(self, schema: Any) -> list[Schema]:
+        schema = self.resolve(schema)
+        members = schema.get("anyOf") or schema.get("oneOf")
+        if not members:
+            return [schema]
+        found = [each for member in members for each in self._members(member)]
+        return [each for each in found if each.get("type") != "null"] or found
+
+
+def _nested(value: Any, depth: int) -> Any:
+    for _ in range(depth):
+        value = [value]
+    return value

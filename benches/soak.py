@@ -1,0 +1,168 @@
+"""Mixed, hostile and abandoned requests against a server with a tight budget, for a long time.
+
+    python -m benches.soak MODEL --minutes 20 -- --memory-budget 160MiB --max-model-len 512
+    python -m benches.soak MODEL --once -- --quantization int4 --memory-budget 260MiB
+
+`--once` sends each costly request alone, and reports what it cost. The flags after `--` are the
+server's. The exit status is 1 after a 500, a traceback, a peak over the budget, or growth.
+"""
+
+import argparse
+import contextlib
+import json
+import random
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any
+
+from benches.fields import field_requests
+from benches.hostile import CHAT, COMPLETIONS, ORDINARY, Bystander, Server, costly_requests
+
+MIB = 1 << 20
+ROUNDS = 10
+GROWTH_BYTES = 6 * MIB
+
+
+class Trial:
+    def __init__(self, server: Server, vocab_size: int) -> None:
+        self.server = server
+        self.plan = json.loads(server.get("/memory")[1])["plan"]
+        self.body_bytes = self.plan["max_queued_bytes"] // 4
+        rng = random.Random(0)
+        self.costly = list(costly_requests(rng, vocab_size, self.body_bytes))
+        self.fields = list(field_requests(json.loads(server.get("/openapi.json")[1]), rng))
+
+    def bystanders(self, rest: float) -> list[Bystander]:
+        """One with a plain stream, and one with a constrained stream."""
+        return [
+            Bystander(self.server, 60, rest, **each) for each in ({}, {"guided_regex": "a{999}"})
+        ]
+
+    def once(self) -> bool:
+        print("| Request | Status | Seconds | Peak MiB | Longest pause: plain, constrained |")
+        print("|---|---|---|---|---|")
+        worst = 0
+        for name, path, body in self.costly:
+            others, started = self.bystanders(rest=0), time.monotonic()
+            time.sleep(0.5)
+            status, _ = self.server.post(path, body)
+            seconds = time.monotonic() - started - 0.5
+            for each in others:
+                each.close()
+            peak, pauses = self.server.peak.take(), [f"{e.longest_pause:.2f}" for e in others]
+            print(f"| {name} | {status} | {seconds:.1f} | {peak // MIB} | {', '.join(pauses)} |")
+            worst = max(worst, peak)
+        return bool(worst <= self.plan["limit_bytes"])
+
+    def soak(self, minutes: float, num_clients: int, rest: float) -> bool:
+        outcomes: Counter[Any] = Counter()
+        done, others = threading.Event(), self.bystanders(rest)
+
+        def client(rng: random.Random) -> None:
+            while not done.wait(rng.expovariate(1 / rest)):
+                outcomes[self._one_request(rng)] += 1
+
+        threads = [
+            threading.Thread(target=client, args=(random.Random(i),)) for i in range(num_clients)
+        ]
+        for thread in threads:
+            thread.start()
+        peaks, lows = [], []
+        for _ in range(ROUNDS):
+            ends, readings = time.monotonic() + 60 * minutes / ROUNDS, []
+            while time.monotonic() < ends:
+                outcomes[f"health {self.server.get('/health')[0]}"] += 1
+                readings.append(self.server.usage()["rss_bytes"])
+                time.sleep(1)
+            peaks.append(self.server.peak.take())
+            lows.append(min(readings))
+            print(f"peak {peaks[-1] // MIB} MiB, server's least {lows[-1] // MIB} MiB", flush=True)
+        done.set()
+        for each in threads:
+            each.join()
+        for other in others:
+            other.close()
+        time.sleep(2)
+        usage = self.server.usage()
+        held = {name: usage[name] for name in ("queued_requests", "queue_bytes", "used_kv_blocks")}
+        print(dict(outcomes), held)
+        print(f"Longest pauses: {', '.join(f'{each.longest_pause:.2f} s' for each in others)}")
+        expected = {200, 400, 404, 408, 413, 429, "abandoned", "health 200"}
+        return (
+            outcomes.keys() <= expected
+            and not any(held.values())
+            and max(peaks) <= self.plan["limit_bytes"]
+            and min(lows[-2:]) <= max(lows[2:4]) + GROWTH_BYTES
+        )
+
+    def _one_request(self, rng: random.Random) -> Any:
+        kinds: list[Callable[[random.Random], tuple[str, Any]]] = [
+            self._ordinary,
+            self._field,
+            lambda rng: rng.choice(self.costly)[1:],
+            lambda rng: (CHAT, rng.choice([b"{", b"[" * 5000, b"\xff\xfe", b"null"])),
+        ]
+        path, body = rng.choices(kinds, (60, 30, 2, 8))[0](rng)
+        try:
+            if rng.random() > 0.25:
+                return self.server.post(path, body)[0]
+            with contextlib.ExitStack() as stack:
+                for _ in range(rng.choice((0, 0, 50))):
+                    stack.enter_context(self.server.send(path, b"{", missing_bytes=1000))
+                stack.enter_context(self.server.send(path, body, missing_bytes=rng.randrange(2)))
+                time.sleep(rng.random() / 2)
+            return "abandoned"
+        except (OSError, HTTPException) as error:
+            return type(error).__name__
+
+    def _ordinary(self, rng: random.Random) -> tuple[str, Any]:
+        text = " ".join(str(rng.random()) for _ in range(rng.randrange(1, 8)))
+        schema = {"properties": {text[:9]: {"type": "boolean"}}, "required": [text[:9]]}
+        body = {"max_tokens": rng.randrange(1, 40), "stream": rng.random() < 0.5}
+        body |= rng.choice([{}, {"n": 3}, {"logprobs": True}, {"guided_json": schema}])
+        if rng.random() < 0.5:
+            return COMPLETIONS, ORDINARY | body | {"prompt": text}
+        return CHAT, body | {"messages": [{"role": "user", "content": text}]}
+
+    def _field(self, rng: random.Random) -> tuple[str, Any]:
+        path, _, make = rng.choice(self.fields)
+        return path, make(self.body_bytes // rng.choice((1, 3, 10, 100)))
+
+
+def main() -> int:
+    split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--once", action="store_true")
+    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--clients", type=int, default=8)
+    parser.add_argument("--rest", type=float, default=2, help="Seconds between a client's requests")
+    options = parser.parse_args(sys.argv[1:split])
+    from snugllm import plan
+
+    vocab_size = plan(options.model, device="cpu").model().vocab_size
+    with tempfile.TemporaryDirectory() as folder:
+        server = Server(options.model, Path(folder) / "log", *sys.argv[split + 1 :])
+        with contextlib.closing(server):
+            trial = Trial(server, vocab_size)
+            print(f"Budget: {trial.plan['limit_bytes'] // MIB} MiB", flush=True)
+            if options.once:
+                holds = trial.once()
+            else:
+                holds = trial.soak(options.minutes, options.clients, options.rest)
+            log = server.log.read_text("utf-8")
+    if "Traceback" in log:
+        print(log[log.index("Traceback") - 200 :][:5000])
+        holds = False
+    print("It holds." if holds else "It does not hold.")
+    return int(not holds)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,103 @@
+"""What a constraint can cost: it fails alone, and what the worker forgets changes no result."""
+
+import json
+import os
+import random
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import snugllm
+from benches.hostile import costly_constraints
+from snugllm import SamplingParams
+from snugllm.errors import RequestError
+from snugllm.text import grammar
+
+WORDS = SamplingParams(
+    n=4, seed=0, max_tokens=80, structured_outputs={"regex": r"(\w{1,9} ){5}[.!]"}
+)
+
+
+def texts(llm, params=WORDS):
+    return [each.text for each in llm.generate("Hi", params, use_tqdm=False)[0].outputs]
+
+
+@pytest.mark.parametrize(
+    ("name", "limit"),
+    [("a chain of references", "stack"), ("a repeated repeat", "limit of 1 s|MiB")],
+)
+def test_what_kills_the_compiler_is_refused_with_its_limit(llm, name, limit):
+    before = texts(llm)
+    with pytest.raises(RequestError, match=limit):
+        texts(llm, SamplingParams(structured_outputs=costly_constraints(random.Random(0))[name]))
+    assert texts(llm) == before
+
+
+def test_a_worker_that_is_killed_or_has_no_room_changes_no_token(start, monkeypatch):
+    llm = start()
+    expected = texts(llm)
+    assert all(re.fullmatch(WORDS.structured_outputs.regex, each) for each in expected)
+    worker, call, calls = llm._engine.preparer.grammars.worker, grammar.Worker.call, []
+
+    def killing(self, *arguments, **limits):
+        calls.append(None)
+        if len(calls) in (10, 25):
+            os.kill(worker.pid, signal.SIGKILL)
+        return call(self, *arguments, **limits)
+
+    monkeypatch.setattr(grammar.Worker, "call", killing)
+    assert texts(llm) == expected and len(calls) > 25
+    arguments = worker._arguments()
+    llm.reset_prefix_cache()
+    assert worker.pid is None
+    monkeypatch.setattr(worker, "_arguments", lambda: (*arguments[:-1], 0))
+    assert texts(llm) == expected
+
+
+def test_others_go_on_while_a_mask_is_awaited(start, monkeypatch):
+    llm = start()
+    free = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)
+    expected = texts(llm), texts(llm, free)
+    call, beside = grammar.Worker.call, []
+
+    def late(self, method, sequence, source, *arguments, **limits):
+        if source is None and not beside:
+            beside.append(texts(llm, free))
+        return call(self, method, sequence, source, *arguments, **limits)
+
+    monkeypatch.setattr(grammar.Worker, "call", late)
+    assert (texts(llm), *beside) == expected
+
+
+MANY_SCHEMAS = """
+import json, os, sys
+from benches.hostile import TreePeak
+from snugllm import LLM, SamplingParams
+
+peak = TreePeak(os.getpid())
+llm = LLM(sys.argv[1], **json.loads(sys.argv[2]))
+names = [f"k{i}" for i in range(int(sys.argv[3]))]
+schemas = [{"const": {name: 1}} for name in names]
+params = [
+    SamplingParams(structured_outputs={"json": each, "disable_any_whitespace": True})
+    for each in schemas
+]
+outputs = llm.generate(names, params, use_tqdm=False)
+assert [json.loads(each.outputs[0].text) for each in outputs] == [{name: 1} for name in names]
+print(peak.take())
+"""
+
+
+def test_each_of_many_prompts_may_have_its_own_schema_within_the_budget_advised(tiny):
+    arguments = {"device": "cpu", "num_threads": 1, "max_model_len": 128}
+    least = snugllm.plan(tiny("llama"), memory_budget="20MiB", **arguments).peak_bytes
+    with pytest.raises(RequestError) as refusal:
+        snugllm.plan(tiny("llama"), memory_budget=least, **arguments).require_structured_outputs()
+    mebibytes = int(re.search(r"memory_budget=(\d+)MiB", str(refusal.value))[1])
+    settings = json.dumps(arguments | {"memory_budget": mebibytes << 20})
+    command = [sys.executable, "-c", MANY_SCHEMAS, tiny("llama"), settings, "500"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    assert int(subprocess.check_output(command, env=environment)) <= mebibytes << 20

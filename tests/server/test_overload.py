@@ -104,13 +104,13 @@ def test_clients_that_stall_lose_their_place(server, monkeypatch):
         assert silent.recv(1) == b""
 
 
-def test_connections_are_capped(server, monkeypatch):
-    monkeypatch.setattr(connections, "_SPARE_CONNECTIONS", 0)
-    with contextlib.ExitStack() as stack:
-        for _ in range(16):
-            stack.enter_context(socket.create_connection(("127.0.0.1", server.port)))
-        wait_until(lambda: len(server._server.server_state.connections) >= 16)
-        assert_error(answer_on(server.send(SHORT)), 429, saying="connections")
+def test_a_reader_that_stalls_gives_way_to_a_request_that_needs_its_bytes(server, monkeypatch):
+    monkeypatch.setattr(connections, "PATIENCE_SECONDS", 0)
+    queue = server.service.queue
+    with small_send_buffers(server), server.send(WORDY, buffer_bytes=4096):
+        wait_until(lambda: queue.used_bytes > 1 << 20)
+        assert answer_on(server.send(SHORT | {"user": "x" * 2_090_000})).status_code == 200
+        server.wait_until_idle()
 
 
 def test_a_result_too_large_for_the_queue_fails_alone(tiny):

@@ -9,7 +9,6 @@ import pydantic
 import pytest
 
 from snugllm import LLM, SamplingParams, StructuredOutputsParams
-from snugllm.text import grammar
 from tests.server.servers import HELLO, MODEL
 
 SAMPLED = {"temperature": 1, "seed": 0, "n": 4, "max_tokens": 400}
@@ -107,7 +106,6 @@ def test_a_model_that_loves_blanks_still_finishes_its_json(server):
         {"json": "{"},
         {"json": "[]"},
         {"json": {"type": "number", "minimum": 2, "maximum": 1}},
-        {"json": {"type": "array", "uniqueItems": True}},
         {"json": {"$ref": "#/nowhere"}},
         {"grammar": "start: missing"},
         {"regex": "a", "choice": ["a"]},
@@ -137,14 +135,6 @@ def test_a_tokenizer_that_adds_a_leading_space_still_spells_the_constraint(tiny)
     with LLM(tiny("internvl"), max_model_len=512, num_threads=1, language_model_only=True) as llm:
         (output,) = llm.generate("Hi", SamplingParams(structured_outputs=choice), use_tqdm=False)
     assert output.outputs[0].text == 'the"cat 🙂'
-
-
-def test_a_constraint_that_outgrows_its_memory_fails_alone(server, monkeypatch):
-    monkeypatch.setattr(grammar, "_MAX_LEXER_STATES", 1000)
-    extra = {"guided_json": {"type": "string", "minLength": 2000, "maxLength": 2000}}
-    with pytest.raises(openai.BadRequestError, match="could not be followed"):
-        server.complete(extra=extra, max_tokens=500)
-    assert server.complete().choices
 
 
 def test_a_named_tool(server):

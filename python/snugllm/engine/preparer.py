@@ -38,9 +38,8 @@ class Preparer:
         plan: MemoryPlan,
         tokenizer: Tokenizer | None,
         media: Media,
-        serving: bool = False,
     ) -> None:
-        self._serving = serving
+        self._serving = plan.max_queued_bytes > 0
         self._args = args
         self._config = config
         self._plan = plan

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import sys
 from collections import Counter
 
-from snugllm._native import Ledger
+from snugllm._native import Claim
 from snugllm.engine.step.completion import OpenRequest
 from snugllm.memory.pricing.runtime import score_bytes, sequence_bytes
 
@@ -24,9 +25,11 @@ class Backlog:
     wait apart and leave a quarter of the pool, so that they hold up no others.
     """
 
-    def __init__(self, window: int, ledger: Ledger) -> None:
-        self._claim = ledger.claim("sequences")
-        self._pool_bytes = ledger.usage()["sequences"].capacity_bytes
+    def __init__(self, window: int, claim: Claim) -> None:
+        self._claim = claim
+        shortage = claim.grow(sys.maxsize)
+        assert shortage is not None
+        self._pool_bytes = shortage.limit_bytes
         self._window = window
         self._light: _Heap = []
         self._heavy: _Heap = []

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import tracemalloc
 from contextlib import closing
 
 import pytest
@@ -106,3 +107,22 @@ def test_another_file_is_never_touched(tmp_path, mode, content):
     with pytest.raises(ConfigError, match="another file"):
         ResultFile(str(path), mode)
     assert path.read_bytes() == content.encode()
+
+
+@pytest.mark.parametrize("missing_bytes", [0, 1, 2, 500_000])
+def test_a_resumed_run_reads_a_long_result_in_little_memory(tmp_path, missing_bytes):
+    path = tmp_path / "out.jsonl"
+    with closing(ResultFile(str(path), "new")) as results:
+        results.write("short", 1, {"text": "a"})
+        results.write("long", 2, {"text": '🙂"error":null}' * 1_000_000})
+    whole = path.read_bytes()
+    path.write_bytes(whole[: len(whole) - missing_bytes])
+    tracemalloc.start()
+    with closing(ResultFile(str(path), "resume")) as results:
+        peak_bytes = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        results.begin()
+        assert results.is_done("short", 1)
+        assert results.is_done("long", 2) == (missing_bytes < 2)
+    assert path.read_bytes() == (whole if missing_bytes < 2 else whole[: whole.index(b"\n") + 1])
+    assert peak_bytes < 4 << 20

@@ -110,9 +110,9 @@ def llm(tiny):
 def answers(llm, n=12, **constraint):
     """The texts that came to an end. The bias makes most do so."""
     tokenizer = llm.get_tokenizer()
-    bias = {tokenizer.token_to_id(each): 4 for each in '"}]@.'}
+    bias = {tokenizer.token_to_id(each): 2 if each in "}]" else 8 for each in '"}]@.'}
     params = SamplingParams(
-        n=n, seed=0, max_tokens=300, logit_bias=bias, structured_outputs=constraint
+        n=n, seed=0, temperature=2, max_tokens=300, logit_bias=bias, structured_outputs=constraint
     )
     (output,) = llm.generate("Hi", params, use_tqdm=False)
     texts = [each.text for each in output.outputs if each.finish_reason == "stop"]

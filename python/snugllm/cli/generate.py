@@ -54,9 +54,10 @@ def run(options: argparse.Namespace) -> int:
     with Session(options, None if options.audio else _DEFAULT_MAX_TOKENS) as session:
         content = [*parts, {"type": "text", "text": text}] if text else parts
         if images:
-            return caption_each(session, images, content, options.json)
+            status = caption_each(session, images, content, options.json)
+            return status or int(session.was_cut_by_memory)
         if parts or options.chat:
             session.reply([{"role": "user", "content": content}])
         else:
             session.complete(text)
-    return 0
+    return int(session.was_cut_by_memory)

@@ -59,6 +59,8 @@ class Session:
         self._thread = EngineThread(engine)
         settings: dict[str, Any] = {"max_tokens": max_tokens, **engine.defaults.values, **given}
         self.params = SamplingParams(**settings)
+        self.was_cut_by_memory = False
+        """Whether the fitted context has cut an answer short."""
         self._ids = itertools.count()
         self._warn_when_cut = "max_tokens" not in given
         if isinstance(sys.stdout, io.TextIOWrapper):
@@ -98,7 +100,7 @@ class Session:
         return "".join(pieces)
 
     def note_on_cut(self, request: Request, last: Delta) -> str | None:
-        if last.finish_reason != "length" or not self._warn_when_cut:
+        if last.finish_reason != "length" or not self._warn_when_cut or request.cut_reason:
             return None
         flag = "--max-tokens" if request.max_tokens == self.params.max_tokens else "--max-model-len"
         return f"The answer was cut at {request.max_tokens} tokens. Raise {flag}."
@@ -108,10 +110,10 @@ class Session:
         request_id = str(next(self._ids))
         deltas: queue.SimpleQueue[Delta] = queue.SimpleQueue()
         self._thread.submit({request_id: request}, deltas.put)
-        return self._read(request_id, deltas)
+        return self._read(request_id, request, deltas)
 
     def _read(
-        self, request_id: str, deltas: queue.SimpleQueue[Delta]
+        self, request_id: str, request: Request, deltas: queue.SimpleQueue[Delta]
     ) -> Generator[Delta, None, None]:
         try:
             while True:
@@ -120,9 +122,23 @@ class Session:
                     raise delta.error
                 yield delta
                 if delta.finished:
+                    if request.cut_reason and delta.finish_reason == "length":
+                        self._explain_cut(request)
                     return
         finally:
             self._thread.abort([request_id])
+
+    def _explain_cut(self, request: Request) -> None:
+        from snugllm.memory.planner import budget_for_context
+
+        self.was_cut_by_memory, engine = True, self.engine
+        wanted = len(request.prompt_token_ids) + (request.params.max_tokens or sys.maxsize)
+        logger.warning(
+            "The answer was cut short, because the context was fitted to memory at %d tokens. "
+            "To let it finish, give %s.",
+            engine.plan.max_model_len,
+            budget_for_context(engine.args, engine.config, wanted),
+        )
 
 
 def _next_delta(deltas: queue.SimpleQueue[Delta]) -> Delta:

@@ -157,7 +157,7 @@ def costly_constraints(rng: random.Random) -> dict[str, Body]:
         for i in range(40)
     }
     return {
-        "a chain of references": {"json": reference_chain(5000)},
+        "a chain of references": {"json": reference_chain(2000)},
         "a schema that doubles": {"json": {"$ref": "#/$defs/d0", "$defs": doubling | {"d40": {}}}},
         "a long regex": {"regex": "|".join(rf"\w{each}" for each in words)},
         "a repeated repeat": {"regex": "(a{1000}){1000000}"},

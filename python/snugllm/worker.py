@@ -173,7 +173,8 @@ def ask(question: object) -> Any:
 def _serve() -> None:
     calls, reports = _pipes[:] = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    target = None
+    target: Any = None
+    report: Any
     try:
         while True:
             name, arguments, limit = pickle.load(calls)
@@ -192,7 +193,7 @@ def _serve() -> None:
                 report = ("error", error.with_traceback(None))
             _limit_time(0)
             _send(reports, report)
-            arguments = result = report = None  # type: ignore[assignment]
+            arguments = result = report = None
     except MemoryError:
         os._exit(_OUT_OF_MEMORY_STATUS)
     except EOFError:

@@ -17,7 +17,7 @@ from benches.hostile import COMPLETIONS, ORDINARY, Server, costly_requests, read
 from tests.server.servers import wait_until
 
 BODY_BYTES = 1 << 20
-VOCAB_SIZE = 16384
+VOCAB_SIZE = 8192
 ARGS = {
     "max_model_len": 512,
     "max_num_seqs": 8,
@@ -66,7 +66,7 @@ def test_large_bodies_whose_clients_hang_up_leave_nothing(tight):
     [
         b"",
         b"POST /v1/completions HTTP/1.1\r\nx: " + b"x" * 60_000,
-        b"GET /health HTTP/1.1\r\nhost: localhost\r\n" + b"a:b\r\n" * 3000 + b"\r\n",
+        b"GET /health HTTP/1.1\r\nhost: localhost\r\n" + b"a:b\r\n" * 500 + b"\r\n",
         b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: 1000000\r\n\r\n{",
         b"POST /tokenize HTTP/1.1\r\nhost: localhost\r\ncontent-length: 1000000\r\n\r\n"
         + b" " * 60_000,

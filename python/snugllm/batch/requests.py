@@ -59,7 +59,7 @@ def _lines(text: TextIO, max_bytes: int) -> Iterator[tuple[int, bytes]]:
                 data += content.encode(errors="surrogateescape")
             piece = "" if piece.endswith("\n") else text.readline(_PIECE_CHARACTERS)
             content = piece if data else piece.lstrip(_PADDING)
-        del data[size:]
+        del data[min(size, max_bytes + 2) :]
         yield indent, bytes(data)
 
 

@@ -103,7 +103,7 @@ def reserve_request(ticket: Ticket, request: Request, first: bool = True) -> Req
     """Counts what a prepared request holds. The prompts of one body share the first's settings."""
     decoding = request.decoding
     # As Python objects, the lists take several times what the sampler's copy does.
-    shared = 8 * decoding.copied_bytes + (len(decoding.grammar.source) if decoding.grammar else 0)
+    shared = 4 * decoding.copied_bytes + (len(decoding.grammar.source) if decoding.grammar else 0)
     ticket.reserve(
         len(request.prompt_token_ids) * _PROMPT_TOKEN_BYTES
         + request.params.n * _COMPLETION_BYTES

@@ -64,7 +64,8 @@ def _as_lark(grammar: str) -> str:
 
 def _with_captures(lark: str) -> tuple[str, dict[str, str]]:
     """Moves each `%json` to a rule of its own, whose text the matcher then reports."""
-    pieces, rules, schemas = [], [], {}
+    pieces, rules = [], []
+    schemas: dict[str, str] = {}
     copied = position = 0
     while found := _LARK_PIECE.search(lark, position):
         position = found.end()

@@ -104,7 +104,8 @@ def _content(block: Block, text: str) -> dict[str, Any]:
 def _ending(turn: Turn) -> dict[str, Any]:
     reason, sequence = "end_turn", None
     if turn.finish_reason == "length":
-        reason = "max_tokens"
+        # Only a context that was fitted to memory gives such an ending a reason.
+        reason = "model_context_window_exceeded" if turn.stop_reason else "max_tokens"
     elif any(block.kind == "call" for block in turn.blocks):
         reason = "tool_use"
     elif isinstance(turn.stop_reason, str):

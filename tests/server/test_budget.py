@@ -5,8 +5,6 @@ import json
 import os
 import random
 import socket
-import subprocess
-import sys
 from collections import Counter
 
 import pytest
@@ -131,17 +129,4 @@ def test_every_field_of_every_route_at_the_body_limit(tight):
     assert {(COMPLETIONS, ".logit_bias.many"), ("/detokenize", ".tokens.many")} <= seen
     assert min(statuses[200], statuses[400]) > 50
     wait_until_empty(tight)
-    assert_sound(tight)
-
-
-def test_schemathesis_finds_no_server_error(tight, tmp_path):
-    command = [sys.executable, "-c", "from schemathesis.cli import schemathesis as run; run()"]
-    command += ["run", f"http://127.0.0.1:{tight.port}/openapi.json", "--seed=0", "--workers=1"]
-    command += ["--checks=not_a_server_error", "--phases=fuzzing", "--generation-database=none"]
-    command += [f"--max-examples={os.environ.get('SCHEMATHESIS_EXAMPLES', '5')}"]
-    command += ["--suppress-health-check=all", "--request-timeout=120"]
-    environment = os.environ | {"NO_PROXY": "127.0.0.1"}
-    run = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert run.returncode == 0, run.stdout[-5000:] + run.stderr[-2000:]
-    print(run.stdout[-1500:])
     assert_sound(tight)

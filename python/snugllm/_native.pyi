@@ -13,7 +13,7 @@ from snugllm.backends.cpu.runner import Runner
 from snugllm.backends.interface import SamplerSettings, TokenLogprobs
 from snugllm.graph.footprint import KVType
 from snugllm.graph.model import KVGroup, Model, Rotary
-from snugllm.graph.weights import WeightFormat
+from snugllm.graph.weights import Slab, WeightFormat
 
 __version__: str
 
@@ -351,14 +351,7 @@ class Executor:
     @property
     def pinning_refused(self) -> bool: ...
     def add_matrix(self, form: WeightFormat, shape: Sequence[int], order: Ints | None) -> int: ...
-    def write_rows(
-        self,
-        matrix: int,
-        first_row: int,
-        values: NDArray[np.uint8],
-        scales: Floats | None,
-        zeros: Floats | None,
-    ) -> None: ...
+    def write_rows(self, matrix: int, slab: Slab) -> None: ...
     def add_vector(self, values: Floats) -> int: ...
     def add_program(self, program: Lowered) -> int:
         """Here and in `run`, one op's fault is a `ValueError` of the reason and the op's number."""
@@ -422,6 +415,9 @@ def rotary_table(rotary: Rotary, positions: Ints) -> Floats:
 
 def weight_codings() -> list[tuple[str, int, bool, int, int]]:
     """The table of weight formats: each kind's name, then the fields of its `Coding`."""
+
+def multiplier_bytes(form: WeightFormat) -> int:
+    """What one row's multipliers take in each group."""
 
 def matrix_bytes(form: WeightFormat, shape: Sequence[int]) -> int:
     """What an `Executor` takes for a matrix, with its column order if it has one."""

@@ -5,6 +5,7 @@ process of its own. test_gpu.py runs it on a GPU. The interpreter has no bfloat1
 """
 
 import os
+from dataclasses import replace
 
 import pytest
 import torch
@@ -108,6 +109,8 @@ def test_quantized_matmul(name, num_rows, num_inputs, dtype):
     wider = torch.randn(num_rows, num_inputs + 3).to(getattr(torch, dtype))
     expected = matrix.quantized_matmul(wider[:, 3:].float(), weight)
     on_device = weight.map_rows(lambda part: part.to(DEVICE))
+    if weight.table is not None:
+        on_device = replace(on_device, table=weight.table.to(DEVICE))
     found = quantized_matmul.quantized_matmul(wider.to(DEVICE)[:, 3:], on_device)
     assert found.dtype == wider.dtype
     torch.testing.assert_close(found.cpu().float(), expected, rtol=0, atol=TOLERANCE[dtype])

@@ -16,6 +16,7 @@ from snugllm.graph.program import Tracer
 from snugllm.graph.weights import WeightSpec
 from snugllm.weights.sources.dummy import DummyReader
 from tests.torch_backend.rig import BLOCKS_EACH, SETTINGS, batch
+from tests.weights.decoding import expand_slab
 
 
 def attention_operands(
@@ -65,19 +66,15 @@ def quantized_matrix(form, num_outputs, num_inputs):
     slabs = list(reader.slabs(spec))
     if form.kind == "int4" and form.has_zeros:
         slabs = [replace(slab, zeros=slab.zeros + np.float32(5 / 16)) for slab in slabs]
+    if form.subgroup_size:
+        draw = np.random.default_rng(0).integers
+        halves = form.subgroup_size == 16 and form.has_offsets
+        choices = np.uint8([1, 0x12, 0x21] if halves else [0, 1, 2 if form.has_offsets else 254])
+        slabs = [
+            replace(slab, multipliers=choices[draw(0, 3, slab.multipliers.shape)])
+            for slab in slabs
+        ]
     reader.slabs = lambda _: iter(slabs)
-    groups = np.arange(num_inputs) // (form.group_size or num_inputs)
-    rows = []
-    for slab in slabs:
-        codes = slab.values.astype(np.int64)
-        if form.kind == "fp8":
-            exponent, mantissa = (codes >> 3) & 15, codes & 7
-            size = np.where(exponent, (8 + mantissa) * 2.0 ** (exponent - 10), mantissa / 512)
-            values = np.where(codes & 128, -size, size)
-        elif form.has_zeros:
-            values = codes - slab.zeros[:, groups]
-        else:
-            values = codes - (8 if form.kind == "int4" else 128)
-        rows.append(values * slab.scales[:, groups])
+    rows = [expand_slab(slab, form) for slab in slabs]
     weights = Weights(model, reader, Device(SETTINGS), "float32", 0)
     return weights.table(spec), torch.from_numpy(np.concatenate(rows)).float()

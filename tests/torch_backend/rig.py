@@ -35,6 +35,12 @@ FORMATS = {
     "int4 reordered": WeightFormat("int4", 96, "float16", has_zeros=True, reordered=True),
     "fp8": WeightFormat("fp8"),
     "fp8 grouped": WeightFormat("fp8", 128),
+    "int2 nested": WeightFormat("int2", 256, "float16", has_offsets=True, subgroup_size=16),
+    "int3": WeightFormat("int3", 64, "float16", has_zeros=True),
+    "int4 offsets": WeightFormat("int4", 32, "float16", has_offsets=True),
+    "int5 nested": WeightFormat("int5", 256, "float16", has_offsets=True, subgroup_size=32),
+    "int6 nested": WeightFormat("int6", 256, "float16", subgroup_size=16),
+    "table": WeightFormat("table4", 32, "exponent", table=(*range(0, 24, 3), *range(-8, 0))),
 }
 KV_TYPES = ["float32", "float16", "bfloat16", "fp8_e4m3", "fp8_e5m2", "int8"]
 

@@ -69,6 +69,8 @@ def test_attention_kernels_compile(compiled, group, heads_per_kv, kv_type, dtype
         ("int8", 64, torch.bfloat16),
         ("int8 grouped", 1, torch.float32),
         ("fp8 grouped", 1, torch.bfloat16),
+        ("int5 nested", 1, torch.bfloat16),
+        ("table", 1, torch.bfloat16),
     ],
 )
 def test_quantized_products_compile(compiled, name, num_rows, dtype):

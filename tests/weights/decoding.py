@@ -53,14 +53,14 @@ def expand(reader, spec):
     form, pieces = reader.formats[spec.name], []
     for slab in reader.slabs(spec):
         assert slab.first_row == sum(map(len, pieces)) and slab.first_row % 16 == 0
-        pieces.append(_expand_slab(slab, form))
+        pieces.append(expand_slab(slab, form))
     matrix, order = np.concatenate(pieces), reader.column_order(spec)
     assert matrix.shape == spec.shape
     assert (order is not None) == form.reordered
     return matrix if order is None else matrix.take(np.argsort(order), axis=1)
 
 
-def _expand_slab(slab, form):
+def expand_slab(slab, form):
     values, width = slab.values, slab.values.shape[1]
     assert values.flags.c_contiguous
     if form.kind == "bfloat16":
@@ -75,13 +75,31 @@ def _expand_slab(slab, form):
         assert each.shape == (len(values), form.num_groups(width))
         return each.repeat(form.group_size or width, axis=1)[:, :width]
 
-    assert values.dtype == np.uint8 and (form.kind != "int4" or values.max() < 16)
-    assert np.array_equal(slab.scales.astype(form.scale_type), slab.scales)
+    assert values.dtype == np.uint8 and values.max() < 1 << form.coding.bits
+    if form.scale_type == "exponent":
+        assert (np.frexp(slab.scales)[0] == 0.5).all()
+    else:
+        assert np.array_equal(slab.scales.astype(form.scale_type), slab.scales)
     assert (slab.zeros is not None) == form.has_zeros
     if form.kind == "fp8":
         return E4M3[values] * spread(slab.scales)
-    zeros = spread(slab.zeros) if form.has_zeros else 8 if form.kind == "int4" else 128
-    return (values.astype(np.float32) - zeros) * spread(slab.scales)
+    zeros = spread(slab.zeros) if form.has_zeros else 1 << form.coding.bits - 1
+    if form.table:
+        levels = np.float32(form.table)[values]
+    else:
+        levels = values.astype(np.float32) - (0 if form.has_offsets else zeros)
+    times = [1, 1]
+    if form.subgroup_size:
+        stored = slab.multipliers
+        if not form.has_offsets:
+            times = [stored.view(np.int8)]
+        elif form.subgroup_size == 16:
+            times = [stored & 15, stored >> 4]
+        else:
+            times = [stored[:, ::2], stored[:, 1::2]]
+        times = [each.repeat(form.subgroup_size, axis=1)[:, :width] for each in times]
+    weights = levels * (spread(slab.scales) * times[0])
+    return weights + spread(slab.offsets) * times[1] if form.has_offsets else weights
 
 
 def assert_ranks_hold_slices(folder, size, **arguments):

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from snugllm._native import matrix_bytes
+from snugllm.graph.bits import pack_bits, unpack_bits
 from snugllm.graph.weights import Slab, WeightFormat
 
 
@@ -44,3 +45,13 @@ def test_a_packed_slab_has_the_layout_of_its_format():
         "scales": (1, "float16"),
         "zeros": (1, "uint8"),
     }
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
+def test_codes_lie_end_to_end(bits):
+    codes = np.random.default_rng(bits).integers(0, 1 << bits, (3, 37), np.uint8)
+    packed = pack_bits(codes, bits)
+    assert packed.shape == (3, -(-37 * bits // 8))
+    for row, stored in zip(codes.tolist(), packed, strict=True):
+        assert int.from_bytes(stored, "little") == sum(c << i * bits for i, c in enumerate(row))
+    np.testing.assert_array_equal(unpack_bits(packed, bits)[:, :37], codes)

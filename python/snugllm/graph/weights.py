@@ -6,11 +6,14 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from snugllm._native import weight_codings
+from snugllm._native import multiplier_bytes, weight_codings
 from snugllm.arrays import Array, Floats, Ints
+from snugllm.graph.bits import pack_bits, unpack_bits
 
 FloatType = Literal["float32", "float16", "bfloat16"]
-ScaleType = Literal["float16", "float32"]
+CodeType = Literal["fp8", "int8", "int6", "int5", "int4", "int3", "int2", "table4"]
+ScaleType = Literal["float16", "float32", "exponent"]
+"""An exponent is a byte `e` that stands for 2^(e - 128)."""
 Role = Literal["vector", "linear", "embedding", "head", "encoder"]
 
 
@@ -60,11 +63,11 @@ class WeightSpec:
 class WeightFormat:
     """How a matrix is held in memory. Known from config.json alone, so that it can be planned.
 
-    A quantized weight is `(code - zero) * scale`, with a scale and a zero for each run of
-    `group_size` columns of a row; the last run may be short. For fp8 it is `e4m3(code) * scale`.
+    Each run of `group_size` columns of a row has a scale, and perhaps a zero or an offset. The last
+    run may be short. `Format` in `matrix/format.rs` says what weight a code stands for.
     """
 
-    kind: FloatType | Literal["int8", "int4", "fp8"]
+    kind: FloatType | CodeType
     group_size: int = 0
     """A multiple of 32, or 0 for one group per row."""
     scale_type: ScaleType = "float32"
@@ -72,6 +75,11 @@ class WeightFormat:
     """Without stored zeros, the zero is `coding.middle_code`."""
     reordered: bool = False
     """The columns are stored in another order than the inputs: see `WeightReader.column_order`."""
+    has_offsets: bool = False
+    subgroup_size: int = 0
+    """Columns that share a whole multiplier of their group's scale, and of its offset."""
+    table: tuple[int, ...] | None = None
+    """The 16 levels of `table4`."""
 
     @property
     def quantized(self) -> bool:
@@ -88,9 +96,15 @@ class WeightFormat:
         """The width and element type of each array that `Slab.packed` leads to."""
         if not self.quantized:
             return {"values": (num_columns, self.kind)}
-        num_bytes, groups = -(-num_columns * self.coding.bits // 8), self.num_groups(num_columns)
-        layout = {"values": (num_bytes, "uint8"), "scales": (groups, self.scale_type)}
-        return layout | {"zeros": (groups, "uint8")} if self.has_zeros else layout
+        groups = self.num_groups(num_columns)
+        layout = {
+            "values": (-(-num_columns * self.coding.bits // 8), "uint8"),
+            "scales": (groups, "uint8" if self.scale_type == "exponent" else self.scale_type),
+            "zeros": (groups * self.has_zeros, "uint8"),
+            "offsets": (groups * self.has_offsets, "float16"),
+            "multipliers": (groups * multiplier_bytes(self), "uint8"),
+        }
+        return {name: part for name, part in layout.items() if part[0]}
 
 
 @dataclass(frozen=True)
@@ -103,19 +117,52 @@ class Slab:
     scales: Floats | None = None
     """`[rows, groups]`, exactly representable in the format's `scale_type`."""
     zeros: Floats | None = None
-    """`[rows, groups]`: whole numbers 0..255 for int8, sixteenths 0..255/16 for int4."""
+    """`[rows, groups]`: from 0 to 255 units of `1 / coding.zero_steps`."""
+    offsets: Floats | None = None
+    """`[rows, groups]`, exactly representable in float16."""
+    multipliers: Array | None = None
+    """uint8 `[rows, groups * multiplier_bytes]`, as they are stored."""
+
+    @property
+    def arrays(self) -> dict[str, Array]:
+        return {name: each for name, each in vars(self).items() if isinstance(each, np.ndarray)}
+
+    @property
+    def value_bytes(self) -> Array:
+        return self.values.view(np.uint8)
 
     def packed(self, form: WeightFormat) -> dict[str, Array]:
-        """As torch and sharded state hold it: a zero in a byte, or two 4-bit codes, first low."""
-        parts = {"values": self.values}
-        if form.coding.bits == 4:
-            parts["values"] = self.values[:, ::2].copy()
-            parts["values"][:, : self.values.shape[1] // 2] |= self.values[:, 1::2] << 4
-        if self.scales is not None:
-            parts["scales"] = self.scales
+        """As torch and sharded state hold it: codes end to end from the lowest bit of each row."""
+        parts = self.arrays
+        if form.quantized:
+            parts["values"] = pack_bits(self.values, form.coding.bits)
+        if form.scale_type == "exponent":
+            parts["scales"] = (np.frexp(parts["scales"])[1] + 127).astype(np.uint8)
         if self.zeros is not None:
             parts["zeros"] = np.rint(self.zeros * form.coding.zero_steps).astype(np.uint8)
         return parts
+
+    @classmethod
+    def unpacked(
+        cls, first_row: int, parts: Mapping[str, Array], form: WeightFormat, num_columns: int
+    ) -> "Slab":
+        """The reverse of `packed`."""
+        arrays = dict(parts)
+        if form.quantized:
+            arrays["values"] = unpack_bits(parts["values"], form.coding.bits)[:, :num_columns]
+            arrays["scales"] = scale_values(parts["scales"])
+        if form.has_zeros:
+            arrays["zeros"] = np.divide(parts["zeros"], form.coding.zero_steps, dtype=np.float32)
+        if form.has_offsets:
+            arrays["offsets"] = parts["offsets"].astype(np.float32)
+        return cls(first_row, **arrays)
+
+
+def scale_values(stored: Array) -> Floats:
+    """Scales of any `ScaleType`, in float32."""
+    if stored.dtype == np.uint8:
+        stored = np.ldexp(1.0, stored.astype(np.int32) - 128)
+    return stored.astype(np.float32)
 
 
 class WeightReader(Protocol):

@@ -90,18 +90,18 @@ def row_batches(rows: range, width: int, num_weights: int = SLAB_WEIGHTS) -> Ite
 def renumber(pieces: Iterator[Slab]) -> Iterator[Slab]:
     """Numbers the pieces' rows from 0, moving rows so that each slab starts on a `ROW_STEP`."""
     first_row = 0
-    held: list[Array] = []
+    held: dict[str, Array] = {}
     for piece in pieces:
-        arrays = [each for each in (piece.values, piece.scales, piece.zeros) if each is not None]
-        if held:
-            arrays = [np.concatenate(pair) for pair in zip(held, arrays, strict=True)]
-        count = len(arrays[0]) // ROW_STEP * ROW_STEP
-        held = [each[count:].copy() for each in arrays] if count < len(arrays[0]) else []
+        arrays = piece.arrays
+        arrays |= {name: np.concatenate((each, arrays[name])) for name, each in held.items()}
+        count = len(arrays["values"]) // ROW_STEP * ROW_STEP
+        held = {name: each[count:].copy() for name, each in arrays.items() if count < len(each)}
         if count:
-            yield Slab(first_row, *(np.ascontiguousarray(each[:count]) for each in arrays))
+            whole = {name: np.ascontiguousarray(each[:count]) for name, each in arrays.items()}
+            yield Slab(first_row, **whole)
             first_row += count
     if held:
-        yield Slab(first_row, *held)
+        yield Slab(first_row, **held)
 
 
 def read_floats(matrix: StoredMatrix, rows: range, columns: range) -> Array:
@@ -144,17 +144,6 @@ def checked_zeros(zeros: Array, tensor: StoredTensor, form: WeightFormat) -> Flo
             "Correct quantization_config in config.json",
         )
     return None
-
-
-def unpack(words: Array, bits: int) -> Array:
-    """Splits each row's little-endian words into unsigned codes, lowest bits first."""
-    packed = np.ascontiguousarray(words).view(np.uint8)
-    if bits == 8:
-        return packed
-    pairs = np.multiply(packed, 0x10, dtype="<u2")
-    pairs |= packed
-    pairs &= 0x0F0F
-    return pairs.view(np.uint8)
 
 
 def bad_tensor(

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use snugllm_cpu::program::{Op, Projection};
-use snugllm_cpu::{Batch, Executor, Format, Isa, Kind, KvGroup, KvType};
+use snugllm_cpu::{Batch, Executor, Format, Isa, Kind, KvGroup, KvType, ScaleType};
 
 #[allow(dead_code)] // The rig also checks results.
 #[path = "../tests/kernels/rig.rs"]
@@ -18,7 +18,7 @@ const SPELL: Duration = Duration::from_millis(20);
 /// The weights are all zero, which no kernel's speed depends on.
 fn linear(isa: Isa, kind: Kind, rows: usize) -> Duration {
     let (mut executor, mut rig) = (executor(isa, 1, &[]), Rig::default());
-    let format = Format { group_size: 64, half_scales: true, ..Format::dense(kind) };
+    let format = Format { group_size: 64, scale_type: ScaleType::F16, ..Format::dense(kind) };
     let matrix = executor.add_matrix(format, [512, 576], None).unwrap();
     let op = Op::Linear {
         out: rig.output(rows, 512),

@@ -23,7 +23,7 @@ mod weights;
 pub use attention::cache::{KvGroup, KvType};
 pub use error::{Error, Result};
 pub use executor::{Batch, Executor, Hooks, Inputs, Usage};
-pub use matrix::{Coding, Format, Kind, Slab};
+pub use matrix::{Coding, Format, Kind, ScaleType, Slab};
 pub use pool::Pool;
 pub use sampler::{Logprobs, Sample, Sampler, SamplerSettings};
 pub use simd::Isa;

@@ -6,9 +6,9 @@ use std::time::Duration;
 use numpy::{Element, IntoPyArray, PyReadonlyArray1, PyReadonlyArrayDyn, PyReadwriteArrayDyn};
 use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
-use snugllm_cpu::{Batch, Error, Hooks, Inputs, Isa, KvGroup, KvType, Pool, Slab, ceilings};
+use snugllm_cpu::{Batch, Error, Hooks, Inputs, Isa, KvGroup, KvType, Pool, ceilings};
 
-use crate::formats::FormatFields;
+use crate::formats::{FormatFields, SlabFields};
 use crate::program::{Lowered, unknown};
 
 pub type Floats<'py> = PyReadonlyArrayDyn<'py, f32>;
@@ -215,18 +215,8 @@ impl Executor {
         self.0.add_matrix(form.format()?, shape, order).map_err(exception)
     }
 
-    fn write_rows(
-        &mut self,
-        py: Python,
-        matrix: usize,
-        first_row: usize,
-        values: PyReadonlyArray1<u8>,
-        scales: Option<Floats>,
-        zeros: Option<Floats>,
-    ) -> PyResult<()> {
-        let (scales, zeros) =
-            (scales.as_ref().map_or(Ok(&[][..]), flat)?, zeros.as_ref().map_or(Ok(&[][..]), flat)?);
-        let slab = Slab { first_row, values: values.as_slice()?, scales, zeros };
+    fn write_rows(&mut self, py: Python, matrix: usize, slab: SlabFields) -> PyResult<()> {
+        let slab = slab.view()?;
         detached(py, || self.0.write_rows(matrix, slab))
     }
 

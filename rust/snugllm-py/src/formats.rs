@@ -1,12 +1,15 @@
 //! Lets Python ask the table of weight formats.
 
+use numpy::{Element, PyReadonlyArrayDyn};
 use pyo3::prelude::*;
-use snugllm_cpu::{Format, Kind};
+use snugllm_cpu::{Format, Kind, ScaleType, Slab};
 
 use crate::convert::{Int, value_error};
+use crate::executor::{Floats, flat};
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(weight_codings, module)?)?;
+    module.add_function(wrap_pyfunction!(multiplier_bytes, module)?)?;
     module.add_function(wrap_pyfunction!(matrix_bytes, module)?)
 }
 
@@ -18,16 +21,56 @@ pub struct FormatFields {
     scale_type: String,
     has_zeros: bool,
     reordered: bool,
+    has_offsets: bool,
+    subgroup_size: usize,
+    table: Option<[i8; 16]>,
 }
 
 impl FormatFields {
     pub fn format(&self) -> PyResult<Format> {
         let unknown = || value_error(format!("unknown weight format {:?}", self.kind));
-        Ok(Format {
+        let format = Format {
             kind: Kind::named(&self.kind).ok_or_else(unknown)?,
             group_size: self.group_size,
-            half_scales: self.scale_type == "float16",
+            scale_type: match self.scale_type.as_str() {
+                "float32" => ScaleType::F32,
+                "float16" => ScaleType::F16,
+                "exponent" => ScaleType::Exponent,
+                _ => return Err(unknown()),
+            },
             has_zeros: self.has_zeros,
+            has_offsets: self.has_offsets,
+            subgroup_size: self.subgroup_size,
+            table: self.table.unwrap_or_default(),
+        };
+        format.check().map_err(value_error)?;
+        Ok(format)
+    }
+}
+
+/// Python's `Slab`.
+#[derive(FromPyObject)]
+pub struct SlabFields<'py> {
+    first_row: usize,
+    value_bytes: PyReadonlyArrayDyn<'py, u8>,
+    scales: Option<Floats<'py>>,
+    zeros: Option<Floats<'py>>,
+    offsets: Option<Floats<'py>>,
+    multipliers: Option<PyReadonlyArrayDyn<'py, u8>>,
+}
+
+impl SlabFields<'_> {
+    pub fn view(&self) -> PyResult<Slab<'_>> {
+        fn or_empty<'a, T: Element>(array: &'a Option<PyReadonlyArrayDyn<T>>) -> PyResult<&'a [T]> {
+            array.as_ref().map_or(Ok(&[]), flat)
+        }
+        Ok(Slab {
+            first_row: self.first_row,
+            values: flat(&self.value_bytes)?,
+            scales: or_empty(&self.scales)?,
+            zeros: or_empty(&self.zeros)?,
+            offsets: or_empty(&self.offsets)?,
+            multipliers: or_empty(&self.multipliers)?,
         })
     }
 }
@@ -43,4 +86,9 @@ fn matrix_bytes(form: FormatFields, shape: [Int<usize>; 2]) -> PyResult<usize> {
     let shape = shape.map(|each| each.0);
     let order_bytes = shape[1].saturating_mul(size_of::<u32>() * usize::from(form.reordered));
     Ok(form.format()?.matrix_bytes(shape).saturating_add(order_bytes))
+}
+
+#[pyfunction]
+fn multiplier_bytes(form: FormatFields) -> PyResult<usize> {
+    Ok(form.format()?.multiplier_bytes())
 }

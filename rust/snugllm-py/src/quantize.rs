@@ -5,8 +5,8 @@ use std::sync::Mutex;
 use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
-use snugllm_cpu::Isa;
 use snugllm_cpu::quantize::{self, Source, Target};
+use snugllm_cpu::{Isa, Kind};
 
 use crate::convert::{Int, contiguous, value_error};
 
@@ -48,12 +48,13 @@ impl Quantizer {
             _ => return Err(value_error(format!("cannot quantize {dtype}"))),
         };
         let source = source.map_err(value_error)?;
-        let target = match (kind, &importance) {
-            ("int8", None) => Target::Int8 { group_size },
-            ("int4", Some(each)) => {
-                Target::Int4 { group_size, importance: contiguous(each, "importance")? }
+        let target = match (Kind::named(kind), &importance) {
+            (Some(Kind::Int8), None) => Target::Int8 { group_size },
+            (Some(Kind::Fp8), None) => Target::Fp8 { peak },
+            (Some(kind), Some(each)) if kind.coding().middle_code > 0 => {
+                let (bits, importance) = (kind.coding().bits, contiguous(each, "importance")?);
+                Target::Grid { bits, group_size, importance }
             }
-            ("fp8", None) => Target::Fp8 { peak },
             _ => {
                 return Err(value_error(format!("cannot quantize to {kind} with these arguments")));
             }

@@ -3,8 +3,6 @@
 import os
 from collections.abc import Iterable
 
-import numpy as np
-
 from snugllm._native import Executor, instruction_sets
 from snugllm.backends.interface import BackendSettings
 from snugllm.errors import ConfigError
@@ -61,6 +59,5 @@ def load_weights(
         order = reader.column_order(spec) if form.reordered else None
         ids[spec.name] = matrix = executor.add_matrix(form, spec.shape, order)
         for slab in reader.slabs(spec):
-            values = slab.values.reshape(-1).view(np.uint8)
-            executor.write_rows(matrix, slab.first_row, values, slab.scales, slab.zeros)
+            executor.write_rows(matrix, slab)
     return ids

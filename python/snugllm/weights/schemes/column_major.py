@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from snugllm.arrays import Array, Ints
+from snugllm.graph.bits import unpack_bits
 from snugllm.graph.weights import Slab, WeightFormat, WeightSpec
 from snugllm.weights import storage
 from snugllm.weights.storage import FLOAT_TYPES, StoredMatrix, TensorSpec
@@ -66,7 +67,7 @@ class ColumnMajor:
                 if self.packing == "awq":
                     codes = _awq_codes(words, shifted)
                 else:
-                    codes = storage.unpack(words[:, batch.start : batch.stop].T, bits)
+                    codes = unpack_bits(words[:, batch.start : batch.stop].T, bits)
                     codes = codes[:, columns.start % self._per_word :][:, : len(columns)]
                 yield Slab(
                     band.start + batch.start,
@@ -86,7 +87,7 @@ class ColumnMajor:
         if self.packing == "gptq":
             # Added to whole words, so that a zero of 0 returns what it borrowed from the next.
             words = words + np.int32(0x11111111 if self._per_word == 8 else 0x01010101)
-        return storage.unpack(words, self.form.coding.bits)
+        return unpack_bits(words, self.form.coding.bits)
 
 
 def _awq_codes(words: Array, outputs: range) -> Array:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from snugllm.arrays import Array, Floats, Ints
+from snugllm.graph.bits import unpack_bits
 from snugllm.graph.weights import Slab, WeightFormat, WeightSpec
 from snugllm.weights import storage
 from snugllm.weights.storage import FLOAT_TYPES, StoredMatrix, TensorSpec
@@ -72,7 +73,7 @@ class RowMajor:
         tensor = matrix.tensors["codes"]
         if self.packed:
             words = tensor.read(rows, storage.covering(columns, self._per_word), matrix.staging)
-            codes = storage.unpack(words, self.form.coding.bits)
+            codes = unpack_bits(words, self.form.coding.bits)
             return codes[:, columns.start % self._per_word :][:, : len(columns)]
         codes = tensor.read(rows, columns, matrix.staging)
         return codes if self.form.kind == "fp8" else self._unsigned(codes, tensor)
@@ -83,7 +84,7 @@ class RowMajor:
         if tensor.dtype == "I32":
             # Packed along the outputs, unlike the codes.
             words = tensor.read(storage.covering(rows, self._per_word))
-            zeros = storage.unpack(words.T, self.form.coding.bits).T
+            zeros = unpack_bits(words.T, self.form.coding.bits).T
             zeros = zeros[rows.start % self._per_word :][: len(rows)]
         else:
             zeros = self._unsigned(self._per_row(tensor, rows), tensor)

@@ -13,17 +13,17 @@ from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from snugllm._native import crc32
+from snugllm._native import crc32, matrix_bytes
 from snugllm.arrays import Array
 from snugllm.config import EngineArgs, ModelConfig
 from snugllm.config.files import read_json
 from snugllm.config.sharded import MANIFEST, MARKER
 from snugllm.errors import ConfigError, ModelError
 from snugllm.graph.model import Model
-from snugllm.graph.weights import CODINGS, FloatType, WeightFormat, WeightSpec
+from snugllm.graph.weights import FloatType, WeightFormat, WeightSpec
 from snugllm.weights.tensor_file import NUMPY_TYPES
 
-VERSION = 1
+VERSION = 2
 CURE = "Copy the folder again, or write it anew with `snugllm shard`."
 
 _FORMAT = "snugllm-sharded-state"
@@ -162,14 +162,15 @@ def _read(path: Path) -> Manifest:
         )
         alignment, ranks = manifest.column_alignment, manifest.ranks
         if not (
-            (content["format"], version) == (_FORMAT, VERSION)
+            content["format"] == _FORMAT
+            and version in range(1, VERSION + 1)
             and manifest.dtype in get_args(FloatType)
             and (alignment is None or (isinstance(alignment, int) and alignment > 0))
             and len(ranks) == content["tensor_parallel_size"] > 0
             and all(e.file in manifest.file_sizes for rank in ranks for e in rank.values())
         ):
             raise ValueError("its fields contradict each other")
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise ModelError(f"{path} is damaged ({type(error).__name__}: {error}). {CURE}") from None
     return manifest
 
@@ -177,11 +178,7 @@ def _read(path: Path) -> Manifest:
 def _entry(content: Mapping[str, Any]) -> Entry:
     is_matrix = len(content["cut"]["shape"]) == 2
     form = WeightFormat(**content["format"]) if is_matrix else None
-    if form and not (
-        form.kind in CODINGS
-        and form.scale_type in get_args(FloatType)
-        and isinstance(form.group_size, int)
-        and form.group_size >= 0
-    ):
-        raise ValueError(f"{form} is no known format")
+    if form:
+        form = dataclasses.replace(form, table=form.table and tuple(form.table))
+        matrix_bytes(form, content["cut"]["shape"])  # Refuses a format that it does not know.
     return Entry(content["cut"], form, content["file"], dict(content["crc32"]))

@@ -3,15 +3,12 @@
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
 
-import numpy as np
-
 from snugllm.arrays import Array, Floats, Ints
 from snugllm.config import ModelConfig
 from snugllm.errors import ModelError
 from snugllm.graph.model import Model
 from snugllm.graph.weights import Slab, WeightFormat, WeightSpec
 from snugllm.weights import storage
-from snugllm.weights.floats import widen
 from snugllm.weights.sharded.manifest import CURE, Entry, Manifest, checksum, parts_of
 from snugllm.weights.sources import Reader, Source, Tensors
 from snugllm.weights.tensor_file import StoredTensor, TensorFile
@@ -71,14 +68,7 @@ class ShardedReader(Reader):
             sums = {part: checksum(read[part], sums[part]) for part in sums}
             if rows.stop == num_rows:
                 self._verify(spec, sums)
-            values, grids = read["values"], []
-            if form.coding.bits == 4:
-                values = storage.unpack(values, 4)[:, :width]
-            if form.quantized:
-                grids.append(widen(read["scales"]))
-            if form.has_zeros:
-                grids.append(np.divide(read["zeros"], form.coding.zero_steps, dtype=np.float32))
-            yield Slab(rows.start, values, *grids)
+            yield Slab.unpacked(rows.start, read, form, width)
 
     def _whole(self, spec: WeightSpec, part: str) -> Array:
         values = self._tensors[spec.name][part].read_all()

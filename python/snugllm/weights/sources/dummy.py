@@ -9,6 +9,7 @@ from typing import cast
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from snugllm._native import multiplier_bytes
 from snugllm.arrays import Array, Floats, Ints
 from snugllm.graph import ops
 from snugllm.graph.model import Model
@@ -18,9 +19,8 @@ from snugllm.weights.floats import convert
 from snugllm.weights.reader import cut_vector
 from snugllm.weights.sources import Reader, Source
 
-# The lowest and highest code drawn, and the deviation of the values that they stand for. For fp8
-# these are magnitudes from 1 to 15, which get a random sign.
-_CODES = {"int4": (1, 15, 4.3), "int8": (1, 255, 73.6), "fp8": (0x38, 0x57, 6.7)}
+# For fp8, magnitudes from 1 to 15 are drawn, and get a random sign.
+_FP8_CODES, _FP8_DEVIATION = (0x38, 0x57), 6.7
 
 
 class DummySource(Source):
@@ -64,36 +64,49 @@ class DummyReader(Reader):
 
     def _pieces(self, spec: WeightSpec, form: WeightFormat) -> Iterator[Slab]:
         columns, inputs = storage.kept_columns(spec), storage.whole_shape(spec)[1]
-        values, *others = _sequences(spec, form)
-        matrices = [sliding_window_view(values, inputs)[:, columns.start : columns.stop]]
-        for each in others:
+        sequences = _sequences(spec, form)
+        values = sliding_window_view(sequences.pop("values"), inputs)
+        matrices = {"values": values[:, columns.start : columns.stop]}
+        for name, each in sequences.items():
             groups = storage.kept_groups(spec, form)
-            whole = sliding_window_view(each, form.num_groups(inputs))
-            matrices.append(whole[:, groups.start : groups.stop])
+            step = multiplier_bytes(form) if name == "multipliers" else 1
+            whole = sliding_window_view(each, form.num_groups(inputs) * step)
+            matrices[name] = whole[:, groups.start * step : groups.stop * step]
         for rows in storage.kept_rows(spec):
             for batch in storage.row_batches(rows, len(columns)):
-                yield Slab(batch.start, *(m[batch.start : batch.stop].copy() for m in matrices))
+                parts = {name: m[batch.start : batch.stop].copy() for name, m in matrices.items()}
+                yield Slab(batch.start, **parts)
 
 
 def _random(spec: WeightSpec) -> "np.random.Generator":
     return np.random.default_rng(zlib.crc32(spec.tensor.encode()))
 
 
-def _sequences(spec: WeightSpec, form: WeightFormat) -> list[Array]:
-    """What the values are cut from, then the scales and zeros if the format has them."""
+def _sequences(spec: WeightSpec, form: WeightFormat) -> dict[str, Array]:
+    """What each array of a slab is cut from."""
     random = _random(spec)
     outputs, inputs = storage.whole_shape(spec)
     length = outputs + inputs
     if not form.quantized:
         values = random.standard_normal(length, np.float32) / np.float32(math.sqrt(inputs))
-        return [convert(values, cast(FloatType, form.kind))]
-    low, high, deviation = _CODES[form.kind]
+        return {"values": convert(values, cast(FloatType, form.kind))}
+    middle, top = form.coding.middle_code, (1 << form.coding.bits) - 1
+    low, high = _FP8_CODES if form.kind == "fp8" else (min(middle, 1), top)
     codes = random.integers(low, high, length, np.uint8, endpoint=True)
+    deviation = float(np.std(form.table or range(low, high + 1)))
     if form.kind == "fp8":
         codes |= random.integers(0, 2, length, np.uint8) << 7
+        deviation = _FP8_DEVIATION
     scales = random.uniform(0.75, 1.25, length) / (deviation * math.sqrt(inputs))
-    sequences = [codes, scales.astype(np.float16).astype(np.float32)]
+    if form.scale_type == "exponent":
+        scales = np.exp2(np.rint(np.log2(scales)))
+    sequences = {"values": codes, "scales": scales.astype(np.float16).astype(np.float32)}
     if form.has_zeros:
-        zeros = (low + high) // 2 + random.integers(-1, 1, length, endpoint=True)
-        sequences.append(zeros.astype(np.float32))
+        zeros = middle + random.integers(-1, 1, length, endpoint=True)
+        sequences["zeros"] = zeros.astype(np.float32)
+    if form.has_offsets:
+        sequences["offsets"] = (-middle * scales).astype(np.float16).astype(np.float32)
+    if form.subgroup_size:
+        ones = 0x11 if form.has_offsets and form.subgroup_size == 16 else 1
+        sequences["multipliers"] = np.full(length + 16, ones, np.uint8)
     return sequences

@@ -121,7 +121,7 @@ pub(super) fn multiply<S: Simd>(
         Kind::Bf16 if const { S::MAY_WINOGRAD } && !s.winograd() && x.rows > 2 => with!(Bf16Masks),
         Kind::Bf16 => with!(Bf16Pairs),
         Kind::Fp8 => with!(E4m3),
-        Kind::Int8 | Kind::Int4 => unreachable!("integer weights have their own tile"),
+        _ => unreachable!("integer weights have their own tile"),
     }
 }
 

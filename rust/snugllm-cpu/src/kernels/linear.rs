@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::expanded_tile::{self, Totals};
 use super::integer_tile;
 use super::prepare::{Recipe, Rows};
 use super::tile::{self, EvenRuns, Fetch, Pair, Tile};
@@ -19,6 +20,9 @@ const BLOCK_BYTES: usize = 2 << 20;
 const FEWEST_BLOCK_ROWS: usize = 60;
 /// Each run of panels starts with cache misses, which a single row's work must outweigh.
 const SHORTEST_RUN_BYTES: usize = 32 << 10;
+
+/// The private scratch that an expanded operand may need.
+const TOTALS_BYTES: usize = BLOCK_ROWS * size_of::<Totals>();
 
 #[derive(Clone, Copy)]
 pub(crate) struct Projection<'a> {
@@ -134,6 +138,8 @@ struct Operand<'a> {
     prepared: Option<(Recipe<'a>, Scratch)>,
     /// Room for Winograd's terms, where they pay.
     terms: Option<Scratch>,
+    /// For a format that is expanded: every row's product with the pair of panels in hand.
+    totals: Option<Scratch>,
 }
 
 impl<'a> Block<'a> {
@@ -144,9 +150,12 @@ impl<'a> Block<'a> {
             && self.x.rows >= 8
             && dispatch!(self.isa, s => s.winograd());
         let bytes = recipe.map(|recipe| integer_tile::terms_bytes(&recipe));
-        let terms =
-            bytes.filter(|&bytes| pays && bytes <= private.len).map(|bytes| private.take(bytes));
-        Operand { matrix, prepared, terms }
+        let terms = bytes
+            .filter(|&bytes| pays && bytes <= private.len.saturating_sub(TOTALS_BYTES))
+            .map(|bytes| private.take(bytes));
+        let totals =
+            matrix.format.is_expanded().then(|| private.take(self.x.rows * size_of::<Totals>()));
+        Operand { matrix, prepared, terms, totals }
     }
 
     fn multiply(&self, part: &Part<'a>, panels: Range<usize>, out: View) {
@@ -173,6 +182,10 @@ impl<'a> Block<'a> {
                     // SAFETY: the terms lie in this thread's own scratch.
                     dispatch!(self.isa, s => unsafe { integer_tile::winograd_terms(s, operand.matrix, recipe, pair, terms) });
                 }
+                if let (Some(x), Some(totals)) = (operand.prepared, operand.totals) {
+                    // SAFETY: so do the totals.
+                    dispatch!(integer self.isa, s => unsafe { expanded_tile::multiply(s, operand.matrix, pair, x, self.tiles, totals) });
+                }
             }
             for (index, rows) in self.tiles.iter().enumerate() {
                 for (operand, tile) in operands.iter().flatten().zip(&mut tiles) {
@@ -195,7 +208,11 @@ impl<'a> Block<'a> {
         rows: Range<usize>,
         tile: &mut Tile,
     ) {
-        if let Some((recipe, data)) = operand.prepared {
+        if let Some(totals) = operand.totals {
+            // SAFETY: the totals lie in this thread's own scratch.
+            let totals: &[Totals] = unsafe { totals.floats() }.as_chunks().0.as_chunks().0;
+            tile.0[..rows.len()].copy_from_slice(&totals[rows]);
+        } else if let Some((recipe, data)) = operand.prepared {
             let x = Rows::new(recipe, data, rows);
             dispatch!(integer self.isa, s => integer_tile::multiply(s, operand.matrix, pair, fetch, x, operand.terms, tile));
         } else {

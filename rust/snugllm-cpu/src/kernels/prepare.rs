@@ -12,6 +12,8 @@ use crate::view::{Scratch, View};
 const LONGEST_BLOCK: usize = 128;
 /// Leaves room to add a weight within an i16.
 const LARGEST_I16: f32 = 32000.0;
+/// A block's length times its largest level. Half of that, times 127, fits an i16.
+const SHORT_LEVELS: usize = 512;
 
 /// What is known of one row's block, beside its codes.
 #[derive(Clone, Copy)]
@@ -22,11 +24,11 @@ pub(super) struct BlockHeader {
     pub negated_sum: f32,
     /// What a lane's integer sum starts from, so as to cancel a term that the tile adds.
     ///
-    /// For int4 that is 8 times each code, since nibbles stand for 8 less than they say. For int8
-    /// it is the products of the codes two apart in each four, in Winograd's inner product.
+    /// For byte inputs that is the recipe's centre times each code. For int8 weights it is the
+    /// products of the codes two apart in each four, in Winograd's inner product.
     ///
-    /// With `Simd::SHORT_QUADS`, int4 has one for each i16. Those sums may wrap on the way, but end
-    /// in range: each has 32 products of at most 8 × 127.
+    /// With `Simd::SHORT_QUADS`, byte inputs have one for each i16. Those sums may wrap on the way,
+    /// but end in range: see `SHORT_LEVELS`.
     pub start: i32,
 }
 
@@ -35,9 +37,11 @@ pub(super) const HEADER_BYTES: usize = size_of::<BlockHeader>();
 /// How one matrix wants its input.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Recipe<'a> {
-    /// 1 for int4 weights, 2 for int8.
+    /// 2 for int8 weights, and 1 for shorter ones.
     code_bytes: usize,
-    /// Divides the weights' group.
+    /// The weight's byte that stands for level 0. `None` for levels that need `dot_signed`.
+    pub centre: Option<u8>,
+    /// Divides the weights' group, and equals their subgroup if they have one.
     pub block_len: usize,
     padded_inputs: usize,
     order: Option<&'a [u32]>,
@@ -46,15 +50,29 @@ pub(super) struct Recipe<'a> {
 impl<'a> Recipe<'a> {
     /// `None` for float weights, which read activations as they are.
     pub fn of(matrix: &'a Matrix) -> Option<Self> {
-        let (code_bytes, longest) = match matrix.format.kind {
-            Kind::Int4 => (1, 64),
-            Kind::Int8 => (2, LONGEST_BLOCK),
-            _ => return None,
+        let format = Some(matrix.format).filter(|format| format.integer())?;
+        let shortest = if format.subgroup_size > 0 { format.subgroup_size } else { INPUT_STEP };
+        let centre = match format.kind {
+            Kind::Int8 => None,
+            Kind::Table4 => {
+                let largest = format.table.iter().map(|level| level.unsigned_abs()).max()?;
+                Some(largest.max(1)).filter(|&each| usize::from(each) * shortest <= SHORT_LEVELS)
+            }
+            kind => Some(kind.coding().middle_code),
         };
-        let divisor = 1 << matrix.group_len.trailing_zeros();
-        let block_len = if matrix.num_groups() == 1 { longest } else { longest.min(divisor) };
+        let (code_bytes, longest) = match centre {
+            _ if format.kind == Kind::Int8 => (2, LONGEST_BLOCK),
+            Some(centre) => (1, 64.min(1 << (SHORT_LEVELS / usize::from(centre)).ilog2())),
+            None => (1, 64),
+        };
+        let block_len = match format.subgroup_size {
+            0 if matrix.num_groups() == 1 => longest,
+            0 => longest.min(1 << matrix.group_len.trailing_zeros()),
+            size => size,
+        };
         Some(Self {
             code_bytes,
+            centre,
             block_len,
             padded_inputs: matrix.padded_inputs,
             order: matrix.order.as_deref(),
@@ -104,6 +122,7 @@ impl<'a> Rows<'a> {
         let Self { recipe, start, count } = *self;
         assert!(x.rows == count && x.width.next_multiple_of(INPUT_STEP) == recipe.padded_inputs);
         let step_bytes = LANES * recipe.code_bytes;
+        let centre = i32::from(recipe.centre.unwrap_or(S::SIGNED_CENTRE));
         // SAFETY: the headers and codes add up to `count` times `row_bytes`.
         vectorized!(s, unsafe {
             let (mut staged, mut at, mut first) = ([0.0; LONGEST_BLOCK], start, 0);
@@ -119,8 +138,8 @@ impl<'a> Rows<'a> {
                     };
                     let (codes, stride) = (codes.add(row * step_bytes), count * step_bytes);
                     headers.add(row).write(match recipe.code_bytes {
-                        1 => quantize::<S, 1>(s, block, codes, stride),
-                        _ => quantize::<S, 2>(s, block, codes, stride),
+                        1 => quantize::<S, 1>(s, block, codes, stride, centre),
+                        _ => quantize::<S, 2>(s, block, codes, stride, centre),
                     });
                 }
                 (at, first) = (codes.add(count * len * recipe.code_bytes), first + len);
@@ -136,6 +155,7 @@ unsafe fn quantize<S: Simd, const CODE_BYTES: usize>(
     block: &[f32],
     codes: *mut u8,
     stride: usize,
+    centre: i32,
 ) -> BlockHeader {
     let (parts, largest) = (block.as_chunks::<LANES>().0, [127.0, LARGEST_I16][CODE_BYTES - 1]);
     let mut sizes = s.splat(0.0);
@@ -169,11 +189,11 @@ unsafe fn quantize<S: Simd, const CODE_BYTES: usize>(
     let sums = s.add(s.to_float(sums), poison);
     let sum = s.sum_lanes(sums);
     if CODE_BYTES == 1 {
-        start = -8 * sum as i32;
+        start = -centre * sum as i32;
     }
     if CODE_BYTES == 1 && S::SHORT_QUADS {
         let low_lanes = s.read([[1.0, 1.0, 0.0, 0.0]; 4].as_flattened());
-        let low = -8 * s.sum_lanes(s.mul(sums, low_lanes)) as i32;
+        let low = -centre * s.sum_lanes(s.mul(sums, low_lanes)) as i32;
         start = (start - low) << 16 | low & 0xFFFF;
     }
     BlockHeader { scale: scale + 0.0 * sum, negated_sum: -scale * sum, start }

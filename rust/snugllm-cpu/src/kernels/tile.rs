@@ -24,8 +24,8 @@ pub(super) fn most_rows<S: Simd>(_: S, kind: Kind) -> usize {
     match kind {
         _ if S::WIDE => MOST_ROWS,
         _ if S::LANE_LOOPS => LANE_LOOP_ROWS,
-        Kind::Int8 | Kind::Int4 => NARROW_INTEGER_ROWS,
-        _ => NARROW_FLOAT_ROWS,
+        Kind::F32 | Kind::F16 | Kind::Bf16 | Kind::Fp8 => NARROW_FLOAT_ROWS,
+        _ => NARROW_INTEGER_ROWS,
     }
 }
 

@@ -1,5 +1,7 @@
 //! The table of weight formats, and the bytes that each takes. Python and the plan ask it too.
 
+use crate::Result;
+use crate::error::ensure;
 use crate::simd::{LANES, Simd};
 
 pub(crate) const INPUT_STEP: usize = 32;
@@ -12,7 +14,13 @@ pub enum Kind {
     Bf16,
     Fp8,
     Int8,
+    Int6,
+    Int5,
     Int4,
+    Int3,
+    Int2,
+    /// An index into `Format::table`.
+    Table4,
 }
 
 /// A row of the table.
@@ -23,15 +31,26 @@ pub struct Coding {
     pub bits: usize,
     /// Each group has a scale.
     pub quantized: bool,
-    /// The code that stands for 0 where no zeros are stored. Only integers have one above 0.
+    /// The code that stands for 0 where no zeros or offsets are stored. Only integers have one.
     pub middle_code: u8,
     /// A stored zero is one byte, in which this many units make one step of the codes.
     pub zero_steps: u8,
 }
 
 impl Kind {
-    pub const ALL: [Self; 6] =
-        [Self::F32, Self::F16, Self::Bf16, Self::Fp8, Self::Int8, Self::Int4];
+    pub const ALL: [Self; 11] = [
+        Self::F32,
+        Self::F16,
+        Self::Bf16,
+        Self::Fp8,
+        Self::Int8,
+        Self::Int6,
+        Self::Int5,
+        Self::Int4,
+        Self::Int3,
+        Self::Int2,
+        Self::Table4,
+    ];
 
     #[inline(always)]
     pub const fn coding(self) -> Coding {
@@ -41,7 +60,12 @@ impl Kind {
             Self::Bf16 => ("bfloat16", 16, false, 0, 1),
             Self::Fp8 => ("fp8", 8, true, 0, 1),
             Self::Int8 => ("int8", 8, true, 128, 1),
+            Self::Int6 => ("int6", 6, true, 32, 4),
+            Self::Int5 => ("int5", 5, true, 16, 8),
             Self::Int4 => ("int4", 4, true, 8, 16),
+            Self::Int3 => ("int3", 3, true, 4, 32),
+            Self::Int2 => ("int2", 2, true, 2, 64),
+            Self::Table4 => ("table4", 4, true, 0, 1),
         };
         Coding { name, bits, quantized, middle_code, zero_steps }
     }
@@ -51,21 +75,72 @@ impl Kind {
     }
 }
 
-/// A quantized weight is `(code - zero) * scale`, or for fp8 `e4m3(code) * scale`.
+/// What a group's scale is stored as.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ScaleType {
+    F32,
+    F16,
+    /// A byte `e` that stands for 2^(e - 128).
+    Exponent,
+}
+
+/// A quantized weight is `level * (scale * multiplier) + offset * offset's multiplier`.
+///
+/// The level is `e4m3(code)` for fp8 and `table[code]` for a table. For integers it is the code
+/// itself where there are offsets, and otherwise `code - zero`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Format {
     pub kind: Kind,
     /// Inputs that share a scale: a multiple of 32, or 0 for all of them.
     pub group_size: usize,
-    /// Scales are f16 rather than f32.
-    pub half_scales: bool,
+    pub scale_type: ScaleType,
     /// Without stored zeros, the zero is the middle code.
     pub has_zeros: bool,
+    /// Each group has an f16 offset.
+    pub has_offsets: bool,
+    /// Inputs that share a multiplier: 16 or 32, or 0 if there are none.
+    ///
+    /// It is an i8. With offsets it is a u8 and so is the offset's, or for 16 inputs they are the
+    /// low and the high half of one.
+    pub subgroup_size: usize,
+    pub table: [i8; 16],
 }
 
 impl Format {
     pub fn dense(kind: Kind) -> Self {
-        Self { kind, group_size: 0, half_scales: false, has_zeros: false }
+        Self {
+            kind,
+            group_size: 0,
+            scale_type: ScaleType::F32,
+            has_zeros: false,
+            has_offsets: false,
+            subgroup_size: 0,
+            table: [0; 16],
+        }
+    }
+
+    /// Refuses a combination that no kernel reads.
+    pub fn check(self) -> Result<()> {
+        let Self { group_size, subgroup_size, .. } = self;
+        ensure!(
+            group_size.is_multiple_of(INPUT_STEP),
+            "group size {group_size} is no multiple of 32"
+        );
+        let has_middle = self.kind.coding().middle_code > 0;
+        ensure!(has_middle || !self.has_zeros, "only integer weights have zeros");
+        ensure!(
+            !self.has_offsets || has_middle && self.in_planes() && !self.has_zeros,
+            "only integers of under 8 bits and without zeros have offsets"
+        );
+        let may_have_subgroups = self.in_planes() && (1..=256).contains(&group_size);
+        // The sum of 32 products of 6 bits would overflow the kernels' i16.
+        let fits = subgroup_size == 16 || subgroup_size == 32 && self.kind != Kind::Int6;
+        ensure!(
+            subgroup_size == 0 || may_have_subgroups && fits,
+            "{:?} groups of {group_size} cannot have subgroups of {subgroup_size}",
+            self.kind
+        );
+        Ok(())
     }
 
     /// What `[outputs, inputs]` weights take once packed, or `usize::MAX` if that is more.
@@ -84,9 +159,21 @@ impl Format {
         self.kind.coding().quantized
     }
 
+    /// Whether its products are taken in integers.
     #[inline(always)]
     pub(crate) fn integer(self) -> bool {
-        self.kind.coding().middle_code > 0
+        self.quantized() && self.kind != Kind::Fp8
+    }
+
+    /// Whether its codes are shorter than a byte, and so lie in planes.
+    #[inline(always)]
+    pub(crate) fn in_planes(self) -> bool {
+        self.kind.coding().bits < 8
+    }
+
+    /// Whether its codes become bytes before they are multiplied. Plain int4 has a tile of its own.
+    pub(crate) fn is_expanded(self) -> bool {
+        self.in_planes() && (self.kind != Kind::Int4 || self.has_offsets || self.subgroup_size > 0)
     }
 
     /// What one input takes across a panel.
@@ -97,12 +184,33 @@ impl Format {
 
     #[inline(always)]
     pub(super) fn scale_bytes(self) -> usize {
-        LANES * if self.half_scales { 2 } else { 4 }
+        match self.scale_type {
+            ScaleType::F32 => 4 * LANES,
+            ScaleType::F16 => 2 * LANES,
+            ScaleType::Exponent => LANES,
+        }
+    }
+
+    /// Where a group's multipliers begin.
+    #[inline(always)]
+    pub(crate) fn multipliers_start(self) -> usize {
+        let shifts = usize::from(self.has_zeros) + 2 * usize::from(self.has_offsets);
+        self.scale_bytes() + LANES * shifts
+    }
+
+    /// The bytes of multipliers that one row has in each group.
+    #[inline(always)]
+    pub fn multiplier_bytes(self) -> usize {
+        match self.subgroup_size {
+            0 => 0,
+            32 if !self.has_offsets => self.group_size / 32,
+            _ => self.group_size / 16,
+        }
     }
 
     #[inline(always)]
     pub(crate) fn header_bytes(self) -> usize {
-        if self.quantized() { self.scale_bytes() + LANES * usize::from(self.has_zeros) } else { 0 }
+        usize::from(self.quantized()) * (self.multipliers_start() + LANES * self.multiplier_bytes())
     }
 
     /// # Safety
@@ -110,10 +218,20 @@ impl Format {
     #[inline(always)]
     pub(crate) unsafe fn scales<S: Simd>(self, s: S, header: *const u8) -> S::F {
         // SAFETY: the header starts with 16 scales.
-        unsafe { if self.half_scales { s.load_f16(header.cast()) } else { s.load(header.cast()) } }
+        unsafe {
+            match self.scale_type {
+                ScaleType::F16 => s.load_f16(header.cast()),
+                ScaleType::F32 => s.load(header.cast()),
+                // The least exponent, which marks a group of zeros, gives 0 and no slow subnormal.
+                ScaleType::Exponent => {
+                    let bits = s.shift_right(s.shift_left(s.load_i8(header.cast()), 24), 1);
+                    s.mul(s.float_from_bits(bits), s.splat(0.5))
+                }
+            }
+        }
     }
 
-    /// How far each zero lies from the middle code: in sixteenths for int4, whole for int8.
+    /// How far each zero lies from the middle code, in `Coding::zero_steps`.
     ///
     /// # Safety
     /// As for `scales`.
@@ -124,5 +242,13 @@ impl Format {
         }
         // SAFETY: 16 zeros follow the scales.
         s.to_float(unsafe { s.load_i8(header.add(self.scale_bytes()).cast()) })
+    }
+
+    /// # Safety
+    /// As for `scales`, and the format must have offsets.
+    #[inline(always)]
+    pub(crate) unsafe fn offsets<S: Simd>(self, s: S, header: *const u8) -> S::F {
+        // SAFETY: 16 offsets follow the scales.
+        unsafe { s.load_f16(header.add(self.scale_bytes()).cast()) }
     }
 }

@@ -8,18 +8,21 @@
 //! |---|---|
 //! | f32, f16, fp8 | one input |
 //! | bf16, int8 | two inputs |
-//! | int4 | four bytes: inputs 0 to 3 in the low nibbles, and 4 to 7 in the high ones |
+//! | 2 to 6 bits | four bytes, each with bits of several inputs: see `planes` |
 //!
-//! In a quantized panel, each group's codes follow its 16 scales and then, if any, its 16 zeros.
+//! In a quantized panel, each group's codes follow a header of its 16 scales, any 16 zeros or
+//! offsets, and any multipliers, in lines of 16 bytes.
 
 mod format;
 mod pack;
+mod planes;
 mod store;
 mod unpack;
 
 pub(crate) use format::INPUT_STEP;
-pub use format::{Coding, Format, Kind};
+pub use format::{Coding, Format, Kind, ScaleType};
 pub use pack::Slab;
+pub(crate) use planes::Plane;
 use store::Extent;
 pub(crate) use store::Store;
 
@@ -54,12 +57,7 @@ impl Matrix {
             (1..MOST).contains(&outputs) && (1..MOST).contains(&inputs),
             "a matrix cannot be {outputs} x {inputs}"
         );
-        ensure!(
-            format.group_size.is_multiple_of(INPUT_STEP),
-            "group size {} is no multiple of 32",
-            format.group_size
-        );
-        ensure!(format.integer() || !format.has_zeros, "only integer weights have zeros");
+        format.check()?;
         if let Some(order) = &order {
             ensure!(format.integer(), "only integer weights can be reordered");
             ensure!(

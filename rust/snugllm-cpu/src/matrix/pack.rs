@@ -2,13 +2,13 @@
 
 use half::f16;
 
-use super::{Kind, Matrix};
+use super::{INPUT_STEP, Kind, Matrix, Plane, ScaleType};
 use crate::error::ensure;
 use crate::simd::LANES;
 use crate::{Pool, Result};
 
 /// Consecutive rows of a matrix, each `inputs` long.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Slab<'a> {
     /// A multiple of 16. So is the number of rows, unless they end the matrix.
     pub first_row: usize,
@@ -16,8 +16,12 @@ pub struct Slab<'a> {
     pub values: &'a [u8],
     /// `[rows, groups]`, or empty for a dense format.
     pub scales: &'a [f32],
-    /// `[rows, groups]`, or empty without zeros. Whole for int8, in sixteenths for int4.
+    /// `[rows, groups]`, or empty without zeros. Multiples of `1 / Coding::zero_steps`.
     pub zeros: &'a [f32],
+    /// `[rows, groups]`, or empty without offsets.
+    pub offsets: &'a [f32],
+    /// `[rows, groups, Format::multiplier_bytes]`.
+    pub multipliers: &'a [u8],
 }
 
 impl Matrix {
@@ -41,17 +45,15 @@ impl Matrix {
             slab.first_row,
             self.outputs
         );
-        let entries = rows * self.num_groups();
-        ensure!(
-            slab.scales.len() == entries * usize::from(self.format.quantized()),
-            "{} scales do not fit {rows} rows",
-            slab.scales.len()
-        );
-        ensure!(
-            slab.zeros.len() == entries * usize::from(self.format.has_zeros),
-            "{} zeros do not fit {rows} rows",
-            slab.zeros.len()
-        );
+        for (name, given, in_each_group) in [
+            ("scales", slab.scales.len(), usize::from(self.format.quantized())),
+            ("zeros", slab.zeros.len(), usize::from(self.format.has_zeros)),
+            ("offsets", slab.offsets.len(), usize::from(self.format.has_offsets)),
+            ("multipliers", slab.multipliers.len(), self.format.multiplier_bytes()),
+        ] {
+            let expected = rows * self.num_groups() * in_each_group;
+            ensure!(given == expected, "{given} {name} do not fit {rows} rows");
+        }
         let matrix = &*self;
         pool.split(rows.div_ceil(LANES), 1..usize::MAX, |_, panels| {
             for index in panels {
@@ -73,17 +75,8 @@ impl Matrix {
         let sources = values.chunks(self.group_len * (self.row_bytes() / self.inputs));
         for (group, (target, source)) in panel.chunks_mut(group_bytes).zip(sources).enumerate() {
             let (header, codes) = target.split_at_mut(format.header_bytes());
-            let entry = row * self.num_groups() + group;
-            if format.quantized() && format.half_scales {
-                header[2 * lane..][..2]
-                    .copy_from_slice(&f16::from_f32(slab.scales[entry]).to_ne_bytes());
-            } else if format.quantized() {
-                header[4 * lane..][..4].copy_from_slice(&slab.scales[entry].to_ne_bytes());
-            }
-            if format.has_zeros {
-                let steps = f32::from(format.kind.coding().zero_steps);
-                header[format.scale_bytes() + lane] =
-                    (slab.zeros[entry] * steps + 0.5) as u8 ^ 0x80;
+            if format.quantized() {
+                self.write_header(header, lane, slab, row * self.num_groups() + group);
             }
             match format.kind {
                 Kind::F32 | Kind::Bf16 => interleave::<4, 4>(codes, lane, source, |unit| unit),
@@ -92,11 +85,60 @@ impl Matrix {
                 Kind::Int8 => interleave(codes, lane, source, |unit| {
                     (u16::from_ne_bytes(unit) ^ 0x8080).to_ne_bytes()
                 }),
-                Kind::Int4 => interleave(codes, lane, source, |unit| {
-                    let nibbles = u64::from_le_bytes(unit) & 0x0F0F_0F0F_0F0F_0F0F;
-                    ((nibbles | nibbles >> 28) as u32).to_le_bytes()
-                }),
+                Kind::Int6 => write_planes::<6>(codes, lane, source),
+                Kind::Int5 => write_planes::<5>(codes, lane, source),
+                Kind::Int4 | Kind::Table4 => write_planes::<4>(codes, lane, source),
+                Kind::Int3 => write_planes::<3>(codes, lane, source),
+                Kind::Int2 => write_planes::<2>(codes, lane, source),
             }
+        }
+    }
+
+    #[inline(always)]
+    fn write_header(&self, header: &mut [u8], lane: usize, slab: &Slab, entry: usize) {
+        let (format, scale) = (self.format, slab.scales[entry]);
+        let half = |value: f32| f16::from_f32(value).to_ne_bytes();
+        match format.scale_type {
+            ScaleType::F32 => header.as_chunks_mut().0[lane] = scale.to_ne_bytes(),
+            ScaleType::F16 => header.as_chunks_mut().0[lane] = half(scale),
+            ScaleType::Exponent => {
+                header[lane] = (f64::from(scale).to_bits() >> 52).wrapping_sub(1023 - 128) as u8
+            }
+        }
+        let shifts = &mut header[format.scale_bytes()..];
+        if format.has_zeros {
+            let steps = f32::from(format.kind.coding().zero_steps);
+            shifts[lane] = (slab.zeros[entry] * steps + 0.5) as u8 ^ 0x80;
+        } else if format.has_offsets {
+            shifts.as_chunks_mut().0[lane] = half(slab.offsets[entry]);
+        }
+        let lines = header[format.multipliers_start()..].as_chunks_mut::<LANES>().0;
+        for (line, &byte) in
+            lines.iter_mut().zip(&slab.multipliers[entry * format.multiplier_bytes()..])
+        {
+            line[lane] = byte;
+        }
+    }
+}
+
+#[inline(always)]
+fn write_planes<const BITS: usize>(codes: &mut [u8], lane: usize, source: &[u8]) {
+    let lines = codes.as_chunks_mut::<4>().0.as_chunks_mut::<LANES>().0.as_chunks_mut::<BITS>().0;
+    let (units, rest) = source.as_chunks::<INPUT_STEP>();
+    let mut last = [0; INPUT_STEP];
+    last[..rest.len()].copy_from_slice(rest);
+    for (lines, unit) in lines.iter_mut().zip(units.iter().chain([&last])) {
+        let mut words = [0u32; BITS];
+        for (quad, &bytes) in unit.as_chunks().0.iter().enumerate() {
+            for plane in Plane::of(BITS) {
+                if plane.bits > 0 {
+                    let (line, bit) = plane.place(quad);
+                    words[line] |= (u32::from_le_bytes(bytes) >> plane.below & plane.mask()) << bit;
+                }
+            }
+        }
+        for (line, word) in lines.iter_mut().zip(words) {
+            line[lane % LANES] = word.to_le_bytes();
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use super::{Kind, Matrix};
+use super::{Format, INPUT_STEP, Kind, Matrix, Plane, ScaleType};
 use crate::simd::LANES;
 
 impl Matrix {
@@ -12,41 +12,78 @@ impl Matrix {
             unsafe { std::slice::from_raw_parts(self.panel(row / LANES), self.panel_bytes) };
         let (format, lane) = (self.format, row % LANES);
         let group_bytes = format.header_bytes() + self.group_len * format.bytes_per_input();
+        let run = if format.subgroup_size > 0 { format.subgroup_size } else { self.group_len };
         for (group, stored) in panel.chunks(group_bytes).enumerate() {
             let (header, codes) = stored.split_at(format.header_bytes());
-            let scale = match (format.quantized(), format.half_scales) {
-                (false, _) => 1.0,
-                (true, true) => f16::from_ne_bytes(unit(header, 0, lane)).to_f32(),
-                (true, false) => f32::from_ne_bytes(unit(header, 0, lane)),
-            };
-            let zero = if format.has_zeros {
-                f32::from(header[format.scale_bytes() + lane] as i8)
-            } else {
-                0.0
-            };
             let first = group * self.group_len;
-            for k in 0..self.group_len.min(self.inputs - first) {
-                let value = match format.kind {
-                    Kind::F32 => f32::from_ne_bytes(unit(codes, k, lane)),
-                    Kind::F16 => f16::from_ne_bytes(unit(codes, k, lane)).to_f32(),
-                    Kind::Bf16 => {
-                        let pair = u32::from_le_bytes(unit(codes, k / 2, lane));
-                        bf16::from_bits((pair >> (k % 2 * 16)) as u16).to_f32()
-                    }
-                    Kind::Fp8 => {
-                        let code = i8::from_ne_bytes(unit(codes, k, lane));
-                        f16::from_bits((code as u16) << 7 & 0xBFFF).to_f32() * 256.0
-                    }
-                    Kind::Int8 => f32::from(unit::<2>(codes, k / 2, lane)[k % 2] as i8) - zero,
-                    Kind::Int4 => {
-                        let code = unit::<4>(codes, k / 8, lane)[k % 4] >> (k & 4) & 15;
-                        f32::from(code) - 8.0 - zero / 16.0
-                    }
-                };
-                let input =
-                    self.order.as_ref().map_or(first + k, |order| order[first + k] as usize);
-                out[input] = value * scale * factor;
+            let len = self.group_len.min(self.inputs - first);
+            for start in (0..len).step_by(run) {
+                let Grid { scale, zero, offset } = grid(format, header, lane, start / run);
+                for k in start..len.min(start + run) {
+                    let value = (level(format, codes, lane, k) - zero) * scale;
+                    let input =
+                        self.order.as_ref().map_or(first + k, |order| order[first + k] as usize);
+                    out[input] = if format.has_offsets { value + offset } else { value } * factor;
+                }
             }
+        }
+    }
+}
+
+/// A weight is `(level - zero) * scale + offset`.
+struct Grid {
+    scale: f32,
+    zero: f32,
+    offset: f32,
+}
+
+fn grid(format: Format, header: &[u8], lane: usize, subgroup: usize) -> Grid {
+    if !format.quantized() {
+        return Grid { scale: 1.0, zero: 0.0, offset: 0.0 };
+    }
+    let scale = match format.scale_type {
+        ScaleType::F32 => f32::from_ne_bytes(unit(header, 0, lane)),
+        ScaleType::F16 => f16::from_ne_bytes(unit(header, 0, lane)).to_f32(),
+        ScaleType::Exponent => 2f64.powi(i32::from(header[lane]) - 128) as f32,
+    };
+    let (coding, shifts) = (format.kind.coding(), &header[format.scale_bytes()..]);
+    let (zero, offset) = match (format.has_zeros, format.has_offsets) {
+        (true, _) => (f32::from(shifts[lane] ^ 0x80) / f32::from(coding.zero_steps), 0.0),
+        (_, true) => (0.0, f16::from_ne_bytes(unit(shifts, 0, lane)).to_f32()),
+        _ => (f32::from(coding.middle_code), 0.0),
+    };
+    let byte = |line: usize| header[format.multipliers_start() + line * LANES + lane];
+    let [times, offset_times] = match (format.subgroup_size, format.has_offsets) {
+        (0, _) => [1.0; 2],
+        (_, false) => [f32::from(byte(subgroup) as i8), 0.0],
+        (16, true) => [byte(subgroup) & 15, byte(subgroup) >> 4].map(f32::from),
+        (_, true) => [byte(2 * subgroup), byte(2 * subgroup + 1)].map(f32::from),
+    };
+    Grid { scale: scale * times, zero, offset: offset * offset_times }
+}
+
+#[inline(always)]
+fn level(format: Format, codes: &[u8], lane: usize, k: usize) -> f32 {
+    match format.kind {
+        Kind::F32 => f32::from_ne_bytes(unit(codes, k, lane)),
+        Kind::F16 => f16::from_ne_bytes(unit(codes, k, lane)).to_f32(),
+        Kind::Bf16 => {
+            let pair = u32::from_le_bytes(unit(codes, k / 2, lane));
+            bf16::from_bits((pair >> (k % 2 * 16)) as u16).to_f32()
+        }
+        Kind::Fp8 => {
+            let code = i8::from_ne_bytes(unit(codes, k, lane));
+            f16::from_bits((code as u16) << 7 & 0xBFFF).to_f32() * 256.0
+        }
+        Kind::Int8 => f32::from(unit::<2>(codes, k / 2, lane)[k % 2] ^ 0x80),
+        kind => {
+            let (bits, mut code) = (kind.coding().bits, 0);
+            for plane in Plane::of(bits).into_iter().filter(|plane| plane.bits > 0) {
+                let (line, bit) = plane.place(k % INPUT_STEP / 4);
+                let byte = unit::<4>(codes, k / INPUT_STEP * bits + line, lane)[k % 4];
+                code |= (byte >> bit & plane.mask() as u8) << plane.below;
+            }
+            if kind == Kind::Table4 { format.table[usize::from(code)].into() } else { code.into() }
         }
     }
 }

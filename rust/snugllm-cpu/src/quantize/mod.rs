@@ -3,7 +3,7 @@
 //! Every group of a row is quantized on its own, so the result does not depend on how a matrix is
 //! cut into slabs, among threads or, between groups, among ranks.
 
-mod int4;
+mod grid;
 mod symmetric;
 #[cfg(test)]
 mod tests;
@@ -33,16 +33,16 @@ pub enum Source<'a> {
 pub enum Target<'a> {
     /// `(code - 128) * scale`, with a scale that an f16 holds.
     Int8 { group_size: usize },
-    /// `(code - zero) * scale`, with an f16 scale and a zero in sixteenths.
+    /// `(code - zero) * scale`, with codes of 2 to 6 bits, an f16 scale, and a zero that a byte holds.
     ///
     /// Both are searched for, to lessen the squared error weighted by each column's `importance`.
-    Int4 { group_size: usize, importance: &'a [f32] },
+    Grid { bits: usize, group_size: usize, importance: &'a [f32] },
     /// `e4m3(code) * scale`, with one scale a row that brings `peak`, or else the row's own
     /// largest magnitude, to the top of the range.
     Fp8 { peak: Option<f32> },
 }
 
-/// One code a weight, and `[rows, groups]` scales. Only int4 has zeros.
+/// One code a weight, and `[rows, groups]` scales. Only a grid has zeros.
 #[derive(Debug, PartialEq)]
 pub struct Quantized {
     pub codes: Vec<u8>,
@@ -73,7 +73,7 @@ impl Quantizer {
         ensure!(width > 0 && source.len().is_multiple_of(width), "the weights are not whole rows");
         let num_groups = target.num_groups(width)?;
         let num_rows = source.len() / width;
-        let has_zeros = matches!(target, Target::Int4 { .. });
+        let has_zeros = matches!(target, Target::Grid { .. });
         let mut out = Quantized {
             codes: vec![0; source.len()],
             scales: vec![0.0; num_rows * num_groups],
@@ -107,7 +107,8 @@ impl Target<'_> {
     fn num_groups(self, width: usize) -> Result<usize> {
         let group_size = match self {
             Self::Int8 { group_size } => group_size,
-            Self::Int4 { group_size, importance } => {
+            Self::Grid { bits, group_size, importance } => {
+                ensure!((2..=6).contains(&bits), "cannot search a grid of {bits} bits");
                 let usable = importance.iter().all(|each| each.is_normal() && *each > 0.0);
                 ensure!(importance.len() == width && usable, "each column needs an importance > 0");
                 group_size
@@ -126,8 +127,8 @@ impl Target<'_> {
     fn fill<S: Simd>(self, s: S, rows: Source, width: usize, panel: &mut Panel) -> bool {
         match self {
             Self::Int8 { group_size } => symmetric::int8(s, rows, width, group_size, panel),
-            Self::Int4 { group_size, importance } => {
-                int4::fill(s, rows, importance, group_size, panel);
+            Self::Grid { bits, group_size, importance } => {
+                grid::fill(s, rows, importance, (bits, group_size), panel);
             }
             Self::Fp8 { peak } => symmetric::fp8(s, rows, width, peak, panel),
         }

@@ -7,7 +7,7 @@ const NUM_ROWS: usize = 37;
 const EVEN: [f32; WIDTH] = [1.0; WIDTH];
 const TARGETS: [Target; 3] = [
     Target::Int8 { group_size: 128 },
-    Target::Int4 { group_size: 64, importance: &EVEN },
+    Target::Grid { bits: 4, group_size: 64, importance: &EVEN },
     Target::Fp8 { peak: None },
 ];
 
@@ -39,7 +39,7 @@ fn errors(isa: Isa, values: &[f32], target: Target) -> Vec<f32> {
         let code = f32::from(out.codes[at]);
         match target {
             Target::Int8 { group_size } => (code - 128.0) * out.scales[group(group_size)],
-            Target::Int4 { group_size, .. } => {
+            Target::Grid { group_size, .. } => {
                 (code - out.zeros[group(group_size)]) * out.scales[group(group_size)]
             }
             Target::Fp8 { .. } => e4m3(out.codes[at]) * out.scales[at / WIDTH],
@@ -85,17 +85,22 @@ fn fp8_picks_the_nearest_code() {
 }
 
 #[test]
-fn the_int4_search_beats_plain_rounding() {
-    let values = weights();
+fn the_search_beats_plain_rounding() {
+    (2..=6).for_each(check_search);
+}
+
+fn check_search(bits: usize) {
+    let (values, top_code) = (weights(), ((1 << bits) - 1) as f32);
+    let target = Target::Grid { bits, group_size: 64, importance: &EVEN };
     let plain_error = |group: &[f32]| {
         let low = group.iter().fold(0.0f32, |least, each| least.min(*each));
-        let step = (group.iter().fold(0.0f32, |most, each| most.max(*each)) - low) / 15.0;
+        let step = (group.iter().fold(0.0f32, |most, each| most.max(*each)) - low) / top_code;
         group.iter().map(|x| (((x - low) / step).round() * step + low - x).powi(2)).sum::<f32>()
     };
     let plain: f32 = groups(&values, 64).map(plain_error).sum();
     for isa in Isa::available() {
-        let searched: f32 = errors(isa, &values, TARGETS[1]).iter().map(|each| each * each).sum();
-        assert!(searched < 0.88 * plain, "{isa:?}: {searched} against {plain}");
+        let searched: f32 = errors(isa, &values, target).iter().map(|each| each * each).sum();
+        assert!(searched < 0.88 * plain, "{isa:?} {bits}: {searched} against {plain}");
     }
 }
 
@@ -103,7 +108,8 @@ fn the_int4_search_beats_plain_rounding() {
 fn important_columns_are_rounded_more_closely() {
     let importance: Vec<_> = (0..WIDTH).map(|at| if at % 40 == 0 { 100.0 } else { 1.0 }).collect();
     let on_them = |importance| {
-        let errors = errors(Isa::best(), &weights(), Target::Int4 { group_size: 64, importance });
+        let errors =
+            errors(Isa::best(), &weights(), Target::Grid { bits: 4, group_size: 64, importance });
         errors.iter().step_by(40).map(|each| each * each).sum::<f32>()
     };
     assert!(on_them(&importance) < 0.2 * on_them(&EVEN));
@@ -165,6 +171,6 @@ fn bad_input_is_refused() {
     assert!(refuses(&[1e9; WIDTH], TARGETS[0]) && refuses(&[1e9; WIDTH], TARGETS[1]));
     assert!(refuses(&[0.0; WIDTH + 1], TARGETS[0]));
     assert!(refuses(&EVEN, Target::Int8 { group_size: 0 }));
-    assert!(refuses(&EVEN, Target::Int4 { group_size: 32, importance: &[0.0; WIDTH] }));
-    assert!(refuses(&EVEN, Target::Int4 { group_size: 32, importance: &[1.0] }));
+    assert!(refuses(&EVEN, Target::Grid { bits: 4, group_size: 32, importance: &[0.0; WIDTH] }));
+    assert!(refuses(&EVEN, Target::Grid { bits: 4, group_size: 32, importance: &[1.0] }));
 }

@@ -62,6 +62,14 @@ fn settled(mut sum: __m256i) -> __m256i {
     sum
 }
 
+/// One factor must be unsigned, so the levels' signs move to the bytes.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn signed_quads(sum: __m256i, levels: __m256i, bytes: __m256i) -> __m256i {
+    let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(levels), _mm256_sign_epi8(bytes, levels));
+    settled(_mm256_add_epi32(sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
+}
+
 #[inline]
 #[target_feature(enable = "avx2")]
 fn fenced([mut low, mut high]: F) -> F {
@@ -110,6 +118,8 @@ impl Simd for Avx2 {
         fn add_int(a: I, b: I) -> I = both!(_mm256_add_epi32(a, b));
         fn add_shorts(a: I, b: I) -> I = both!(_mm256_add_epi16(a, b));
         fn and(a: I, b: I) -> I = both!(_mm256_and_si256(a, b));
+        fn or(a: I, b: I) -> I = both!(_mm256_or_si256(a, b));
+        fn look_up(table: I, indices: I) -> I = both!(_mm256_shuffle_epi8(table, indices));
         fn shift_left(a: I, bits: i32) -> I = both!(_mm256_sll_epi32(a; _mm_cvtsi32_si128(bits)));
         fn shift_right(a: I, bits: i32) -> I = both!(_mm256_srl_epi32(a; _mm_cvtsi32_si128(bits)));
         fn to_float(a: I) -> F = both!(_mm256_cvtepi32_ps(a));
@@ -119,10 +129,12 @@ impl Simd for Avx2 {
             settled(_mm256_add_epi32(sum[0], _mm256_madd_epi16(a[0], b[0]))),
             settled(_mm256_add_epi32(sum[1], _mm256_madd_epi16(a[1], b[1]))),
         ];
-        fn dot_quads(sum: I, nibbles: I, bytes: I) -> I = [
-            settled(_mm256_add_epi16(sum[0], _mm256_maddubs_epi16(nibbles[0], bytes[0]))),
-            settled(_mm256_add_epi16(sum[1], _mm256_maddubs_epi16(nibbles[1], bytes[1]))),
+        fn dot_quads(sum: I, codes: I, bytes: I) -> I = [
+            settled(_mm256_add_epi16(sum[0], _mm256_maddubs_epi16(codes[0], bytes[0]))),
+            settled(_mm256_add_epi16(sum[1], _mm256_maddubs_epi16(codes[1], bytes[1]))),
         ];
+        fn dot_signed(sum: I, levels: I, bytes: I) -> I =
+            both!(signed_quads(sum, levels, bytes));
         fn finish_quads(sum: I) -> I = both!(_mm256_madd_epi16(sum; _mm256_set1_epi16(1)));
 
         @unsafe fn load_f16(at: *const u16) -> F = widen!(_mm256_cvtph_ps(_mm_loadu_si128(at)), 8);

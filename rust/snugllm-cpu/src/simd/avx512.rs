@@ -56,6 +56,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     type I = I;
     const WIDE: bool = true;
     const SHORT_QUADS: bool = !VNNI;
+    const SIGNED_CENTRE: u8 = if VNNI { 128 } else { 0 };
     const FETCH_AHEAD_BYTES: usize = 4096;
 
     /// On Zen 4, long streams fetched into the first-level cache are about a fifth slower.
@@ -97,6 +98,8 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         fn add_int(a: I, b: I) -> I = _mm512_add_epi32(a, b);
         fn add_shorts(a: I, b: I) -> I = _mm512_add_epi16(a, b);
         fn and(a: I, b: I) -> I = _mm512_and_si512(a, b);
+        fn or(a: I, b: I) -> I = _mm512_or_si512(a, b);
+        fn look_up(table: I, indices: I) -> I = _mm512_shuffle_epi8(table, indices);
         fn shift_left(a: I, bits: i32) -> I = _mm512_sll_epi32(a, _mm_cvtsi32_si128(bits));
         fn shift_right(a: I, bits: i32) -> I = _mm512_srl_epi32(a, _mm_cvtsi32_si128(bits));
         fn to_float(a: I) -> F = _mm512_cvtepi32_ps(a);
@@ -107,10 +110,18 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         } else {
             settled(_mm512_add_epi32(sum, _mm512_madd_epi16(a, b)))
         };
-        fn dot_quads(sum: I, nibbles: I, bytes: I) -> I = settled(if VNNI {
-            _mm512_dpbusd_epi32(sum, nibbles, bytes)
+        fn dot_quads(sum: I, codes: I, bytes: I) -> I = settled(if VNNI {
+            _mm512_dpbusd_epi32(sum, codes, bytes)
         } else {
-            _mm512_add_epi16(sum, _mm512_maddubs_epi16(nibbles, bytes))
+            _mm512_add_epi16(sum, _mm512_maddubs_epi16(codes, bytes))
+        });
+        fn dot_signed(sum: I, levels: I, bytes: I) -> I = settled(if VNNI {
+            _mm512_dpbusd_epi32(sum, levels, bytes)
+        } else {
+            let negative = _mm512_movepi8_mask(levels);
+            let signed = _mm512_mask_sub_epi8(bytes, negative, _mm512_setzero_si512(), bytes);
+            let pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(levels), signed);
+            _mm512_add_epi32(sum, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1)))
         });
         fn finish_quads(sum: I) -> I =
             if VNNI { sum } else { _mm512_madd_epi16(sum, _mm512_set1_epi16(1)) };

@@ -32,6 +32,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
     const LANE_LOOPS: bool = false;
     /// Whether `dot_quads` keeps its sums in 16 bits.
     const SHORT_QUADS: bool = false;
+    /// What a level of any size is stored above, for `dot_signed`.
+    const SIGNED_CENTRE: u8 = 0;
     /// Whether `winograd` can be true, and so its kernels are worth compiling.
     const MAY_WINOGRAD: bool = false;
     /// How far `fetch` should run ahead of a stream that waits on RAM.
@@ -78,6 +80,9 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// Wrapping, as 32 × i16.
     fn add_shorts(self, a: Self::I, b: Self::I) -> Self::I;
     fn and(self, a: Self::I, b: Self::I) -> Self::I;
+    fn or(self, a: Self::I, b: Self::I) -> Self::I;
+    /// For each byte of `indices`, below 16, that byte of a table which is repeated four times.
+    fn look_up(self, table: Self::I, indices: Self::I) -> Self::I;
     fn shift_left(self, a: Self::I, bits: i32) -> Self::I;
     /// Fills with zeros.
     fn shift_right(self, a: Self::I, bits: i32) -> Self::I;
@@ -87,11 +92,16 @@ pub(crate) trait Simd: Copy + Send + Sync {
 
     /// Adds to each lane the two products of its pair of i16.
     fn dot_pairs(self, sum: Self::I, a: Self::I, b: Self::I) -> Self::I;
-    /// Adds to each lane the four products of its nibbles (0..=15, a byte each) and its i8.
+    /// Adds to each lane the four products of its codes (0..=127, a byte each) and its i8.
     ///
     /// With `SHORT_QUADS`, the first two products go to the lane's low i16 and the others to its
     /// high one, wrapping. `finish_quads` then adds the two.
-    fn dot_quads(self, sum: Self::I, nibbles: Self::I, bytes: Self::I) -> Self::I;
+    fn dot_quads(self, sum: Self::I, codes: Self::I, bytes: Self::I) -> Self::I;
+    /// The same in 32 bits, for any levels plus `SIGNED_CENTRE`, and bytes above -128.
+    #[inline(always)]
+    fn dot_signed(self, sum: Self::I, levels: Self::I, bytes: Self::I) -> Self::I {
+        self.dot_quads(sum, levels, bytes)
+    }
     #[inline(always)]
     fn finish_quads(self, sum: Self::I) -> Self::I {
         sum

@@ -106,6 +106,9 @@ impl<const DOT: bool> Simd for Neon<DOT> {
         fn add_shorts(a: I, b: I) -> I = quarters!(q => vreinterpretq_s32_s16(
             vaddq_s16(vreinterpretq_s16_s32(a[q]), vreinterpretq_s16_s32(b[q]))));
         fn and(a: I, b: I) -> I = quarters!(q => vandq_s32(a[q], b[q]));
+        fn or(a: I, b: I) -> I = quarters!(q => vorrq_s32(a[q], b[q]));
+        fn look_up(table: I, indices: I) -> I = quarters!(q => vreinterpretq_s32_u8(
+            vqtbl1q_u8(vreinterpretq_u8_s32(table[0]), vreinterpretq_u8_s32(indices[q]))));
         fn shift_left(a: I, bits: i32) -> I = quarters!(q => vshlq_s32(a[q], vdupq_n_s32(bits)));
         fn shift_right(a: I, bits: i32) -> I = quarters!(q =>
             vreinterpretq_s32_u32(vshlq_u32(vreinterpretq_u32_s32(a[q]), vdupq_n_s32(-bits))));
@@ -117,10 +120,10 @@ impl<const DOT: bool> Simd for Neon<DOT> {
             let low = vmull_s16(vget_low_s16(a), vget_low_s16(b));
             vaddq_s32(sum[q], vpaddq_s32(low, vmull_high_s16(a, b)))
         });
-        fn dot_quads(sum: I, nibbles: I, bytes: I) -> I = quarters!(q => if DOT {
-            signed_dot(sum[q], nibbles[q], bytes[q])
+        fn dot_quads(sum: I, codes: I, bytes: I) -> I = quarters!(q => if DOT {
+            signed_dot(sum[q], codes[q], bytes[q])
         } else {
-            let (a, b) = (vreinterpretq_s8_s32(nibbles[q]), vreinterpretq_s8_s32(bytes[q]));
+            let (a, b) = (vreinterpretq_s8_s32(codes[q]), vreinterpretq_s8_s32(bytes[q]));
             let low = vmull_s8(vget_low_s8(a), vget_low_s8(b));
             vpadalq_s16(sum[q], vpaddq_s16(low, vmull_high_s8(a, b)))
         });

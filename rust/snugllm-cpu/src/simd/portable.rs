@@ -25,6 +25,12 @@ fn dot_fields<const BITS: u32>(sum: i32, a: i32, b: i32) -> i32 {
     (0..32 / BITS).fold(sum, |sum, index| sum.wrapping_add(field(a, index) * field(b, index)))
 }
 
+fn look_up_bytes(table: &I, indices: i32) -> i32 {
+    let entry =
+        |index: u8| table[usize::from(index & 15) / 4].to_le_bytes()[usize::from(index & 3)];
+    i32::from_le_bytes(indices.to_le_bytes().map(entry))
+}
+
 /// `f16::to_f32` without its branches, which keep the compiler from using vector registers.
 #[inline]
 fn widen(half: u16) -> f32 {
@@ -91,6 +97,8 @@ impl Simd for Portable {
         fn add_shorts(a: I, b: I) -> I =
             a[i].wrapping_add(b[i]) & 0xFFFF | (a[i] >> 16).wrapping_add(b[i] >> 16) << 16;
         fn and(a: I, b: I) -> I = a[i] & b[i];
+        fn or(a: I, b: I) -> I = a[i] | b[i];
+        fn look_up(table: I, indices: I) -> I = look_up_bytes(&table, indices[i]);
         fn shift_left(a: I, bits: i32) -> I = a[i] << bits;
         fn shift_right(a: I, bits: i32) -> I = (a[i] as u32 >> bits) as i32;
         fn to_float(a: I) -> F = a[i] as f32;

@@ -98,7 +98,7 @@ fn block_tables_must_hold_what_is_seen() {
 fn slabs_must_fit_their_matrix() {
     let mut executor = executor(Isa::best(), 1, &[]);
     let matrix = executor.add_matrix(Format::dense(Kind::Int8), [17, 2], None).unwrap();
-    let good = Slab { first_row: 16, values: &[0; 2], scales: &[1.0], zeros: &[] };
+    let good = Slab { first_row: 16, values: &[0; 2], scales: &[1.0], ..Slab::default() };
     executor.write_rows(matrix, good).unwrap();
     for bad in [
         Slab { first_row: 0, ..good },

@@ -1,6 +1,6 @@
 use half::{bf16, f16};
 use snugllm_cpu::program::{Op, Projection};
-use snugllm_cpu::{Activation, Executor, Format, Isa, Kind, Slab};
+use snugllm_cpu::{Activation, Executor, Format, Isa, Kind, ScaleType, Slab};
 
 use crate::rig::{Random, Rig, assert_close, executor, fp8};
 
@@ -11,7 +11,7 @@ fn cases() -> Vec<Case> {
     let mut all: Vec<_> =
         [Kind::F32, Kind::F16, Kind::Bf16].map(|kind| (Format::dense(kind), false)).into();
     for kind in [Kind::Fp8, Kind::Int8, Kind::Int4] {
-        for (group_size, half_scales, extras) in [
+        for (group_size, is_half, extras) in [
             (0, false, false),
             (32, true, true),
             (96, false, true),
@@ -19,8 +19,9 @@ fn cases() -> Vec<Case> {
             (256, false, false),
         ] {
             let extras = extras && kind != Kind::Fp8;
+            let scale_type = if is_half { ScaleType::F16 } else { ScaleType::F32 };
             all.push((
-                Format { kind, group_size, half_scales, has_zeros: extras },
+                Format { group_size, scale_type, has_zeros: extras, ..Format::dense(kind) },
                 extras && group_size == 96,
             ));
         }
@@ -85,7 +86,7 @@ fn add_matrix(
                 (bf16::from_f32(float).to_le_bytes().to_vec(), bf16::from_f32(float).into())
             }
             Kind::Fp8 => (vec![code], fp8(code, 3) * scale),
-            Kind::Int8 | Kind::Int4 => (vec![code], (f64::from(code) - zero) * scale),
+            _ => (vec![code], (f64::from(code) - zero) * scale),
         };
         values.extend(bytes);
         weights[row * inputs + order[column]] = weight;
@@ -100,6 +101,7 @@ fn add_matrix(
             values: &values[rows(values.len())],
             scales: &scales[rows(scales.len())],
             zeros: &zeros[rows(zeros.len())],
+            ..Slab::default()
         };
         executor.write_rows(matrix, slab).unwrap();
     }
@@ -163,7 +165,8 @@ fn integer_sums_survive_the_largest_codes() {
         {
             let mut executor = executor(isa, 1, &[]);
             let matrix = executor.add_matrix(Format::dense(kind), [1, 1024], None).unwrap();
-            let slab = Slab { first_row: 0, values: &[code; 1024], scales: &[1.0], zeros: &[] };
+            let slab =
+                Slab { first_row: 0, values: &[code; 1024], scales: &[1.0], ..Slab::default() };
             executor.write_rows(matrix, slab).unwrap();
             for x in [3.0, -3.0, 0.0] {
                 let out = multiply(&mut executor, matrix, &vec![x; 12 * 1024], [1, 1024]);

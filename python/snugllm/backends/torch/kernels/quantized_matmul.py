@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
-"""`x @ weight.T` for int4, int8 and fp8 weights, which are expanded only in registers."""
+"""`x @ weight.T` for quantized weights, which are expanded only in registers."""
 
 import math
 
@@ -19,7 +19,7 @@ _MOST_SPLITS = 8
 
 def quantized_matmul(x: Tensor, matrix: Matrix) -> Tensor:
     num_rows, num_inputs = x.shape
-    num_outputs = len(matrix.values)
+    num_outputs, form = len(matrix.values), matrix.form
     if x.dtype == torch.float32:
         rows, outputs, inputs = 16, 32, 32
     elif num_rows <= 16:
@@ -39,14 +39,21 @@ def quantized_matmul(x: Tensor, matrix: Matrix) -> Tensor:
         matrix.values,
         matrix.scales,
         matrix.zeros,
+        matrix.offsets,
+        matrix.multipliers,
+        matrix.table,
         num_rows,
         num_outputs,
         x.stride(0),
-        KIND=matrix.form.kind,
-        HAS_ZEROS=matrix.form.has_zeros,
+        KIND=form.kind,
+        BITS=form.coding.bits,
+        IS_EXPONENT=form.scale_type == "exponent",
+        HAS_ZEROS=form.has_zeros,
+        HAS_OFFSETS=form.has_offsets,
         NUM_INPUTS=num_inputs,
-        GROUP=matrix.form.group_size or num_inputs,
-        RUN=math.gcd(matrix.form.group_size, inputs),
+        GROUP=form.group_size or num_inputs,
+        SUBGROUP=form.subgroup_size,
+        RUN=math.gcd(form.subgroup_size or form.group_size, inputs),
         ROWS=rows,
         OUTPUTS=outputs,
         INPUTS=inputs,
@@ -64,13 +71,20 @@ def _quantized_matmul(
     codes,
     scales,
     zeros,
+    offsets,
+    multipliers,
+    table,
     num_rows,
     num_outputs,
     x_stride,
     KIND: tl.constexpr,
+    BITS: tl.constexpr,
+    IS_EXPONENT: tl.constexpr,
     HAS_ZEROS: tl.constexpr,
+    HAS_OFFSETS: tl.constexpr,
     NUM_INPUTS: tl.constexpr,
     GROUP: tl.constexpr,
+    SUBGROUP: tl.constexpr,
     RUN: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -86,27 +100,55 @@ def _quantized_matmul(
         inputs = tile * INPUTS + tl.arange(0, INPUTS)[None, :]
         real_inputs = inputs < NUM_INPUTS
         a = tl.load(x + rows[:, None] * x_stride + inputs, mask=real_rows & real_inputs, other=0.0)
-        if KIND == "int4":
+        if BITS == 4:
             pairs = tile * (INPUTS // 2) + tl.arange(0, INPUTS // 2)[None, :]
             sources = codes + outputs[:, None] * ((NUM_INPUTS + 1) // 2) + pairs
             real = real_outputs & (pairs < (NUM_INPUTS + 1) // 2)
             packed = tl.load(sources, mask=real, other=0)
             code = tl.interleave(packed & 15, packed >> 4)
         else:
-            sources = codes + outputs[:, None] * NUM_INPUTS + inputs
+            sources = codes + outputs[:, None] * ((NUM_INPUTS * BITS + 7) // 8) + inputs * BITS // 8
             code = tl.load(sources, mask=real_outputs & real_inputs, other=0)
-        w = fp8.decode_e4m3(code) if KIND == "fp8" else code.to(tl.float32)
+            if BITS < 8:
+                shift = inputs * BITS % 8
+                spills = real_outputs & real_inputs & (shift + BITS > 8)
+                rest = tl.load(sources + 1, mask=spills, other=0).to(tl.int32)
+                code = (code.to(tl.int32) | rest << 8) >> shift & (1 << BITS) - 1
+        if KIND == "table4":
+            w = tl.load(table + code.to(tl.int32))
+        else:
+            w = fp8.decode_e4m3(code) if KIND == "fp8" else code.to(tl.float32)
         w = tl.reshape(w, (OUTPUTS, INPUTS // RUN, RUN))
 
         run_starts = tile * INPUTS + RUN * tl.arange(0, INPUTS // RUN)[None, :]
-        groups = outputs[:, None] * ((NUM_INPUTS + GROUP - 1) // GROUP) + run_starts // GROUP
+        first_group = outputs[:, None] * ((NUM_INPUTS + GROUP - 1) // GROUP)
+        groups = first_group + run_starts // GROUP
         real_groups = real_outputs & (run_starts < NUM_INPUTS)
         if HAS_ZEROS:
             zero = tl.load(zeros + groups, mask=real_groups, other=0).to(tl.float32)
-            w -= zero[:, :, None] * (0.0625 if KIND == "int4" else 1.0)
-        elif KIND != "fp8":
-            w -= 8.0 if KIND == "int4" else 128.0
-        w *= tl.load(scales + groups, mask=real_groups, other=0.0).to(tl.float32)[:, :, None]
+            w -= zero[:, :, None] * ((1 << BITS) / 256)
+        elif (KIND != "fp8" and KIND != "table4") and not HAS_OFFSETS:
+            w -= 1 << BITS - 1
+        scale = tl.load(scales + groups, mask=real_groups, other=0).to(tl.float32)
+        if IS_EXPONENT:
+            scale = tl.exp2(scale - 128.0)
+        if HAS_OFFSETS:
+            offset = tl.load(offsets + groups, mask=real_groups, other=0).to(tl.float32)
+        if SUBGROUP > 0:
+            if HAS_OFFSETS:
+                places = multipliers + first_group * (GROUP // 16) + run_starts // 16
+                times = tl.load(places, mask=real_groups, other=0)
+                if SUBGROUP == 16:
+                    scale, offset = scale * (times & 15), offset * (times >> 4)
+                else:
+                    scale *= times
+                    offset *= tl.load(places + 1, mask=real_groups, other=0)
+            else:
+                places = multipliers + first_group * (GROUP // SUBGROUP) + run_starts // SUBGROUP
+                scale *= tl.load(places, mask=real_groups, other=0).to(tl.int8, bitcast=True)
+        w *= scale[:, :, None]
+        if HAS_OFFSETS:
+            w += offset[:, :, None]
         b = tl.reshape(w, (OUTPUTS, INPUTS)).to(a.dtype)
         total = tl.dot(a, tl.trans(b), total, input_precision="ieee")
     targets = out + (split * num_rows + rows[:, None]) * num_outputs + outputs[None, :]

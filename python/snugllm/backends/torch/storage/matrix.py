@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -20,21 +21,19 @@ class Matrix:
     form: WeightFormat
     num_inputs: int
     values: Tensor
-    """Floats, or uint8 codes. An int4 byte holds an even column low and the next one high."""
+    """Floats, or codes. This and the next four are as `Slab.packed` gives them."""
     scales: Tensor | None = None
     zeros: Tensor | None = None
-    """uint8: whole numbers for int8, sixteenths for int4."""
+    offsets: Tensor | None = None
+    multipliers: Tensor | None = None
+    table: Tensor | None = None
     order: Tensor | None = None
     """Stored column `j` multiplies input `order[j]`."""
 
     def map_rows(self, change: Callable[[Tensor], Tensor]) -> Matrix:
         """Slices, gathers or moves every tensor that has a row for each output."""
-        return replace(
-            self,
-            values=change(self.values),
-            scales=None if self.scales is None else change(self.scales),
-            zeros=None if self.zeros is None else change(self.zeros),
-        )
+        names = self.form.row_layout(self.num_inputs)
+        return replace(self, **{name: change(getattr(self, name)) for name in names})
 
     def rows(self, start: int, stop: int) -> Matrix:
         return self.map_rows(lambda part: part[start:stop])
@@ -49,21 +48,56 @@ class Matrix:
         """The weights as floats, in their stored order. Meant for a few rows at a time."""
         if self.scales is None:
             return self.values
-        kind, coding, codes = self.form.kind, self.form.coding, self.values
-        if coding.bits == 4:
-            codes = torch.stack((codes & 15, codes >> 4), 2).flatten(1)[:, : self.num_inputs]
-        weights = (codes.view(torch.float8_e4m3fn) if kind == "fp8" else codes).float()
+        form, coding = self.form, self.form.coding
+        codes = _unpack(self.values, coding.bits)[:, : self.num_inputs]
+        if self.table is not None:
+            weights = self.table[codes.int()]
+        else:
+            weights = (codes.view(torch.float8_e4m3fn) if form.kind == "fp8" else codes).float()
         if self.zeros is not None:
-            weights.sub_(self._by_column(self.zeros), alpha=1 / coding.zero_steps)
-        elif coding.middle_code:
+            weights.sub_(self._spread(self.zeros, form.group_size), alpha=1 / coding.zero_steps)
+        elif coding.middle_code and self.offsets is None:
             weights.sub_(coding.middle_code)
-        return weights.mul_(self._by_column(self.scales)).to(dtype)
+        scales = self.scales
+        if form.scale_type == "exponent":
+            scales = torch.exp2(scales.float() - 128)
+        weights.mul_(self._by_column(scales, 0))
+        if self.offsets is not None:
+            weights.add_(self._by_column(self.offsets, 1))
+        return weights.to(dtype)
 
-    def _by_column(self, by_group: Tensor) -> Tensor:
-        if not self.form.group_size:
-            return by_group
-        spread = by_group.unsqueeze(2).expand(-1, -1, self.form.group_size)
-        return spread.flatten(1)[:, : self.num_inputs]
+    def _by_column(self, by_group: Tensor, field: int) -> Tensor:
+        """Scales, or with `field` 1 offsets, times their multipliers."""
+        form, times = self.form, self.multipliers
+        if times is None:
+            return self._spread(by_group, form.group_size)
+        if form.has_offsets:
+            times = _unpack(times, form.subgroup_size // 4)[:, field::2]
+        else:
+            times = times.view(torch.int8)
+        products = times.unflatten(1, (by_group.shape[1], -1)) * by_group.float().unsqueeze(2)
+        return self._spread(products.flatten(1), form.subgroup_size)
+
+    def _spread(self, by_run: Tensor, size: int) -> Tensor:
+        if not size:
+            return by_run
+        return by_run.unsqueeze(2).expand(-1, -1, size).flatten(1)[:, : self.num_inputs]
+
+
+def _unpack(packed: Tensor, bits: int) -> Tensor:
+    """A uint8 for each code. A row may end in a few more than it holds."""
+    if bits == 8:
+        return packed
+    num_bytes = bits // math.gcd(bits, 8)
+    if missing := -packed.shape[1] % num_bytes:
+        packed = functional.pad(packed, (0, missing))
+    units, codes = packed.unflatten(1, (-1, num_bytes)), []
+    for start in range(0, 8 * num_bytes, bits):
+        code = units[:, :, start // 8] >> start % 8
+        if start % 8 + bits > 8:
+            code = code | units[:, :, start // 8 + 1] << 8 - start % 8
+        codes.append(code & (1 << bits) - 1)
+    return torch.stack(codes, 2).flatten(1)
 
 
 def quantized_matmul(x: Tensor, matrix: Matrix) -> Tensor:

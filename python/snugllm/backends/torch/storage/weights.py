@@ -37,6 +37,7 @@ class Weights:
         self._device = device
         self._dtype: torch.dtype = getattr(torch, dtype)
         self._places: dict[str, tuple[Product, int]] = {}
+        self._tables: dict[tuple[int, ...], Tensor] = {}
         self.vectors: dict[str, Tensor] = {}
         self.products: dict[int, list[Product]] = {}
         """By the `id` of an op."""
@@ -63,6 +64,11 @@ class Weights:
         self.num_bytes += array.size * dtype.itemsize
         return _tensor(array).to(self._device.where, dtype, copy=True)
 
+    def _table(self, levels: tuple[int, ...]) -> Tensor:
+        if levels not in self._tables:
+            self._tables[levels] = torch.tensor(levels, device=self._device.where).float()
+        return self._tables[levels]
+
     def _load(self, stack: layout.Stack, reader: WeightReader) -> None:
         num_outputs, num_inputs = stack.shape
         allocate = self._device.offloaded if stack.offloaded else self._device.empty
@@ -73,7 +79,9 @@ class Weights:
         self.num_bytes += 0 if stack.offloaded else stack.num_bytes
         columns = reader.column_order(stack.specs[0]) if stack.form.reordered else None
         order = None if columns is None else self._keep(columns, torch.int32)
-        whole = Product(Matrix(stack.form, num_inputs, order=order, **parts), None, stack.offloaded)
+        table = self._table(stack.form.table) if stack.form.table else None
+        matrix = Matrix(stack.form, num_inputs, table=table, order=order, **parts)
+        whole = Product(matrix, None, stack.offloaded)
         start = 0
         for spec in stack.specs:
             self._places[spec.name] = (whole, start)

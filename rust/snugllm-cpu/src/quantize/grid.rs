@@ -1,4 +1,4 @@
-//! Searches for each group's 4-bit grid.
+//! Searches for each group's grid of 2 to 6 bits.
 //!
 //! A trial rounds the weights to some grid, then fits the best scale and offset to those codes by
 //! weighted least squares. The error has many local minima, so trials start from several ranges,
@@ -10,8 +10,6 @@ use super::{MAX_GROUP, Panel, Source, half_scale};
 use crate::simd::element::lanes;
 use crate::simd::{LANES, Simd};
 
-const TOP_CODE: f32 = 15.0;
-const ZERO_STEPS: f32 = 16.0;
 /// How far, in steps, a trial's lowest or highest code lies inside the group's extreme weight.
 const CLIPS: [f32; 4] = [-0.2, 0.15, 0.5, 0.9];
 const POLISH_ROUNDS: usize = 2;
@@ -33,11 +31,19 @@ struct Group<'a> {
     columns: &'a [Lanes],
     importance: &'a [f32],
     total_importance: f32,
+    top_code: f32,
     mean: Lanes,
 }
 
 #[inline(always)]
-pub(super) fn fill<S: Simd>(s: S, rows: Source, importance: &[f32], size: usize, out: &mut Panel) {
+pub(super) fn fill<S: Simd>(
+    s: S,
+    rows: Source,
+    importance: &[f32],
+    (bits, size): (usize, usize),
+    out: &mut Panel,
+) {
+    let top_code = ((1 << bits) - 1) as f32;
     let width = importance.len();
     let (num_rows, num_groups) = (rows.len() / width, width.div_ceil(size));
     let mut columns = [[0.0; LANES]; MAX_GROUP];
@@ -55,10 +61,10 @@ pub(super) fn fill<S: Simd>(s: S, rows: Source, importance: &[f32], size: usize,
                 }
             }
         }
-        let (scales, zeros) = search(s, &columns[..len], importance);
+        let (scales, zeros) = search(s, &columns[..len], importance, top_code);
         let (inverse, zero) = (s.div(s.splat(1.0), s.read(&scales)), s.read(&zeros));
         for (codes, column) in codes.iter_mut().zip(&columns[..len]) {
-            let code = s.round(position(s, s.read(column), inverse, zero));
+            let code = s.round(position(s, s.read(column), inverse, zero, top_code));
             // SAFETY: the array holds 16 bytes.
             unsafe { s.store_i8(codes.as_mut_ptr().cast(), code) };
         }
@@ -73,7 +79,7 @@ pub(super) fn fill<S: Simd>(s: S, rows: Source, importance: &[f32], size: usize,
 
 /// The scales and zeros, as they will be stored.
 #[inline(always)]
-fn search<S: Simd>(s: S, columns: &[Lanes], importance: &[f32]) -> (Lanes, Lanes) {
+fn search<S: Simd>(s: S, columns: &[Lanes], importance: &[f32], top_code: f32) -> (Lanes, Lanes) {
     // The range takes in 0, because a stored zero must lie among the codes.
     let (mut low, mut high, mut sum) = (s.splat(0.0), s.splat(0.0), s.splat(0.0));
     for (column, &weight) in columns.iter().zip(importance) {
@@ -82,15 +88,16 @@ fn search<S: Simd>(s: S, columns: &[Lanes], importance: &[f32]) -> (Lanes, Lanes
     }
     let total_importance: f32 = importance.iter().sum();
     let mean = lanes(s, s.div(sum, s.splat(total_importance)));
-    let group = Group { columns, importance, total_importance, mean };
+    let group = Group { columns, importance, total_importance, top_code, mean };
+    let (levels, zero_steps) = (top_code + 1.0, 256.0 / (top_code + 1.0));
     let (span, low) = (lanes(s, s.max(s.sub(high, low), s.splat(1e-12))), lanes(s, low));
 
-    let mut best = Grid { scale: span.map(|span| span / TOP_CODE), offset: low };
+    let mut best = Grid { scale: span.map(|span| span / top_code), offset: low };
     let mut best_gain = [f32::NEG_INFINITY; LANES];
     for trial in 0..CLIPS.len().pow(2) + POLISH_ROUNDS {
         let mut start = best;
         if let Some(below) = CLIPS.get(trial / CLIPS.len()) {
-            let steps = TOP_CODE + below + CLIPS[trial % CLIPS.len()];
+            let steps = top_code + below + CLIPS[trial % CLIPS.len()];
             start.scale = from_fn(|lane| span[lane] * (1.0 / steps));
             start.offset = from_fn(|lane| low[lane] + below * start.scale[lane]);
         }
@@ -98,8 +105,8 @@ fn search<S: Simd>(s: S, columns: &[Lanes], importance: &[f32]) -> (Lanes, Lanes
         for lane in 0..LANES {
             let (scale, offset) = (fitted.scale[lane], fitted.offset[lane]);
             // Where nearly all importance falls on one code, the fit is wild or NaN.
-            let sane = (scale > span[lane] / 32.0) & (scale < span[lane] / 8.0);
-            let storable = (offset <= 0.0) & (-offset <= scale * (TOP_CODE + 0.9));
+            let sane = (scale * levels > span[lane] / 2.0) & (scale * levels < span[lane] * 2.0);
+            let storable = (offset <= 0.0) & (-offset <= scale * (top_code + 0.9));
             let better = sane & storable & (gain[lane] > best_gain[lane]);
             best.scale[lane] = if better { scale } else { best.scale[lane] };
             best.offset[lane] = if better { offset } else { best.offset[lane] };
@@ -109,8 +116,8 @@ fn search<S: Simd>(s: S, columns: &[Lanes], importance: &[f32]) -> (Lanes, Lanes
 
     let scales = lanes(s, half_scale(s, s.read(&best.scale)));
     let zeros = from_fn(|lane| {
-        let steps = (-best.offset[lane] / scales[lane] * ZERO_STEPS).clamp(0.0, 255.0);
-        (steps + ROUNDER - ROUNDER) / ZERO_STEPS
+        let steps = (-best.offset[lane] / scales[lane] * zero_steps).clamp(0.0, 255.0);
+        (steps + ROUNDER - ROUNDER) / zero_steps
     });
     (scales, zeros)
 }
@@ -124,7 +131,10 @@ impl Group<'_> {
         let [mut sum_q, mut sum_qq, mut sum_qx] = [s.splat(0.0); 3];
         for (column, &weight) in self.columns.iter().zip(self.importance) {
             let x = s.read(column);
-            let q = s.sub(s.add(position(s, x, inverse, zero), s.splat(ROUNDER)), s.splat(ROUNDER));
+            let q = s.sub(
+                s.add(position(s, x, inverse, zero, self.top_code), s.splat(ROUNDER)),
+                s.splat(ROUNDER),
+            );
             let weighted = s.mul(q, s.splat(weight));
             sum_q = s.add(sum_q, weighted);
             sum_qq = s.fma(weighted, q, sum_qq);
@@ -143,6 +153,6 @@ impl Group<'_> {
 
 /// Where a weight falls among the codes, before rounding.
 #[inline(always)]
-fn position<S: Simd>(s: S, x: S::F, inverse: S::F, zero: S::F) -> S::F {
-    s.min(s.splat(TOP_CODE), s.max(s.splat(0.0), s.fma(x, inverse, zero)))
+fn position<S: Simd>(s: S, x: S::F, inverse: S::F, zero: S::F, top_code: f32) -> S::F {
+    s.min(s.splat(top_code), s.max(s.splat(0.0), s.fma(x, inverse, zero)))
 }

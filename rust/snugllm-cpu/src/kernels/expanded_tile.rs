@@ -1,0 +1,347 @@
+//! Products with codes of 2 to 6 bits, tables, offsets and two-level scales.
+//!
+//! A chunk of each panel is first expanded, in the first-level cache, to a byte for each weight
+//! and a float scale and offset for each block. One tile then serves every such format, and the
+//! rows of a batch share the unpacking.
+
+use std::mem::MaybeUninit;
+
+use super::prepare::{BlockHeader, HEADER_BYTES, Recipe, Rows};
+use super::tile::{EvenRuns, NARROW_INTEGER_ROWS, Pair, for_shape};
+use crate::matrix::{Format, INPUT_STEP, Kind, Matrix, Plane};
+use crate::simd::{LANES, Simd, vectorized};
+use crate::view::Scratch;
+
+const CHUNK_INPUTS: usize = 256;
+
+/// One row's sums for a pair of panels.
+pub(super) type Totals = [[f32; LANES]; 2];
+
+/// Up to `CHUNK_INPUTS` of a pair of panels.
+#[repr(C, align(64))]
+struct Chunk {
+    /// `[quad][panel]`. A byte is a level plus the recipe's centre.
+    codes: [[[u8; 64]; 2]; CHUNK_INPUTS / 4],
+    /// `[block][panel]`: the scale of the levels, and what to take from every weight.
+    grids: [[[[f32; LANES]; 2]; 2]; CHUNK_INPUTS / LANES],
+}
+
+/// The walk along a pair of panels.
+struct Cursor {
+    panels: [*const u8; 2],
+    /// The next codes, and their group's header.
+    at: usize,
+    header: usize,
+    /// Inputs of that group that have been expanded.
+    within: usize,
+}
+
+/// What one tile does with a chunk.
+struct Pass {
+    chunk: *const Chunk,
+    num_inputs: usize,
+    block_len: usize,
+    has_offsets: bool,
+    /// The tile's prepared rows, from the chunk's first block.
+    x: *const u8,
+    totals: *mut Totals,
+    is_first: bool,
+    /// Where each panel's prefetching starts, and how far it moves with each quad.
+    fetches: [*const u8; 2],
+    fetch_stride: usize,
+}
+
+/// Writes the `Totals` of every row in `data`, which was prepared for `matrix` in these tiles.
+///
+/// # Safety
+/// No other thread may use `out`.
+pub(super) unsafe fn multiply<S: Simd>(
+    s: S,
+    matrix: &Matrix,
+    pair: Pair,
+    (recipe, data): (Recipe, Scratch),
+    tiles: EvenRuns,
+    out: Scratch,
+) {
+    assert!(tiles.get(tiles.count - 1).end * size_of::<Totals>() <= out.len);
+    let mut room = MaybeUninit::<Chunk>::uninit();
+    let (format, chunk, block_len) = (matrix.format, room.as_mut_ptr(), recipe.block_len);
+    let panels = pair.map(|panel| matrix.panel(panel));
+    let mut cursor = Cursor { panels, at: 0, header: 0, within: matrix.group_len };
+    let chunk_row_bytes = CHUNK_INPUTS + CHUNK_INPUTS / block_len * HEADER_BYTES;
+    for (index, first) in (0..matrix.padded_inputs).step_by(CHUNK_INPUTS).enumerate() {
+        let (num_inputs, start) = (CHUNK_INPUTS.min(matrix.padded_inputs - first), cursor.at);
+        let walk = &mut cursor;
+        // SAFETY: the cursor has come this far in order, and the chunk is ours.
+        unsafe {
+            match format.kind {
+                Kind::Table4 => expand::<S, 4, true>(s, matrix, &recipe, walk, num_inputs, chunk),
+                Kind::Int2 => expand::<S, 2, false>(s, matrix, &recipe, walk, num_inputs, chunk),
+                Kind::Int3 => expand::<S, 3, false>(s, matrix, &recipe, walk, num_inputs, chunk),
+                Kind::Int4 => expand::<S, 4, false>(s, matrix, &recipe, walk, num_inputs, chunk),
+                Kind::Int5 => expand::<S, 5, false>(s, matrix, &recipe, walk, num_inputs, chunk),
+                Kind::Int6 => expand::<S, 6, false>(s, matrix, &recipe, walk, num_inputs, chunk),
+                _ => unreachable!("only codes in planes are expanded"),
+            }
+        }
+        // The tiles share the fetching of as many bytes as were just read.
+        let share = (cursor.at - start).div_ceil(tiles.count);
+        let ahead = cursor.at + S::FETCH_AHEAD_BYTES / 2;
+        let fetch_stride = (4 * share).div_ceil(num_inputs);
+        for (tile, rows) in tiles.iter().enumerate() {
+            let x = Rows::new(recipe, data, rows.clone());
+            let pass = &Pass {
+                chunk,
+                num_inputs,
+                block_len,
+                has_offsets: format.has_zeros || format.has_offsets,
+                x: x.start.wrapping_add(index * chunk_row_bytes * x.count),
+                totals: out.as_ptr().cast::<Totals>().wrapping_add(rows.start),
+                is_first: first == 0,
+                fetches: panels.map(|panel| panel.wrapping_add(ahead + tile * share)),
+                fetch_stride,
+            };
+            // SAFETY: the chunk is filled as far as `num_inputs`, and the rest was checked.
+            unsafe {
+                if const { S::SHORT_QUADS } && recipe.centre.is_none() {
+                    for_shape!(S, x.count, NARROW_INTEGER_ROWS, R, P, half => add::<S, true, R, P>(s, pass, half))
+                } else {
+                    for_shape!(S, x.count, NARROW_INTEGER_ROWS, R, P, half => add::<S, false, R, P>(s, pass, half))
+                }
+            }
+        }
+    }
+}
+
+/// Fills `chunk` with the next `num_inputs` of both panels.
+unsafe fn expand<S: Simd, const BITS: usize, const TABLE: bool>(
+    s: S,
+    matrix: &Matrix,
+    recipe: &Recipe,
+    cursor: &mut Cursor,
+    num_inputs: usize,
+    chunk: *mut Chunk,
+) {
+    let (format, group_len, block_len) = (matrix.format, matrix.group_len, recipe.block_len);
+    let centre = recipe.centre.unwrap_or(S::SIGNED_CENTRE);
+    // SAFETY: the walk follows the panels' layout, and writes no more than the chunk holds.
+    vectorized!(s, unsafe {
+        let table = if TABLE {
+            let levels = format.table.map(|level| (level as u8).wrapping_add(centre));
+            s.load_int([levels; 4].as_ptr().cast())
+        } else {
+            s.splat_int(0)
+        };
+        let Cursor { panels, mut at, mut header, mut within } = *cursor;
+        let mut codes = (&raw mut (*chunk).codes).cast::<S::I>();
+        let mut grids = (&raw mut (*chunk).grids).cast::<[S::F; 2]>();
+        let (header_bytes, mut done) = (format.header_bytes(), 0);
+        while done < num_inputs {
+            if within == group_len {
+                (header, at, within) = (at, at + header_bytes, 0);
+            }
+            let len = (group_len - within).min(num_inputs - done);
+            let num_blocks = len.div_ceil(block_len);
+            for p in 0..2 {
+                write_grids(s, format, panels[p].add(header), within, num_blocks, grids.add(p));
+            }
+            grids = grids.add(2 * num_blocks);
+            for _ in 0..len / INPUT_STEP {
+                for p in 0..2 {
+                    for quad in 0..8 {
+                        let code = read_quad::<S, BITS>(s, panels[p].add(at), quad);
+                        let byte = if TABLE { s.look_up(table, code) } else { code };
+                        codes.add(2 * quad + p).write(byte);
+                    }
+                }
+                (codes, at) = (codes.add(16), at + 64 * BITS);
+            }
+            (done, within) = (done + len, within + len);
+        }
+        *cursor = Cursor { panels, at, header, within };
+    })
+}
+
+/// One of the eight quads whose planes start at `lines`.
+#[inline(always)]
+unsafe fn read_quad<S: Simd, const BITS: usize>(s: S, lines: *const u8, quad: usize) -> S::I {
+    let [low, high] = Plane::of(BITS);
+    let (line, bit) = low.place(quad);
+    // SAFETY: the caller has `BITS` lines.
+    let code = s.shift_right(unsafe { s.load_int(lines.add(64 * line)) }, bit as i32);
+    let code = s.and(code, s.splat_int(low.mask() as i32));
+    if high.bits == 0 {
+        return code;
+    }
+    let (line, bit) = high.place(quad);
+    // SAFETY: as above.
+    let top = unsafe { s.load_int(lines.add(64 * line)) };
+    let top = match high.below.checked_sub(bit) {
+        Some(up) => s.shift_left(top, up as i32),
+        None => s.shift_right(top, (bit - high.below) as i32),
+    };
+    s.or(code, s.and(top, s.splat_int((high.mask() << high.below) as i32)))
+}
+
+/// Writes every other one of `out`, for `count` blocks from input `within` of a group.
+#[inline(always)]
+unsafe fn write_grids<S: Simd>(
+    s: S,
+    format: Format,
+    header: *const u8,
+    within: usize,
+    count: usize,
+    out: *mut [S::F; 2],
+) {
+    let coding = format.kind.coding();
+    // SAFETY: the blocks lie in the header's group, and the caller has room for them.
+    unsafe {
+        let scale = format.scales(s, header);
+        // The tile's levels are centred, and those of a format with offsets are not.
+        let (centring, offset) = if format.has_offsets {
+            let negated = s.sub(s.splat(0.0), format.offsets(s, header));
+            (s.splat(-f32::from(coding.middle_code)), negated)
+        } else {
+            let step = s.splat(1.0 / f32::from(coding.zero_steps));
+            (s.mul(format.zero_offsets(s, header), step), s.splat(0.0))
+        };
+        let multipliers = header.add(format.multipliers_start());
+        macro_rules! each_block {
+            (|$block:ident| $factors:expr) => {
+                for $block in 0..count {
+                    let (scale, offset): (S::F, S::F) = $factors;
+                    out.add(2 * $block).write([scale, s.fma(centring, scale, offset)]);
+                }
+            };
+        }
+        macro_rules! line {
+            ($index:expr) => {
+                s.load_i8(multipliers.add(LANES * $index).cast())
+            };
+        }
+        macro_rules! times {
+            ($factor:expr, $bits:expr, $mask:expr) => {
+                s.mul($factor, s.to_float(s.and($bits, s.splat_int($mask))))
+            };
+        }
+        match (format.subgroup_size, format.has_offsets) {
+            (0, _) => each_block!(|block| (scale, offset)),
+            (size, false) => {
+                let first = if size == 16 { within / 16 } else { within / 32 };
+                each_block!(|block| (s.mul(scale, s.to_float(line!(first + block))), offset))
+            }
+            (16, true) => each_block!(|block| {
+                let both = line!(within / 16 + block);
+                (times!(scale, both, 15), times!(offset, s.shift_right(both, 4), 15))
+            }),
+            (_, true) => each_block!(|block| {
+                let index = within / 16 + 2 * block;
+                (times!(scale, line!(index), 255), times!(offset, line!(index + 1), 255))
+            }),
+        }
+    }
+}
+
+/// Adds the products of `R` rows and `P` of the chunk's panels, from number `half`.
+///
+/// `SIGNED` is for levels that are too large for `dot_quads`.
+unsafe fn add<S: Simd, const SIGNED: bool, const R: usize, const P: usize>(
+    s: S,
+    pass: &Pass,
+    half: usize,
+) {
+    assert!(half + P <= 2);
+    // SAFETY: the walk follows the layouts of the chunk, of `R` prepared rows and of their totals.
+    vectorized!(s, unsafe {
+        let Pass { chunk, num_inputs, block_len, mut x, fetch_stride, .. } = *pass;
+        let mut codes = (&raw const (*chunk).codes).cast::<u8>().add(64 * half);
+        let mut grids = (&raw const (*chunk).grids).cast::<[S::F; 2]>().add(half);
+        let mut fetches: [*const u8; P] = std::array::from_fn(|p| pass.fetches[half + p]);
+        let totals = pass.totals.cast::<f32>().add(half * LANES);
+        let total = |r: usize, p: usize| totals.add((2 * r + p) * LANES);
+        // The totals stay in memory, unless the sums leave as many registers again.
+        let in_registers = R * P <= if S::WIDE { 12 } else { 2 };
+        let mut held = [[s.splat(0.0); R]; P];
+        for p in 0..P {
+            for r in 0..R {
+                match (in_registers, pass.is_first) {
+                    (true, false) => held[p][r] = s.load(total(r, p)),
+                    (false, true) => s.store(total(r, p), s.splat(0.0)),
+                    _ => {}
+                }
+            }
+        }
+        let mut first = 0;
+        while first < num_inputs {
+            let blocks = &*x.cast::<[BlockHeader; R]>();
+            let mut starts = [s.splat_int(0); R];
+            for r in 0..R {
+                starts[r] = s.splat_int(blocks[r].start);
+            }
+            let mut sums = [starts; P];
+            x = x.add(R * HEADER_BYTES);
+            let end = num_inputs.min(first + block_len);
+            loop {
+                for quad in 0..4 {
+                    let mut weights = [s.splat_int(0); P];
+                    for p in 0..P {
+                        weights[p] = s.load_int(codes.add(128 * quad + 64 * p));
+                        s.fetch(fetches[p].wrapping_add(quad * fetch_stride));
+                    }
+                    for r in 0..R {
+                        let inputs = s.splat_int(x.add(LANES * r + 4 * quad).cast::<i32>().read());
+                        for p in 0..P {
+                            sums[p][r] = if SIGNED {
+                                s.dot_signed(sums[p][r], weights[p], inputs)
+                            } else {
+                                s.dot_quads(sums[p][r], weights[p], inputs)
+                            };
+                        }
+                    }
+                }
+                for p in 0..P {
+                    fetches[p] = fetches[p].wrapping_add(4 * fetch_stride);
+                }
+                (x, codes, first) = (x.add(R * LANES), codes.add(4 * 128), first + LANES);
+                if first == end {
+                    break;
+                }
+            }
+            macro_rules! add_to_totals {
+                (|$r:ident, $p:ident, $sum:ident| $shifted:expr) => {
+                    for $p in 0..P {
+                        let scales = (*grids.add($p))[0];
+                        for $r in 0..R {
+                            let sum = sums[$p][$r];
+                            let sum = if SIGNED { sum } else { s.finish_quads(sum) };
+                            let sum = s.mul(s.to_float(sum), s.splat(blocks[$r].scale));
+                            let before =
+                                if in_registers { held[$p][$r] } else { s.load(total($r, $p)) };
+                            let $sum = s.fma(sum, scales, before);
+                            if in_registers {
+                                held[$p][$r] = $shifted;
+                            } else {
+                                s.store(total($r, $p), s.fence($shifted));
+                            }
+                        }
+                    }
+                };
+            }
+            if pass.has_offsets {
+                add_to_totals!(|r, p, sum| s.fma(
+                    (*grids.add(p))[1],
+                    s.splat(blocks[r].negated_sum),
+                    sum
+                ));
+            } else {
+                add_to_totals!(|r, p, sum| sum);
+            }
+            grids = grids.add(2);
+        }
+        for p in 0..P {
+            for r in 0..R * usize::from(in_registers) {
+                s.store(total(r, p), held[p][r]);
+            }
+        }
+    })
+}

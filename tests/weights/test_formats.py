@@ -28,8 +28,8 @@ def test_an_enormous_matrix_does_not_wrap_to_a_small_size():
 
 
 def test_an_unknown_format_is_named():
-    with pytest.raises(ValueError, match="int5"):
-        matrix_bytes(WeightFormat("int5"), (16, 32))
+    with pytest.raises(ValueError, match="int7"):
+        matrix_bytes(WeightFormat("int7"), (16, 32))
 
 
 def test_a_packed_slab_has_the_layout_of_its_format():

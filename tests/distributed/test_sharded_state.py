@@ -148,8 +148,8 @@ def flip_a_bit(data):
         ("sharded_state.json", None, "is missing"),
         ("sharded_state.json", lambda data: data[:99], "is not valid JSON"),
         ("sharded_state.json", lambda data: data.replace(b'"ranks"', b'"x"'), "is damaged"),
-        ("sharded_state.json", lambda data: data.replace(b'"int8"', b'"int3"'), "is damaged"),
-        ("sharded_state.json", lambda data: data.replace(b'sion": 1', b'sion": 2'), "is newer"),
+        ("sharded_state.json", lambda data: data.replace(b'"int8"', b'"int7"'), "is damaged"),
+        ("sharded_state.json", lambda data: data.replace(b'sion": 2', b'sion": 3'), "is newer"),
     ],
 )
 def test_a_damaged_file_is_named(saved, name, damage, message):

@@ -71,9 +71,12 @@ def quantized_matrix(form, num_outputs, num_inputs):
         halves = form.subgroup_size == 16 and form.has_offsets
         choices = np.uint8([1, 0x12, 0x21] if halves else [0, 1, 2 if form.has_offsets else 254])
         slabs = [
-            replace(slab, multipliers=choices[draw(0, 3, slab.multipliers.shape)])
-            for slab in slabs
+            replace(slab, multipliers=choices[draw(0, 3, slab.multipliers.shape)]) for slab in slabs
         ]
+        # So that the products stay about as large as those of other formats.
+        slabs = [replace(slab, scales=slab.scales / 4) for slab in slabs]
+        if form.has_offsets:
+            slabs = [replace(slab, offsets=slab.offsets / 4) for slab in slabs]
     reader.slabs = lambda _: iter(slabs)
     rows = [expand_slab(slab, form) for slab in slabs]
     weights = Weights(model, reader, Device(SETTINGS), "float32", 0)

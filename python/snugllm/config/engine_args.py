@@ -65,7 +65,7 @@ _KV_TYPES = Choice(
 _QUANTIZATIONS = Choice(
     (
         *("int8", "int4", "fp8", "fp8_per_tensor", "fp8_per_channel"),
-        *("compressed-tensors", "awq", "gptq"),
+        *("compressed-tensors", "awq", "gptq", "mxfp4"),
     ),
     {
         "compressed_tensors": "compressed-tensors",

@@ -6,15 +6,15 @@ from dataclasses import replace
 from snugllm.config import ModelConfig
 from snugllm.errors import ConfigError, ModelError
 from snugllm.graph.weights import ScaleType
-from snugllm.weights.schemes import awq, compressed_tensors, fp8, gptq
+from snugllm.weights.schemes import awq, compressed_tensors, fp8, gptq, mxfp4
 from snugllm.weights.schemes.scheme import Scheme, Settings, UnsupportedError
 
 __all__ = ["Scheme", "read_scheme"]
 
 _SIDE_FILES = ("quantize_config.json", "quant_config.json")
 _CURE = (
-    "Use a compressed-tensors, FP8, AWQ or GPTQ checkpoint with 4- or 8-bit weights, or the "
-    "unquantized model with quantization='int4', 'int8' or 'fp8'."
+    "Use a compressed-tensors, FP8, MXFP4, AWQ or GPTQ checkpoint with 4- or 8-bit weights, or "
+    "the unquantized model with quantization='int4', 'int8' or 'fp8'."
 )
 
 
@@ -74,6 +74,8 @@ def _parse(method: str, settings: Settings, config: ModelConfig) -> Scheme:
         return compressed_tensors.parse(settings)
     if method == "fp8":
         return fp8.parse(settings)
+    if method == "mxfp4":
+        return mxfp4.parse(settings)
     if method not in ("awq", "gptq"):
         raise UnsupportedError
     # These two store scales in float16 or in the model's own type.

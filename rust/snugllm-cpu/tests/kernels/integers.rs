@@ -66,7 +66,7 @@ impl Stored {
         }
         for (index, column) in columns.enumerate() {
             let near = levels == 256 && is_peak(column);
-            let code = if near { 128 + within(random, 3) as usize } else { random.below(levels) };
+            let code = if near { 125 + random.below(7) } else { random.below(levels) };
             let level = match format.kind {
                 Kind::Table4 => f64::from(format.table[code]),
                 _ => code as f64 - zero,

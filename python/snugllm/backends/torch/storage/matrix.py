@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,7 +34,8 @@ class Matrix:
     def map_rows(self, change: Callable[[Tensor], Tensor]) -> Matrix:
         """Slices, gathers or moves every tensor that has a row for each output."""
         names = self.form.row_layout(self.num_inputs)
-        return replace(self, **{name: change(getattr(self, name)) for name in names})
+        changed: dict[str, Any] = {name: change(getattr(self, name)) for name in names}
+        return replace(self, **changed)
 
     def rows(self, start: int, stop: int) -> Matrix:
         return self.map_rows(lambda part: part[start:stop])
@@ -75,7 +77,7 @@ class Matrix:
             times = _unpack(times, form.subgroup_size // 4)[:, field::2]
         else:
             times = times.view(torch.int8)
-        products = times.unflatten(1, (by_group.shape[1], -1)) * by_group.float().unsqueeze(2)
+        products = times.reshape(*by_group.shape, -1) * by_group.float().unsqueeze(2)
         return self._spread(products.flatten(1), form.subgroup_size)
 
     def _spread(self, by_run: Tensor, size: int) -> Tensor:
@@ -91,7 +93,7 @@ def _unpack(packed: Tensor, bits: int) -> Tensor:
     num_bytes = bits // math.gcd(bits, 8)
     if missing := -packed.shape[1] % num_bytes:
         packed = functional.pad(packed, (0, missing))
-    units, codes = packed.unflatten(1, (-1, num_bytes)), []
+    units, codes = packed.reshape(len(packed), -1, num_bytes), []
     for start in range(0, 8 * num_bytes, bits):
         code = units[:, :, start // 8] >> start % 8
         if start % 8 + bits > 8:

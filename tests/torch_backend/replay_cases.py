@@ -99,6 +99,17 @@ def test_replay_equals_plain_ops_as_the_batch_shrinks(tiny):
     assert written[:160].sum() == sum(map(len, work[1])) + sum(work[2]) - 5
 
 
+def test_a_replay_follows_each_step_s_own_routing(tiny):
+    sizes = {"num_key_value_heads": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    model = trace(tiny("granite_moe", num_hidden_layers=1, **sizes))
+    work = (model, prompts_of(3, 2, 4), [4, 3, 4])
+    expected_tokens, expected = generate(loaded(model, FORMATS["int4"], opener=Plain), *work)
+    backend = with_graphs(model, [4], FORMATS["int4"])
+    tokens, logprobs = generate(backend, *work)
+    assert (tokens, backend._device.replayed) == (expected_tokens, [4, 4, 4])
+    np.testing.assert_allclose(logprobs, expected, atol=1e-4)
+
+
 def test_a_frozen_input_is_caught(tiny, monkeypatch):
     model = trace(tiny("llama", num_hidden_layers=1))
     decode_into = graphs._decode_into

@@ -130,6 +130,7 @@ def during_capture(events):
     [
         ("gemma3", ["image"], [WeightFormat("bfloat16")], "bfloat16"),
         ("qwen2_5_vl", ["image"], list(FORMATS.values()), "int8"),
+        ("gpt_oss", [], [WeightFormat("bfloat16"), *FORMATS.values()], "bfloat16"),
         ("whisper", ["audio"], [FORMATS["int4 reordered"]], "fp8_e4m3"),
     ],
 )

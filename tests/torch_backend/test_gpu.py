@@ -11,6 +11,7 @@ import torch
 from snugllm import LLM, SamplingParams
 from snugllm.backends.torch.probe import probe_gpus
 from tests.torch_backend import prompts
+from tests.torch_backend.expert_cases import *  # noqa: F403
 from tests.torch_backend.kernel_cases import *  # noqa: F403
 from tests.torch_backend.rig import prompts_of
 

@@ -7,7 +7,7 @@ use crate::rig::{Random, Rig, assert_close, executor, fp8};
 /// A format, and whether its columns are reordered.
 type Case = (Format, bool);
 
-fn cases() -> Vec<Case> {
+pub fn cases() -> Vec<Case> {
     let mut all: Vec<_> =
         [Kind::F32, Kind::F16, Kind::Bf16].map(|kind| (Format::dense(kind), false)).into();
     for kind in [Kind::Fp8, Kind::Int8, Kind::Int4] {
@@ -55,7 +55,7 @@ fn rounded((format, reordered): Case, x: &[f32]) -> Vec<f64> {
 }
 
 /// Adds a random matrix, and returns its number and the weights that it stands for.
-fn add_matrix(
+pub fn add_matrix(
     executor: &mut Executor,
     (format, reordered): Case,
     [outputs, inputs]: [usize; 2],

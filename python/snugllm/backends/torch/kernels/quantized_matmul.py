@@ -19,7 +19,7 @@ _MOST_SPLITS = 8
 
 def quantized_matmul(x: Tensor, matrix: Matrix) -> Tensor:
     num_rows, num_inputs = x.shape
-    num_outputs, form = len(matrix.values), matrix.form
+    num_outputs = len(matrix.values)
     if x.dtype == torch.float32:
         rows, outputs, inputs = 16, 32, 32
     elif num_rows <= 16:
@@ -36,24 +36,10 @@ def quantized_matmul(x: Tensor, matrix: Matrix) -> Tensor:
     _quantized_matmul[(*grid, num_splits)](
         out,
         x,
-        matrix.values,
-        matrix.scales,
-        matrix.zeros,
-        matrix.offsets,
-        matrix.multipliers,
-        matrix.table,
-        num_rows,
-        num_outputs,
-        x.stride(0),
-        KIND=form.kind,
-        BITS=form.coding.bits,
-        IS_EXPONENT=form.scale_type == "exponent",
-        HAS_ZEROS=form.has_zeros,
-        HAS_OFFSETS=form.has_offsets,
-        NUM_INPUTS=num_inputs,
-        GROUP=form.group_size or num_inputs,
-        SUBGROUP=form.subgroup_size,
-        RUN=math.gcd(form.subgroup_size or form.group_size, inputs),
+        **matrix_arguments(matrix, inputs),
+        num_rows=num_rows,
+        num_outputs=num_outputs,
+        x_stride=x.stride(0),
         ROWS=rows,
         OUTPUTS=outputs,
         INPUTS=inputs,
@@ -62,6 +48,28 @@ def quantized_matmul(x: Tensor, matrix: Matrix) -> Tensor:
         enable_fp_fusion=True,
     )
     return out[0] if num_splits == 1 else out.sum(0).to(x.dtype)
+
+
+def matrix_arguments(matrix: Matrix, tile_inputs: int) -> dict[str, object]:
+    """What a kernel hands on to `weight_tile`."""
+    form = matrix.form
+    return {
+        "codes": matrix.values,
+        "scales": matrix.scales,
+        "zeros": matrix.zeros,
+        "offsets": matrix.offsets,
+        "multipliers": matrix.multipliers,
+        "table": matrix.table,
+        "KIND": form.kind,
+        "BITS": form.coding.bits,
+        "IS_EXPONENT": form.scale_type == "exponent",
+        "HAS_ZEROS": form.has_zeros,
+        "HAS_OFFSETS": form.has_offsets,
+        "NUM_INPUTS": matrix.num_inputs,
+        "GROUP": form.group_size or matrix.num_inputs,
+        "SUBGROUP": form.subgroup_size,
+        "RUN": math.gcd(form.subgroup_size or form.group_size, tile_inputs),
+    }
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -90,7 +98,6 @@ def _quantized_matmul(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
 ):
-    """A tile's inputs fall into runs of `RUN`, and no run crosses the edge of a group."""
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
     outputs = (tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)).to(tl.int64)
     split = tl.program_id(2)
@@ -100,57 +107,90 @@ def _quantized_matmul(
         inputs = tile * INPUTS + tl.arange(0, INPUTS)[None, :]
         real_inputs = inputs < NUM_INPUTS
         a = tl.load(x + rows[:, None] * x_stride + inputs, mask=real_rows & real_inputs, other=0.0)
-        if BITS == 4:
-            pairs = tile * (INPUTS // 2) + tl.arange(0, INPUTS // 2)[None, :]
-            sources = codes + outputs[:, None] * ((NUM_INPUTS + 1) // 2) + pairs
-            real = real_outputs & (pairs < (NUM_INPUTS + 1) // 2)
-            packed = tl.load(sources, mask=real, other=0)
-            code = tl.interleave(packed & 15, packed >> 4)
-        else:
-            sources = codes + outputs[:, None] * ((NUM_INPUTS * BITS + 7) // 8) + inputs * BITS // 8
-            code = tl.load(sources, mask=real_outputs & real_inputs, other=0)
-            if BITS < 8:
-                shift = inputs * BITS % 8
-                spills = real_outputs & real_inputs & (shift + BITS > 8)
-                rest = tl.load(sources + 1, mask=spills, other=0).to(tl.int32)
-                code = (code.to(tl.int32) | rest << 8) >> shift & (1 << BITS) - 1
-        if KIND == "table4":
-            w = tl.load(table + code.to(tl.int32))
-        else:
-            w = fp8.decode_e4m3(code) if KIND == "fp8" else code.to(tl.float32)
-        w = tl.reshape(w, (OUTPUTS, INPUTS // RUN, RUN))
-
-        run_starts = tile * INPUTS + RUN * tl.arange(0, INPUTS // RUN)[None, :]
-        first_group = outputs[:, None] * ((NUM_INPUTS + GROUP - 1) // GROUP)
-        groups = first_group + run_starts // GROUP
-        real_groups = real_outputs & (run_starts < NUM_INPUTS)
-        if HAS_ZEROS:
-            zero = tl.load(zeros + groups, mask=real_groups, other=0).to(tl.float32)
-            w -= zero[:, :, None] * ((1 << BITS) / 256)
-        elif (KIND != "fp8" and KIND != "table4") and not HAS_OFFSETS:
-            w -= 1 << BITS - 1
-        scale = tl.load(scales + groups, mask=real_groups, other=0).to(tl.float32)
-        if IS_EXPONENT:
-            scale = tl.exp2(scale - 128.0)
-        if HAS_OFFSETS:
-            offset = tl.load(offsets + groups, mask=real_groups, other=0).to(tl.float32)
-        if SUBGROUP > 0:
-            if HAS_OFFSETS:
-                places = multipliers + first_group * (GROUP // 16) + run_starts // 16
-                times = tl.load(places, mask=real_groups, other=0)
-                if SUBGROUP == 16:
-                    scale, offset = scale * (times & 15), offset * (times >> 4)
-                else:
-                    scale *= times
-                    offset *= tl.load(places + 1, mask=real_groups, other=0)
-            else:
-                places = multipliers + first_group * (GROUP // SUBGROUP) + run_starts // SUBGROUP
-                scale *= tl.load(places, mask=real_groups, other=0).to(tl.int8, bitcast=True)
-        w *= scale[:, :, None]
-        if HAS_OFFSETS:
-            w += offset[:, :, None]
-        b = tl.reshape(w, (OUTPUTS, INPUTS)).to(a.dtype)
-        total = tl.dot(a, tl.trans(b), total, input_precision="ieee")
+        b = weight_tile(
+            codes, scales, zeros, offsets, multipliers, table, outputs, real_outputs, tile, KIND,
+            BITS, IS_EXPONENT, HAS_ZEROS, HAS_OFFSETS, NUM_INPUTS, GROUP, SUBGROUP, RUN,
+            OUTPUTS, INPUTS,
+        )  # fmt: skip
+        total = tl.dot(a, tl.trans(b.to(a.dtype)), total, input_precision="ieee")
     targets = out + (split * num_rows + rows[:, None]) * num_outputs + outputs[None, :]
     real_targets = real_rows & (outputs[None, :] < num_outputs)
     tl.store(targets, total.to(out.dtype.element_ty), mask=real_targets)
+
+
+@triton.jit
+def weight_tile(
+    codes,
+    scales,
+    zeros,
+    offsets,
+    multipliers,
+    table,
+    outputs,
+    real_outputs,
+    tile,
+    KIND: tl.constexpr,
+    BITS: tl.constexpr,
+    IS_EXPONENT: tl.constexpr,
+    HAS_ZEROS: tl.constexpr,
+    HAS_OFFSETS: tl.constexpr,
+    NUM_INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SUBGROUP: tl.constexpr,
+    RUN: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+):
+    """`[OUTPUTS, INPUTS]` floats. The inputs fall into runs of `RUN`, each within one group."""
+    inputs = tile * INPUTS + tl.arange(0, INPUTS)[None, :]
+    real_inputs = inputs < NUM_INPUTS
+    if BITS == 4:
+        pairs = tile * (INPUTS // 2) + tl.arange(0, INPUTS // 2)[None, :]
+        sources = codes + outputs[:, None] * ((NUM_INPUTS + 1) // 2) + pairs
+        real = real_outputs & (pairs < (NUM_INPUTS + 1) // 2)
+        packed = tl.load(sources, mask=real, other=0)
+        code = tl.interleave(packed & 15, packed >> 4)
+    else:
+        sources = codes + outputs[:, None] * ((NUM_INPUTS * BITS + 7) // 8) + inputs * BITS // 8
+        code = tl.load(sources, mask=real_outputs & real_inputs, other=0)
+        if BITS < 8:
+            shift = inputs * BITS % 8
+            spills = real_outputs & real_inputs & (shift + BITS > 8)
+            rest = tl.load(sources + 1, mask=spills, other=0).to(tl.int32)
+            code = (code.to(tl.int32) | rest << 8) >> shift & (1 << BITS) - 1
+    if KIND == "table4":
+        w = tl.load(table + code.to(tl.int32))
+    else:
+        w = fp8.decode_e4m3(code) if KIND == "fp8" else code.to(tl.float32)
+    w = tl.reshape(w, (OUTPUTS, INPUTS // RUN, RUN))
+
+    run_starts = tile * INPUTS + RUN * tl.arange(0, INPUTS // RUN)[None, :]
+    first_group = outputs[:, None] * ((NUM_INPUTS + GROUP - 1) // GROUP)
+    groups = first_group + run_starts // GROUP
+    real_groups = real_outputs & (run_starts < NUM_INPUTS)
+    if HAS_ZEROS:
+        zero = tl.load(zeros + groups, mask=real_groups, other=0).to(tl.float32)
+        w -= zero[:, :, None] * ((1 << BITS) / 256)
+    elif (KIND != "fp8" and KIND != "table4") and not HAS_OFFSETS:
+        w -= 1 << BITS - 1
+    scale = tl.load(scales + groups, mask=real_groups, other=0).to(tl.float32)
+    if IS_EXPONENT:
+        scale = tl.exp2(scale - 128.0)
+    if HAS_OFFSETS:
+        offset = tl.load(offsets + groups, mask=real_groups, other=0).to(tl.float32)
+    if SUBGROUP > 0:
+        if HAS_OFFSETS:
+            places = multipliers + first_group * (GROUP // 16) + run_starts // 16
+            times = tl.load(places, mask=real_groups, other=0)
+            if SUBGROUP == 16:
+                scale, offset = scale * (times & 15), offset * (times >> 4)
+            else:
+                scale *= times
+                offset *= tl.load(places + 1, mask=real_groups, other=0)
+        else:
+            places = multipliers + first_group * (GROUP // SUBGROUP) + run_starts // SUBGROUP
+            scale *= tl.load(places, mask=real_groups, other=0).to(tl.int8, bitcast=True)
+    w *= scale[:, :, None]
+    if HAS_OFFSETS:
+        w += offset[:, :, None]
+    return tl.reshape(w, (OUTPUTS, INPUTS))

@@ -64,11 +64,17 @@ class Executor:
         self._quantized_matmul = matrix.quantized_matmul
         self._grouped_matmul = experts.grouped_matmul
         if device.runs_triton:
-            from snugllm.backends.torch.kernels import kv_write, paged_attention, quantized_matmul
+            from snugllm.backends.torch.kernels import (
+                grouped_matmul,
+                kv_write,
+                paged_attention,
+                quantized_matmul,
+            )
 
             self._write_kv = kv_write.write_kv
             self._paged_attention = paged_attention.paged_attention
             self._quantized_matmul = quantized_matmul.quantized_matmul
+            self._grouped_matmul = grouped_matmul.grouped_matmul
 
     def run(
         self,

@@ -1,0 +1,44 @@
+"""Routing on the torch backend, and that the grouped product compiles."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from snugllm.backends import create_backend
+from snugllm.backends.torch.kernels.grouped_matmul import grouped_matmul
+from snugllm.backends.torch.ops.experts import Groups
+from snugllm.config.section import Section
+from snugllm.graph.model import Shard
+from snugllm.layers.decoder import trace_model
+from snugllm.layers.experts import RoutedMLP, Router, with_ffn
+from snugllm.layers.mlp import MLP
+from snugllm.layers.scope import Scope
+from snugllm.models import llama
+from tests.checkpoints.text import SIZES
+from tests.torch_backend.banks import expert_bank
+from tests.torch_backend.rig import dummy_weights, generate, prompts_of, settings_for
+from tests.torch_backend.test_ahead_of_time import compiled  # noqa: F401
+
+
+def test_every_option_of_a_router_means_the_same_on_both_backends():
+    options = {"logit_bias": True, "eps": 0.1, "scale": 2.5, "scoring": "sigmoid"}
+    router = Router(6, 2, selection_bias="mlp.bias", expert_scales="mlp.scales", **options)
+    ffn = RoutedMLP(router, 40, "gelu_tanh", shared=MLP(48, "silu"))
+    model = trace_model(Scope(Shard()), with_ffn(llama.llama(Section(SIZES)), ffn))
+    results = []
+    for name in ("native", "torch"):
+        backend = create_backend(model, replace(settings_for(model), backend=name))
+        backend.load(dummy_weights(model))
+        results.append(generate(backend, model, prompts_of(30, 5), [4, 4]))
+    assert results[0][0] == results[1][0]
+    np.testing.assert_allclose(results[0][1], results[1][1], atol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "num_rows"), [(None, 1), ("int4 reordered", 100), ("table", 1)])
+def test_grouped_products_compile(compiled, name, num_rows):  # noqa: F811
+    x, out = (torch.zeros(num_rows, width, dtype=torch.bfloat16) for width in (1024, 64))
+    groups = Groups(torch.zeros(num_rows, 1, dtype=torch.int32), 3)
+    grouped_matmul(x, expert_bank(name, 64, 1024, x.dtype), groups, out)
+    assert compiled == ["_grouped_matmul"]

@@ -35,11 +35,11 @@ def test_the_dialect_of_transformers():
 def test_tool_call_arguments_become_objects_without_changing_the_input():
     call = {"type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}}
     messages = [{"role": "assistant", "content": None, "tool_calls": [call]}]
-    assert render("{{ messages[0].tool_calls[0].function.arguments.x }}", messages) == "1"
+    assert render("{{ messages[0].tool_calls[0].function.arguments }}", messages) == "{'x': 1}"
     assert call["function"]["arguments"] == '{"x": 1}'
 
 
-@pytest.mark.parametrize(("source", "text"), [(PLAIN, "[Hello][Hel "), (PARTS, "(Hello)(Hel ")])
+@pytest.mark.parametrize(("source", "text"), [(PLAIN, "[Hello][Hel"), (PARTS, "(Hello)(Hel ")])
 def test_continuing_the_last_message(source, text):
     messages = [*HELLO, {"role": "assistant", "content": "Hel "}]
     assert (
@@ -103,6 +103,10 @@ def test_where_a_checkpoint_keeps_its_template(tiny, tmp_path, open_tokenizer):
     assert open_tokenizer(folder).chat_template == "json"
     (folder / "chat_template.jinja").write_text("jinja")
     assert open_tokenizer(folder).chat_template == "jinja"
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates" / "tool_use.jinja").write_text("more")
+    assert open_tokenizer(folder).template.render(HELLO) == "jinja"
+    assert open_tokenizer(folder).template.render(HELLO, tools=[{}]) == "more"
     assert open_tokenizer(folder, chat_template=PLAIN).chat_template == PLAIN
 
 

@@ -80,3 +80,21 @@ def test_spaces_between_special_tokens():
     for spaces, text in ((True, " <x> <x>"), (False, " <x><x>")):
         options = {"skip_special_tokens": False, "spaces_between_special_tokens": spaces}
         assert "".join(stream(tokenizer, [1, 1], **options)[0]) == text
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "stops"),
+    [
+        ("</s>", "ab", True),
+        ("b</s>a", "a", True),
+        ("</s", "ab", True),
+        ("</s>b", "aba", False),
+        ("s", "aba", False),
+    ],
+)
+def test_a_stop_string_may_name_a_special_token_that_is_skipped(pieces, stop, text, stops):
+    ids = pieces.convert_tokens_to_ids(["ab", "</s>", "a"])
+    chunks, matched = stream(pieces, ids, stop=stop)
+    assert ("".join(chunks), matched) == (text, stop if stops else None)
+    chunks, _ = stream(pieces, ids, stop=stop, include_stop_str_in_output=True)
+    assert "".join(chunks) == text + stop * stops

@@ -5,7 +5,8 @@ import string
 
 import pytest
 
-from snugllm.errors import ModelError, RequestError
+from snugllm.errors import ModelError
+from tests.checkpoints.tokenizer import write_tokenizer
 from snugllm.heap import resident_bytes, trim_heap
 
 
@@ -62,9 +63,16 @@ def test_tokens_listed_only_in_the_config_are_added(folder, open_tokenizer):
     assert tokenizer.encode("<late>") == [512] == [tokenizer.eos_token_id]
 
 
-def test_half_a_surrogate_pair_is_a_request_error(folder, open_tokenizer):
-    with pytest.raises(RequestError, match="not valid Unicode"):
-        open_tokenizer(folder).encode("a\ud83d")
+def test_half_a_surrogate_pair_is_replaced(folder, open_tokenizer):
+    tokenizer = open_tokenizer(folder)
+    assert tokenizer.decode(tokenizer.encode("a\ud83d b\ud83d\ude42", False)) == "a\ufffd b🙂"
+
+
+def test_a_text_that_begins_with_the_start_token_gets_no_second(folder, open_tokenizer):
+    write_tokenizer(folder, ["<unk>", "<s>", "</s>"], first_token="<s>")
+    tokenizer = open_tokenizer(folder)
+    assert tokenizer.encode("<s>Hi") == tokenizer.encode("Hi") == tokenizer.encode("<s>Hi", False)
+    assert tokenizer.encode("<s><s>Hi", False)[:2] == [1, 1]
 
 
 def test_a_missing_or_damaged_tokenizer(folder, tiny, open_tokenizer):

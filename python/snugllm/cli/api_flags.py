@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from snugllm.cli.engine_flags import json_value
 from snugllm.server.settings import ApiSettings, HttpSettings
-from snugllm.text.tool_calls import FORMATS
+from snugllm.text.replies.call_formats import CALL_FORMATS
+from snugllm.text.replies.reasoning import REASONING_FORMATS
 
 _Settings = TypeVar("_Settings", ApiSettings, HttpSettings)
 
@@ -23,8 +25,21 @@ def add_api_flags(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--tool-call-parser",
-        choices=FORMATS,
-        help="The format of the model's tool calls. Unset follows the chat template.",
+        choices=CALL_FORMATS,
+        metavar="NAME",
+        help="The format of the model's tool calls: %(choices)s. Unset follows the chat template.",
+    )
+    group.add_argument(
+        "--reasoning-parser",
+        choices=REASONING_FORMATS,
+        metavar="NAME",
+        help="The format of the model's reasoning: %(choices)s. Unset follows the chat template.",
+    )
+    group.add_argument(
+        "--default-chat-template-kwargs",
+        type=_json_object,
+        metavar="JSON",
+        help="Variables for the chat template, such as enable_thinking. A request's own win.",
     )
     group.add_argument(
         "--chat-template-content-format",
@@ -52,3 +67,9 @@ def settings_from(kind: type[_Settings], options: argparse.Namespace) -> _Settin
     given = {field.name: getattr(options, field.name) for field in dataclasses.fields(kind)}
     given = {name: tuple(each) if isinstance(each, list) else each for name, each in given.items()}
     return kind(**{name: each for name, each in given.items() if each is not None})
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    if not isinstance(value := json_value(text), dict):
+        raise argparse.ArgumentTypeError("it must be a JSON object, as in '{\"key\": 1}'")
+    return value

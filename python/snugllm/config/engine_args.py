@@ -114,6 +114,9 @@ class EngineArgs:
         "needs no option.", "-q")
     chat_template: str | None = _arg(None, MODEL, text,
         "A Jinja chat template, or the path of one, in place of the model's.")
+    trust_chat_control_tokens: bool = _arg(False, MODEL, boolean,
+        "Read a control token's spelling in a chat message as that token, as vLLM does. A user or "
+        "a tool's result can then forge a turn.")
     generation_config: str = _arg("auto", MODEL, text,
         "Where default sampling settings come from: `auto` for the model's "
         "generation_config.json, `vllm` for none, or a folder that holds such a file.")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from snugllm.config.multimodal import Modality
@@ -10,8 +11,10 @@ from snugllm.config.spelling import did_you_mean
 from snugllm.errors import RequestError
 from snugllm.media.fetch import MediaURL
 from snugllm.media.processors.interface import Processor
-
-Message = Mapping[str, Any]
+from snugllm.media.settings import SCOPES
+from snugllm.text.control_tokens import Spliced
+from snugllm.text.messages import TEXT_PARTS, text_part
+from snugllm.text.messages import Message as Message
 
 _PARTS: Mapping[str, Modality] = {
     "image_url": "image",
@@ -24,34 +27,58 @@ _PARTS: Mapping[str, Modality] = {
     "input_audio": "audio",
     "audio": "audio",
 }
-_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+# What a part may hold that is no setting of the processor. The decoder finds the format itself.
+_NO_SETTINGS = frozenset(
+    (*_PARTS, "type", "url", "data", "uuid", "format", "mime_type", "media_type", "filename")
+).union(("name", "cache_control"))
+# `detail="low"`, in the terms of each processor. OpenAI's is 512 x 512 pixels.
+_LOW_DETAIL = {
+    "max_pixels": 512 * 512,
+    "do_image_splitting": False,
+    "do_pan_and_scan": False,
+    "max_dynamic_patch": 1,
+}
 
 
 def split_chat(
-    messages: Sequence[Message], processor: Processor | None, as_text: bool
+    messages: Sequence[Message],
+    processor: Processor | None,
+    as_text: bool,
+    control_tokens: Collection[str] = (),
 ) -> tuple[list[Message], dict[str, Any]]:
     """The messages for the template, and the media as fields of a prompt. Nothing is fetched."""
     data: dict[Modality, list[object]] = {}
     uuids: dict[Modality, list[object]] = {}
+    settings: dict[Modality, list[dict[str, Any]]] = {}
     result: list[Message] = []
     for message in messages:
         content = message.get("content")
         if not isinstance(content, list | tuple):
             result.append(message)
             continue
-        parts = []
+        parts, has_media = [], False
         for part in content:
             if (kind := _media_kind(part)) is None:
                 parts.append(part)
                 continue
-            modality = _PARTS[kind]
+            modality, has_media = _PARTS[kind], True
             data.setdefault(modality, []).append(_source(part, kind))
             uuids.setdefault(modality, []).append(part.get("uuid"))
+            settings.setdefault(modality, []).append(_settings(part, kind))
             parts.append({"type": modality})
-        if processor is not None:
-            parts = _with_placeholders(parts, processor, as_text)
+        if processor is not None and has_media:
+            parts = _with_placeholders(parts, processor, as_text, control_tokens)
         result.append({**message, "content": parts})
-    return result, {"multi_modal_data": data, "multi_modal_uuids": uuids} if data else {}
+    if not data:
+        return result, {}
+    fields: dict[str, Any] = {"multi_modal_data": data, "multi_modal_uuids": uuids}
+    for modality, each in settings.items():
+        known = (
+            processor.defaults(modality) if processor and modality in processor.max_items else None
+        )
+        if known is not None and (shared := _shared_settings(modality, each, known)):
+            fields.setdefault("mm_processor_kwargs", {})[SCOPES[modality]] = shared
+    return result, fields
 
 
 def plain_text(messages: Sequence[Message]) -> str:
@@ -67,7 +94,7 @@ def _media_kind(part: object) -> str | None:
     if not isinstance(part, Mapping):
         return None
     kind = part.get("type") or next((key for key in _PARTS if key in part), "text")
-    if kind in _TEXT_PARTS:
+    if kind in TEXT_PARTS:
         return None
     if not isinstance(kind, str) or kind not in _PARTS:
         raise RequestError(
@@ -100,31 +127,80 @@ def _source(part: Mapping[str, Any], kind: str) -> object:
     )
 
 
+def _settings(part: Mapping[str, Any], kind: str) -> dict[str, Any]:
+    """Such as `max_pixels`, beside a part's URL or beside its type."""
+    inner = part.get("image_url" if kind == "input_image" else kind)
+    given = {**part, **inner} if isinstance(inner, Mapping) else part
+    return {
+        key: each for key, each in given.items() if key not in _NO_SETTINGS and each is not None
+    }
+
+
+def _shared_settings(
+    modality: Modality, parts: list[dict[str, Any]], known: Collection[str]
+) -> dict[str, Any]:
+    """A processor takes one set for all the items of a modality."""
+    is_low = {part.pop("detail", None) == "low" for part in parts} == {True}
+    for part in parts:
+        for key in part.keys() | parts[0].keys():
+            if key not in known:
+                takes = f"only {', '.join(known)}" if known else "no settings"
+                raise RequestError(
+                    f"A part has {key!r:.60}, but for {modality} this model takes {takes}. "
+                    "Leave it out.",
+                    "messages",
+                )
+            if part.get(key) != parts[0].get(key):
+                raise RequestError(
+                    f"{key} must be the same on every {modality} part of a conversation. "
+                    "Give it on each, or once in mm_processor_kwargs.",
+                    "messages",
+                )
+    low = {key: each for key, each in _LOW_DETAIL.items() if key in known} if is_low else {}
+    return low | parts[0]
+
+
 def _text(part: object) -> str:
     text = part.get("text", part.get("refusal")) if isinstance(part, Mapping) else part
     return text if isinstance(text, str) else ""
 
 
-def _with_placeholders(parts: list[Any], processor: Processor, as_text: bool) -> list[Any]:
-    """A placeholder that the message's text already holds stands for an item, and is not added."""
-    text = "".join(map(_text, parts))
-    written = {modality: text.count(each) for modality, each in processor.placeholders.items()}
-    result, joined, has_media = [], "", False
-    after_text = False
-    for part in parts:
-        modality: Any = part.get("type") if isinstance(part, Mapping) else None
+def _with_placeholders(
+    parts: list[Any], processor: Processor, as_text: bool, control_tokens: Collection[str]
+) -> list[Any]:
+    """A placeholder that is no control token, such as InternVL's, may be written in the text of
+    its item's message. It then stands for the item, and is not added."""
+    kinds = [part.get("type") if isinstance(part, Mapping) else None for part in parts]
+    unplaced = {
+        placeholder: kinds.count(modality)
+        for modality, placeholder in processor.placeholders.items()
+        if placeholder not in control_tokens
+    }
+    before = dict(unplaced)
+    texts = [_spliced(_text(part), unplaced) for part in parts]
+    written = {placeholder: count - unplaced[placeholder] for placeholder, count in before.items()}
+    result, joined, after_text = [], [""], False
+    for part, modality, text in zip(parts, kinds, texts, strict=True):
         if modality not in processor.placeholders:
-            joined += "\n" * after_text + _text(part)
-            after_text = True
-            result.append(part)
+            result.append(text_part(text) if text.pieces[1:] else part)
+        elif written.get(placeholder := processor.placeholders[modality]):
+            written[placeholder] -= 1
             continue
-        has_media = True
-        if written[modality]:
-            written[modality] -= 1
-            continue
-        placeholder = processor.chat_placeholders.get(modality, processor.placeholders[modality])
-        joined += "\n" * after_text + placeholder
-        after_text = False
-        dropped = modality in processor.chat_as_text
-        result.append({"type": "text", "text": placeholder} if dropped else part)
-    return [{"type": "text", "text": joined}] if as_text and has_media else result
+        else:
+            text = Spliced.of(("", processor.chat_placeholders.get(modality, placeholder), ""))
+            result.append(text_part(text) if modality in processor.chat_as_text else part)
+        joined[-1] += "\n" * after_text + text.pieces[0]
+        joined += text.pieces[1:]
+        after_text = modality not in processor.placeholders
+    return [text_part(Spliced.of(joined))] if as_text else result
+
+
+def _spliced(text: str, unplaced: dict[str, int]) -> Spliced:
+    """Takes the first placeholders in a text as ours, while their items last."""
+    pieces, done = [], 0
+    for match in re.finditer("|".join(map(re.escape, unplaced)), text) if unplaced else ():
+        if unplaced[match[0]]:
+            unplaced[match[0]] -= 1
+            pieces += [text[done : match.start()], match[0]]
+            done = match.end()
+    return Spliced.of([*pieces, text[done:]])

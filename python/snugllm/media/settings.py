@@ -14,7 +14,7 @@ from snugllm.errors import ConfigError, RequestError
 from snugllm.media.processors import load_processor
 from snugllm.media.processors.interface import Options, Processor
 
-_SCOPES: Mapping[Modality, str] = {
+SCOPES: Mapping[Modality, str] = {
     "image": "images_kwargs",
     "video": "videos_kwargs",
     "audio": "audio_kwargs",
@@ -77,7 +77,7 @@ def merge_options(base: Mapping[Modality, Options], given: object) -> dict[Modal
     """Lays `mm_processor_kwargs` over `base`. A key within a scope wins over a plain one."""
     where = "mm_processor_kwargs"
     overrides = _mapping(where, given)
-    scopes = [_SCOPES[modality] for modality in base]
+    scopes = [SCOPES[modality] for modality in base]
     known = {key for options in base.values() for key in options}
     for key in overrides:
         if key not in known and key not in scopes:
@@ -85,9 +85,9 @@ def merge_options(base: Mapping[Modality, Options], given: object) -> dict[Modal
     merged: dict[Modality, Options] = {}
     for modality, options in base.items():
         plain = {key: value for key, value in overrides.items() if key in options}
-        scoped = f"{where}[{_SCOPES[modality]!r}]"
+        scoped = f"{where}[{SCOPES[modality]!r}]"
         merged[modality] = _merge(
-            scoped, _merge(where, options, plain), overrides.get(_SCOPES[modality])
+            scoped, _merge(where, options, plain), overrides.get(SCOPES[modality])
         )
     return merged
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import sys
 from typing import Any
 
@@ -18,6 +19,8 @@ MAX_NESTING = 64
 _COPIES = 2.5
 # A parsed number takes 40 bytes and a small dict 200, however briefly they were written.
 _VALUE_BYTES = {b",": 56, b":": 64, b"[": 96, b"{": 256}
+# An escaped backslash, a whole surrogate pair, or half of one.
+_ESCAPE = re.compile(rb"\\(?:\\|ud[89ab]..\\ud[c-f]..|u(d[89a-f][0-9a-f]{2}))", re.IGNORECASE)
 
 
 def reserve_body(ticket: Ticket, num_bytes: int, total_bytes: int) -> None:
@@ -47,8 +50,8 @@ def _parse(data: bytes | bytearray, cure: str) -> object:
     encoding = json.detect_encoding(data)
     try:
         # The parser reads UTF-8 in place, which saves a copy of the body.
-        source = data if encoding == "utf-8" else data.decode(encoding)
-        return pydantic_core.from_json(source, allow_inf_nan=False, cache_strings=False)
+        source = data if encoding == "utf-8" else data.decode(encoding).encode()
+        return pydantic_core.from_json(_mended(source), allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
         problem = str(error).replace("line 1 column", "column")
         if "recursion limit" in problem:
@@ -56,6 +59,15 @@ def _parse(data: bytes | bytearray, cure: str) -> object:
         if isinstance(error, UnicodeError) or "invalid unicode" in problem:
             raise RequestError(f"The request is not UTF-8 text ({problem}). {cure}") from None
         raise RequestError(f"The request is not valid JSON: {problem}.") from None
+
+
+def _mended(data: bytes | bytearray) -> bytes | bytearray:
+    """Half of a surrogate pair, as JavaScript leaves by cutting an emoji, becomes U+FFFD."""
+    for match in _ESCAPE.finditer(data):
+        if match[1]:
+            data = data if isinstance(data, bytearray) else bytearray(data)
+            data[match.start(1) : match.end(1)] = b"fffd"
+    return data
 
 
 def _text_bytes(document: dict[str, Any]) -> int:

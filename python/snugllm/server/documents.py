@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-_GROWING_TEXT = ("text", "content", "arguments")
+_GROWING_TEXT = ("text", "content", "reasoning", "arguments")
 
 
 class _GrowingJson:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -11,6 +13,8 @@ class ApiSettings:
 
     served_model_name: tuple[str, ...] = ()
     tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+    default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     trust_request_chat_template: bool = False
     chat_template_content_format: str = "auto"
 

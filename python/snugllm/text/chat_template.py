@@ -4,32 +4,74 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from snugllm.config import ModelFiles
 from snugllm.config.text_files import read_text
 from snugllm.errors import ConfigError, RequestError
+from snugllm.text import rewording
+from snugllm.text.control_tokens import Change, change_text, render_guarded, sparing, unguarded
+from snugllm.text.messages import REASONING_KEYS, check_messages, normal_message
+from snugllm.text.messages import Message as Message
+from snugllm.text.replies import call_formats, reasoning
+from snugllm.text.replies.call_formats import CallFormat
+from snugllm.text.rewording import Chat, Normal
+from snugllm.text.unicode import well_formed
 
-Message = Mapping[str, Any]
+if TYPE_CHECKING:
+    from snugllm.text.dialect import Dialect
 
-# Appended to a message that is to be continued, to find where it ends in the rendered text.
-_CONTINUE_MARK = "\ue000continue\ue001"
 _RESERVED = ("messages", "tools", "add_generation_prompt")
+# As in `<|end|>`. DeepSeek's bars are full-width.
+_BARRED = re.compile("<[|\uff5c].+>")
+# The marks that a reply's text may hold. Harmony's also begin and end turns, so they are left out.
+_REPLY_MARKS = frozenset(
+    {mark for form in call_formats.CALL_FORMATS.values() for mark in form.openers + form.closers}
+    | {mark for form in reasoning.MARKED for mark in (form.opener, form.closer)}
+)
 
 
 class ChatTemplate:
     """A model's templates by name: `default`, and in some checkpoints `tool_use`."""
 
-    def __init__(self, templates: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        templates: Mapping[str, str],
+        special_tokens: Mapping[str, str],
+        added_tokens: Mapping[str, bool] | None = None,
+    ) -> None:
+        """`added_tokens` says of each whether it is special. Without it, messages may spell any."""
         self._templates = templates
         self._special_tokens = special_tokens
+        self._guards = added_tokens is not None
+        added = {
+            text: special for text, special in (added_tokens or {}).items() if text[1:].strip()
+        }
+        special = {text for text in added if added[text] and not text.isalnum()}
+        self._control = frozenset(special.union(filter(_BARRED.fullmatch, added)))
+        self._tags = [text for text in added if text[0] in "<[" and text not in self._control]
+        self._reply_marks = [m for m in _REPLY_MARKS if not any(text in m for text in special)]
 
     def source(self, with_tools: bool = False) -> str | None:
         return (with_tools and self._templates.get("tool_use")) or self._templates.get("default")
 
-    def takes_parts(self, source: str | None, with_tools: bool, content_format: str) -> bool:
+    def dialect(self, source: str | None, with_tools: bool) -> Dialect:
+        """That of `source` if it is given, and otherwise of the model's template."""
+        from snugllm.text.dialect import dialect_of
+
+        source = source or self.source(with_tools)
+        if source is None:
+            raise RequestError(
+                "This model has no chat template. Use its instruction-tuned version, send a plain "
+                "prompt, or give a template with chat_template.",
+                "messages",
+            )
+        return dialect_of(source)
+
+    def takes_parts(self, dialect: Dialect, content_format: str) -> bool:
         """Whether a message's content should be a list of parts rather than a string."""
         if content_format not in ("auto", "string", "openai"):
             raise RequestError(
@@ -37,11 +79,16 @@ class ChatTemplate:
                 f"not {content_format!r}.",
                 "chat_template_content_format",
             )
-        if content_format != "auto":
-            return content_format == "openai"
-        from snugllm.text.jinja import loops_over_content
+        return dialect.takes_parts if content_format == "auto" else content_format == "openai"
 
-        return loops_over_content(self._required(source, with_tools))
+    def describes_tools(self, dialect: Dialect) -> bool:
+        return dialect.source == self._templates.get("tool_use") or dialect.describes_tools
+
+    def control_tokens(self, dialect: Dialect | None) -> frozenset[str]:
+        """What messages may not spell: special tokens, and added ones that mark a chat's parts."""
+        marks = (*_REPLY_MARKS, *rewording.RESULT_MARKS)
+        tags = [tag for tag in self._tags if tag in marks or (dialect and tag in dialect.sample)]
+        return self._control.union(tags) if tags else self._control
 
     def render(
         self,
@@ -53,65 +100,59 @@ class ChatTemplate:
         continue_final_message: bool = False,
         content_format: str = "auto",
         variables: Mapping[str, Any] | None = None,
+        calls: CallFormat | None = None,
+        placeholders: Collection[str] = (),
     ) -> str:
-        """`source` is a template's text, never a path: it may come from a remote client."""
-        from snugllm.text.jinja import render_sandboxed
+        """The prompt, with a guard wherever supplied text spells a control token or a placeholder.
 
+        `source` is a template's text, never a path: it may come from a remote client. `calls` is
+        the format to teach and write where the template does not.
+        """
         check_messages(messages)
-        if add_generation_prompt and continue_final_message:
-            raise RequestError(
-                "continue_final_message needs add_generation_prompt=False, since one continues "
-                "the last message and the other starts a new one.",
-                "continue_final_message",
-            )
-        if clash := [name for name in _RESERVED if name in (variables or {})]:
-            raise RequestError(
-                f"Give {clash[0]} as an argument of its own, not in chat_template_kwargs.",
-                "chat_template_kwargs",
-            )
-        as_parts = self.takes_parts(source, bool(tools), content_format)
-        shaped = [_shape(message, as_parts) for message in messages]
-        if continue_final_message:
-            _mark_end(shaped[-1])
-        text = render_sandboxed(
-            self._required(source, bool(tools)),
-            {
-                **self._special_tokens,
-                "documents": None,
-                **(variables or {}),
-                "messages": shaped,
-                "tools": tools or None,
-                "add_generation_prompt": add_generation_prompt,
-            },
-        )
-        if not continue_final_message:
-            return text
-        if _CONTINUE_MARK not in text:
-            raise RequestError(
-                "The chat template leaves out the last message, so it cannot be continued.",
-                "continue_final_message",
-            )
-        return text[: text.rindex(_CONTINUE_MARK)]
+        supplied = dict(variables or {})
+        _check_options(add_generation_prompt, continue_final_message, supplied)
+        dialect = self.dialect(source, bool(tools))
+        as_parts = self.takes_parts(dialect, content_format)
+        form = calls or call_formats.call_format(None, dialect.source) or call_formats.HERMES
+        normal = [normal_message(message) for message in messages]
+        given = Chat(normal, tools or (), supplied.pop("documents", None), form)
+        fixed = {**self._special_tokens, "add_generation_prompt": add_generation_prompt}
+        steps = dialect.adaptations(given, as_parts, not tools or self.describes_tools(dialect))
 
-    def _required(self, source: str | None, with_tools: bool) -> str:
-        source = source or self.source(with_tools)
-        if source is None:
-            raise RequestError(
-                "This model has no chat template. Use its instruction-tuned version, send a plain "
-                "prompt, or give a template with chat_template.",
-                "messages",
-            )
-        return source
+        def write(change: Change) -> str:
+            in_reply = sparing(self._reply_marks, change)
+            changed = [_changed(message, change, in_reply) for message in normal]
+            tools, documents, values = change_text((given.tools, given.documents, supplied), change)
+            chat = rewording.apply(steps, Chat(changed, tools, documents, form))
+            return dialect.run(chat, fixed | values, as_parts, continue_final_message)
+
+        steps += dialect.remedies(rewording.apply(steps, given), fixed | supplied, as_parts)
+        if not self._guards:
+            return well_formed(write(str))
+        try:
+            text = render_guarded(write, self.control_tokens(dialect).union(placeholders))
+        except RequestError as error:
+            raise RequestError(unguarded(str(error)), error.param) from None
+        return well_formed(text)
+
+    def render_plain(self, text: str) -> str:
+        """For a model that has no template, and takes a conversation's text as it is."""
+        return render_guarded(lambda change: change(text), self.control_tokens(None))
 
 
 def find_templates(files: ModelFiles, tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
-    """The checkpoint's templates, from the newest of the three places that may hold them."""
+    """The checkpoint's templates, each from the newest of the places that may hold it."""
     if path := files.path("chat_template.jinja"):
-        return {"default": read_text(path)}
-    found = (files.json("chat_template.json") or tokenizer_config).get("chat_template")
-    if isinstance(found, list):
-        return {each["name"]: each["template"] for each in found}
-    return {"default": found} if isinstance(found, str) else {}
+        templates = {"default": read_text(path)}
+    else:
+        found = (files.json("chat_template.json") or tokenizer_config).get("chat_template")
+        if isinstance(found, list):
+            found = {each["name"]: each["template"] for each in found}
+        templates = {"default": found} if isinstance(found, str) else dict(found or {})
+    for name in ("tool_use",) if "default" in templates else ("default", "tool_use"):
+        if path := files.path(f"additional_chat_templates/{name}.jinja"):
+            templates[name] = read_text(path)
+    return templates
 
 
 def read_template(text_or_path: str | os.PathLike[str]) -> str:
@@ -134,71 +175,23 @@ def read_template(text_or_path: str | os.PathLike[str]) -> str:
         return text
 
 
-def check_messages(messages: object) -> None:
-    if not isinstance(messages, list | tuple) or not messages:
+def _check_options(generates: bool, continues: bool, variables: Mapping[str, Any]) -> None:
+    if generates and continues:
         raise RequestError(
-            "A conversation is a list of one or more messages, such as "
-            "[{'role': 'user', 'content': 'Hello'}].",
-            "messages",
+            "continue_final_message needs add_generation_prompt=False, since one continues "
+            "the last message and the other starts a new one.",
+            "continue_final_message",
         )
-    for index, message in enumerate(messages):
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise RequestError(f"Message {index} must be a dict with a 'role'.", "messages")
-        content = message.get("content")
-        if content is None and message["role"] != "assistant":
-            raise RequestError(f"Message {index} has no 'content'.", "messages")
-        if not isinstance(content, str | list | tuple | None):
-            raise RequestError(
-                f"The content of message {index} must be a string or a list of parts, "
-                f"not {type(content).__name__}.",
-                "messages",
-            )
+    if clash := [name for name in _RESERVED if name in variables]:
+        raise RequestError(
+            f"Give {clash[0]} as an argument of its own, not in chat_template_kwargs.",
+            "chat_template_kwargs",
+        )
 
 
-def _shape(message: Message, as_parts: bool) -> dict[str, Any]:
-    """A copy, with its content and tool calls in the form that templates are written for."""
-    content = message.get("content") or ""
-    parts = [_part(each) for each in ([content] if isinstance(content, str) else content)]
-    shaped = {**message, "content": parts}
-    if all(each["type"] == "text" for each in parts) and (
-        not as_parts or message["role"] == "tool"
-    ):
-        shaped["content"] = "\n".join(each["text"] for each in parts)
-    if calls := shaped.pop("tool_calls", None):
-        shaped["tool_calls"] = [_tool_call(each) for each in calls]
-    return shaped
-
-
-def _part(part: object) -> dict[str, Any]:
-    if isinstance(part, str):
-        return {"type": "text", "text": part}
-    if isinstance(part, Mapping):
-        kind = part.get("type", "text")
-        if kind not in ("text", "input_text", "output_text", "refusal"):
-            return dict(part)
-        if isinstance(text := part.get("refusal" if kind == "refusal" else "text"), str):
-            return {"type": "text", "text": text}
-    raise RequestError("A text part must look like {'type': 'text', 'text': 'Hello'}.", "messages")
-
-
-def _tool_call(call: object) -> dict[str, Any]:
-    """OpenAI sends a call's arguments as JSON text, and templates expect an object."""
-    if not isinstance(call, Mapping) or not isinstance(call.get("function"), Mapping):
-        raise RequestError("Each of tool_calls must be a dict with a 'function'.", "messages")
-    arguments = call["function"].get("arguments") or {}
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError):
-            raise RequestError("A tool call's arguments must be valid JSON.", "messages") from None
-    return {**call, "function": {**call["function"], "arguments": arguments}}
-
-
-def _mark_end(message: dict[str, Any]) -> None:
-    content = message["content"]
-    if isinstance(content, str):
-        message["content"] += _CONTINUE_MARK
-    elif content[-1]["type"] == "text":
-        content[-1]["text"] += _CONTINUE_MARK
-    else:
-        content.append({"type": "text", "text": _CONTINUE_MARK})
+def _changed(message: Normal, change: Change, in_reply: Change) -> Normal:
+    written = ("content", *REASONING_KEYS) if message["role"] == "assistant" else ()
+    return {
+        change_text(key, change): change_text(value, in_reply if key in written else change)
+        for key, value in message.items()
+    }

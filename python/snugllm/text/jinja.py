@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Mapping, Sized
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NoReturn
 
@@ -68,7 +69,7 @@ _SANDBOX.globals.update(raise_exception=_raise_exception, strftime_now=time.strf
 
 
 def render_sandboxed(source: str, variables: Mapping[str, Any]) -> str:
-    template, _ = _compile(source)
+    template = parse(source).template
     pieces, num_chars = [], 0
     try:
         for piece in template.generate(variables):
@@ -87,17 +88,26 @@ def render_sandboxed(source: str, variables: Mapping[str, Any]) -> str:
     return "".join(pieces)
 
 
-def loops_over_content(source: str) -> bool:
-    """Whether the template reads a message's content as a list of parts."""
-    return _compile(source)[1]
+@dataclass(frozen=True)
+class Parsed:
+    template: jinja2.Template
+    loops_over_content: bool
+    """Whether it reads a message's content as a list of parts."""
+    variables: frozenset[str]
+    """The names that it reads."""
+    strings: frozenset[str]
+    """Its string constants, among which are the roles that it knows."""
 
 
 @lru_cache(maxsize=4)
-def _compile(source: str) -> tuple[jinja2.Template, bool]:
+def parse(source: str) -> Parsed:
     try:
         tree = _SANDBOX.parse(source)
         loops = any(_is_content(loop.iter) for loop in tree.find_all(nodes.For))
-        return _SANDBOX.from_string(tree), loops
+        names = frozenset(each.name for each in tree.find_all(nodes.Name) if each.ctx == "load")
+        values = (each.value for each in tree.find_all(nodes.Const))
+        strings = frozenset(each for each in values if isinstance(each, str))
+        return Parsed(_SANDBOX.from_string(tree), loops, names, strings)
     except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
         line = f" on line {error.lineno}" if hasattr(error, "lineno") else ""
         raise RequestError(

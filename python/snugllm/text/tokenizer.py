@@ -9,14 +9,17 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from snugllm.config import EngineArgs, ModelConfig, ModelFiles
-from snugllm.errors import ModelError, RequestError
+from snugllm.errors import ModelError
 from snugllm.text.chat_template import ChatTemplate, find_templates, read_template
+from snugllm.text.control_tokens import GUARD, unguarded
+from snugllm.text.unicode import well_formed
 
 if TYPE_CHECKING:
     import tokenizers
 
 _SPECIAL_NAMES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_LLAMA_CLASSES = ("LlamaTokenizer", "LlamaTokenizerFast")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Encoding takes over 100 bytes a character, so a long text is first measured in pieces.
 _PIECE_CHARS = 1 << 15
@@ -34,12 +37,12 @@ class Tokenizer:
         backend: tokenizers.Tokenizer,
         special_tokens: Mapping[str, str],
         templates: Mapping[str, str],
+        trust_chat_control_tokens: bool = False,
     ) -> None:
         # The library's cache of words would grow by tens of MB that no plan counts.
         if resize_cache := getattr(backend.model, "_resize_cache", None):
             resize_cache(0)
         self.backend = backend
-        self.template = ChatTemplate(templates, special_tokens)
         self.bos_token = special_tokens.get("bos_token")
         self.eos_token = special_tokens.get("eos_token")
         self.pad_token = special_tokens.get("pad_token")
@@ -51,6 +54,10 @@ class Tokenizer:
         named = (self.bos_token_id, self.eos_token_id, self.pad_token_id)
         self.special_ids = frozenset(
             [i for i, token in added.items() if token.special] + [i for i in named if i in added]
+        )
+        kinds = {token.content: i in self.special_ids for i, token in added.items()}
+        self.template = ChatTemplate(
+            templates, special_tokens, None if trust_chat_control_tokens else kinds
         )
         self.vocab_size: int = backend.get_vocab_size(with_added_tokens=False)
         self._size = max(self.vocab_size, max(added, default=-1) + 1)
@@ -71,18 +78,19 @@ class Tokenizer:
         return self.template.source()
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        try:
+        """A text that begins with the start token does not get another."""
+        text = well_formed(text)
+        if GUARD in text:
+            ids = self._encode_guarded(text, add_special_tokens)
+        else:
             # Unlike `encode`, this releases the GIL and tracks no offsets.
             (encoding,) = self.backend.encode_batch_fast(
                 [text], add_special_tokens=add_special_tokens
             )
-        except (TypeError, UnicodeError):
-            raise RequestError(
-                "The text is not valid Unicode: it holds half of a surrogate pair. "
-                "Check how it was decoded or cut.",
-                "prompt",
-            ) from None
-        return list(encoding.ids)
+            ids = list(encoding.ids)
+        if add_special_tokens and ids[:2] == [self._added_start] * 2:
+            del ids[0]
+        return ids
 
     def encode_within(self, text: str, limit: int, add_special_tokens: bool) -> list[int] | None:
         """Like `encode`, but gives None, cheaply, for a text that is clearly over `limit`."""
@@ -123,6 +131,10 @@ class Tokenizer:
         if isinstance(token_ids, Iterable):
             return [self.id_to_token(each) for each in token_ids]
         return self.id_to_token(token_ids)
+
+    def special_tokens_in(self, texts: Iterable[str]) -> dict[str, int]:
+        ids = {i for text in texts for i in self.encode(text, add_special_tokens=False)}
+        return {self.backend.id_to_token(i): i for i in sorted(ids & self.special_ids)}
 
     def get_vocab(self) -> dict[str, int]:
         return dict(self.backend.get_vocab())
@@ -165,7 +177,38 @@ class Tokenizer:
             continue_final_message=continue_final_message,
             variables=variables,
         )
-        return self.encode(text, add_special_tokens=False) if tokenize else text
+        return self.encode(text, add_special_tokens=False) if tokenize else unguarded(text)
+
+    def _encode_guarded(self, text: str, add_special_tokens: bool) -> list[int]:
+        (encoding,) = self._unguarding.encode_batch([text], add_special_tokens=add_special_tokens)
+        ids = []
+        for place, token_id in enumerate(encoding.ids):
+            span = encoding.token_to_chars(place) if token_id in self.added_ids else None
+            if span is None or GUARD not in text[span[0] : span[1]]:
+                ids.append(token_id)
+            else:
+                # Some tokenizers reach the token even without looking for it: by a merge, say.
+                letters = map(self.backend.model.tokenize, self.id_to_token(token_id) or "")
+                ids += [piece.id for letter in letters for piece in letter]
+        return ids
+
+    @cached_property
+    def _unguarding(self) -> tokenizers.Tokenizer:
+        """Shares the backend's vocabulary, and drops guards once it has found the added tokens."""
+        from tokenizers import Tokenizer, normalizers
+
+        backend, twin = self.backend, Tokenizer(self.backend.model)
+        steps = [normalizers.Replace(GUARD, ""), backend.normalizer]
+        twin.normalizer = normalizers.Sequence([each for each in steps if each is not None])
+        twin.pre_tokenizer, twin.post_processor = backend.pre_tokenizer, backend.post_processor
+        twin.add_tokens([token for _, token in sorted(backend.get_added_tokens_decoder().items())])
+        return twin
+
+    @cached_property
+    def _added_start(self) -> int | None:
+        """The token that the tokenizer puts before every text."""
+        encoding = self.backend.encode("a")
+        return encoding.ids[0] if encoding.special_tokens_mask[:1] == [1] else None
 
     @cached_property
     def _anchor(self) -> tuple[int, str]:
@@ -193,6 +236,7 @@ def load_tokenizer(args: EngineArgs, config: ModelConfig) -> Tokenizer:
     files = config.tokenizer_files(args)
     backend = _load_backend(files)
     settings = files.json("tokenizer_config.json") or {}
+    _mark_spaces_as_llama_does(backend, settings)
     _add_missing_tokens(backend, settings.get("added_tokens_decoder") or {})
     named = settings
     if "added_tokens_decoder" not in settings:
@@ -200,9 +244,11 @@ def load_tokenizer(args: EngineArgs, config: ModelConfig) -> Tokenizer:
     contents = {name: named.get(name) for name in _SPECIAL_NAMES}
     contents = {n: c.get("content") if isinstance(c, dict) else c for n, c in contents.items()}
     special_tokens = {name: each for name, each in contents.items() if isinstance(each, str)}
-    if args.chat_template is not None:
-        return Tokenizer(backend, special_tokens, {"default": read_template(args.chat_template)})
-    return Tokenizer(backend, special_tokens, find_templates(files, settings))
+    if args.chat_template is None:
+        templates = find_templates(files, settings)
+    else:
+        templates = {"default": read_template(args.chat_template)}
+    return Tokenizer(backend, special_tokens, templates, args.trust_chat_control_tokens)
 
 
 def _load_backend(files: ModelFiles) -> tokenizers.Tokenizer:
@@ -233,6 +279,23 @@ def _load_backend(files: ModelFiles) -> tokenizers.Tokenizer:
     backend.no_truncation()
     backend.no_padding()
     return backend
+
+
+def _mark_spaces_as_llama_does(backend: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> None:
+    """Llama 2's tokenizer.json puts a space before each stretch of text while it normalizes, and so
+    finds a `normalized` `<s>` only after one. transformers replaces that step, and so do we."""
+    from tokenizers import pre_tokenizers
+
+    name = settings.get("tokenizer_class") or "LlamaTokenizer"
+    if name not in _LLAMA_CLASSES or "Prepend" not in repr(backend.normalizer):
+        return
+    scheme = "always" if settings.get("legacy") else "first"
+    if settings.get("add_prefix_space") is False:
+        scheme = "never"
+    backend.normalizer = None
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    # The library finds added tokens by patterns that it made with the old normalizer.
+    backend.add_tokens(list(backend.get_added_tokens_decoder().values()))
 
 
 def _add_missing_tokens(backend: tokenizers.Tokenizer, listed: Mapping[str, Any]) -> None:

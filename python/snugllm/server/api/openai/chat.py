@@ -3,34 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
-from snugllm.engine.request import Delta, Request
+from snugllm.engine.request import Decoding, Delta, Request
 from snugllm.errors import RequestError
+from snugllm.sampling_params import SamplingParams
 from snugllm.server.admission import Ticket
+from snugllm.server.api.openai.conversation import render_conversation
 from snugllm.server.api.openai.logprobs import LogprobWriter, prompt_logprobs
 from snugllm.server.api.openai.protocol import ChatRequest, Conversation, Message
 from snugllm.server.api.openai.replies import Choice, Generation
 from snugllm.server.api.openai.sampling import sampling_params
-from snugllm.server.api.openai.tool_choice import ToolUse, plan_tool_use
+from snugllm.server.api.openai.tool_choice import calls_constraint, plan_tool_use
 from snugllm.server.api.route import Reply
 from snugllm.server.documents import is_empty
 from snugllm.server.service import Service, reserve_request
-from snugllm.text.tool_calls import CallReader, NamedCallReader
+from snugllm.text.replies.preamble import Preamble
+from snugllm.text.replies.reader import ReplyReader, ReplyShape
+from snugllm.text.replies.reasoning import Start
 
 
 async def chat(service: Service, request: ChatRequest, ticket: Ticket) -> Reply:
-    prompt, tool_use = await service.prepare(
+    prompt, shape = await service.prepare(
         lambda: _prepare(service, request, ticket), ticket, has_media(request.messages)
     )
-    choices = _Choices(service, request, prompt, tool_use)
+    choices = _Choices(service, request, prompt, shape)
     generation = Generation(service, request, [prompt], ticket, "chatcmpl", choices.word)
     if request.stream:
         return generation.stream("chat.completion.chunk")
     document = await generation.whole("chat.completion")
     for choice in document["choices"]:
         message = choice["message"] = choice.pop("delta")
-        if "tool_calls" in message and is_empty(message["content"]):
+        if ("tool_calls" in message or "reasoning" in message) and is_empty(message["content"]):
             message["content"] = None
         # These belong to the prompt, so a whole reply has them once, at the top.
         for name in ("prompt_token_ids", "prompt_logprobs"):
@@ -52,87 +57,88 @@ def render(
     service: Service, request: Conversation, messages: Sequence[Message]
 ) -> tuple[dict[str, Any], bool]:
     """The engine's prompt, and whether it lacks the tokenizer's special tokens."""
-    variables = dict(request.chat_template_kwargs or {})
-    if request.chat_template is not None and not service.settings.trust_request_chat_template:
-        raise RequestError(
-            "A request may bring its own chat_template only if the server was started with "
-            "--trust-request-chat-template.",
-            "chat_template",
-        )
-    if request.documents is not None:
-        variables["documents"] = request.documents
-    tools = [
-        {"type": tool.type, "function": tool.function.model_dump(exclude_unset=True)}
-        for tool in request.tools or ()
-    ]
-    prompt, add_special_tokens = service.engine.preparer.chat(
-        [message.model_dump() for message in messages],
-        chat_template=request.chat_template,
-        content_format=service.settings.chat_template_content_format,
-        add_generation_prompt=request.add_generation_prompt,
-        continue_final_message=request.continue_final_message,
-        tools=tools or None,
-        chat_template_kwargs=variables,
-    )
-    if request.mm_processor_kwargs:
-        prompt["mm_processor_kwargs"] = request.mm_processor_kwargs
-    return prompt, add_special_tokens
+    rendered = render_conversation(service, request, messages)
+    return rendered.prompt, rendered.add_special_tokens
 
 
-def _prepare(
-    service: Service, request: ChatRequest, ticket: Ticket
-) -> tuple[Request, ToolUse | None]:
-    engine, tokenizer = service.engine, service.tokenizer
+def _prepare(service: Service, request: ChatRequest, ticket: Ticket) -> tuple[Request, ReplyShape]:
+    engine = service.engine
     if request.top_logprobs and not request.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
     num_logprobs = request.top_logprobs or 0 if request.logprobs else None
     params = sampling_params(
         request, engine.defaults, engine.plan.max_model_len, logprobs=num_logprobs
     )
-    template = request.chat_template or tokenizer.template.source(with_tools=True) or ""
-    tool_use = plan_tool_use(request, template, service.settings.tool_call_parser)
-    if tool_use is not None and tool_use.constraint is not None:
+    rendered = render_conversation(service, request, request.messages)
+    shape, forced_call = plan_tool_use(request, rendered.calls)
+    if forced_call is not None:
         if request.structured_outputs is not None:
             raise RequestError(
                 "structured_outputs cannot apply when tool_choice demands a call. Give only one.",
                 "structured_outputs",
             )
-        params.structured_outputs = tool_use.constraint
-    elif tool_use is not None and tokenizer.token_to_id("<tool_call>") in tokenizer.special_ids:
-        params.skip_special_tokens = False
-    prompt, add_special_tokens = render(service, request, request.messages)
+        params.structured_outputs = forced_call
+    shape = replace(shape, reasoning=rendered.reasoning, start=rendered.start)
+    decoding, shape = _decoding(service, params, shape)
     prepared = engine.preparer.prepare(
-        prompt | {"cache_salt": request.cache_salt},
-        params,
+        rendered.prompt | {"cache_salt": request.cache_salt},
+        decoding,
         request.priority,
         {
-            "add_special_tokens": add_special_tokens or request.add_special_tokens,
+            "add_special_tokens": rendered.add_special_tokens or request.add_special_tokens,
             "truncate_prompt_tokens": request.truncate_prompt_tokens,
         },
     )
-    return reserve_request(ticket, prepared), tool_use
+    return reserve_request(ticket, prepared), shape
+
+
+def _decoding(
+    service: Service, params: SamplingParams, shape: ReplyShape
+) -> tuple[Decoding, ReplyShape]:
+    """Keeps the parsers' marks in the text, and holds a constraint back until the answer."""
+    preparer, tokenizer, thinks = service.engine.preparer, service.tokenizer, shape.reasoning
+    special = tokenizer.special_tokens_in(shape.marks)
+    decoding = replace(preparer.decoding(params), kept_token_ids=frozenset(special.values()))
+    shape = replace(shape, hidden=tuple(special) if params.skip_special_tokens else ())
+    if decoding.grammar is None or (asked := params.structured_outputs) is None:
+        return decoding, shape
+    reasons = thinks is not None and shape.start is not Start.IN_ANSWER
+    answers = [(thinks.answer_header if thinks and reasons else "", decoding.grammar)]
+    if shape.calls is not None and (asked.json is not None or asked.json_object):
+        # JSON is the form of an answer. The model may still call a tool instead.
+        constraint = calls_constraint(shape.calls, shape, special)
+        if calls := preparer.decoding(SamplingParams(structured_outputs=constraint)).grammar:
+            answers.append((shape.calls.header, calls))
+        shape = replace(shape, calls_anywhere=False)
+    if reasons or answers[1:]:
+        sizes = preparer.vocab_size, preparer.eos_token_ids
+        preamble = Preamble(tokenizer, *sizes, thinks, shape.start, answers)
+        decoding = replace(decoding, grammar=preamble)
+    return decoding, shape
 
 
 class _Choices:
     def __init__(
-        self, service: Service, request: ChatRequest, prompt: Request, tool_use: ToolUse | None
+        self, service: Service, request: ChatRequest, prompt: Request, shape: ReplyShape
     ) -> None:
-        self._request, self._tool_use = request, tool_use
+        self._request, self._shape = request, shape
         self._writer = LogprobWriter(
             service.tokenizer, prompt.params.logprobs or 0, request.return_tokens_as_token_ids
         )
-        self._readers: dict[int, CallReader | NamedCallReader | None] = {}
+        self._readers: dict[int, ReplyReader | None] = {}
 
     def word(self, index: int, prompt: Request, delta: Delta) -> Iterator[Choice]:
-        request, reason = self._request, delta.finish_reason
+        request, shape, reason = self._request, self._shape, delta.finish_reason
         if index not in self._readers:
-            self._readers[index] = self._tool_use.new_reader() if self._tool_use else None
+            self._readers[index] = ReplyReader(shape) if shape.reasoning or shape.tools else None
             yield self._opening(index, prompt, delta)
         news: dict[str, Any] = {"content": delta.text}
         if (reader := self._readers[index]) is not None:
             news = reader.feed(delta.text, final=reason is not None)
+            if not request.include_reasoning:
+                news.pop("reasoning", None)
             # As at OpenAI, a call that the request named ends with "stop".
-            if reason == "stop" and isinstance(reader, CallReader) and reader.num_calls:
+            if reason == "stop" and reader.num_calls and shape.named_tool is None:
                 reason = "tool_calls"
         choice: Choice = {"index": index, "delta": news, "logprobs": None, "finish_reason": reason}
         if reason is not None:
@@ -147,17 +153,10 @@ class _Choices:
     def _opening(self, index: int, prompt: Request, delta: Delta) -> Choice:
         request, last = self._request, self._request.messages[-1]
         role = "assistant" if request.add_generation_prompt else last.role
-        news = {"role": role, "content": _text(last) if request.echo and last.role == role else ""}
+        news = {"role": role, "content": last.text if request.echo and last.role == role else ""}
         choice: Choice = {"index": index, "delta": news, "logprobs": None, "finish_reason": None}
         if delta.prompt_logprobs is not None:
             choice["prompt_logprobs"] = prompt_logprobs(delta.prompt_logprobs)
         if request.return_token_ids and index == 0:
             choice["prompt_token_ids"] = prompt.prompt_token_ids.tolist()
         return choice
-
-
-def _text(message: Message) -> str:
-    if not isinstance(message.content, list):
-        return message.content or ""
-    texts = (part.get("text") if isinstance(part, dict) else part for part in message.content)
-    return "\n".join(text for text in texts if isinstance(text, str))

@@ -18,7 +18,7 @@ _HARMLESS = frozenset(
     {
         *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
         *("prompt_cache_key", "prompt_cache_retention", "cache_prompt", "keep_alive"),
-        *("guided_decoding_backend", "include_reasoning", "stream_options"),
+        *("guided_decoding_backend", "stream_options"),
         *("stream_include_usage", "stream_continuous_usage_stats"),
     }
 )
@@ -30,6 +30,7 @@ _NOT_IMPLEMENTED: dict[str, tuple[object, ...]] = {
     "modalities": (["text"],),
     "function_call": ("none",),
     "reasoning_effort": ("none",),
+    "include_reasoning": (True,),
     "verbosity": ("medium",),
     "chunking_strategy": ("auto",),
     "typical_p": (1,),

@@ -21,13 +21,11 @@ class StreamOptions(BaseModel):
     continuous_usage_stats: bool | None = None
 
 
-class JsonSchema(BaseModel):
-    schema_: dict[str, Any] = Field({"type": "object"}, alias="schema")
-
-
 class ResponseFormat(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
     type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchema | None = None
+    json_schema: dict[str, Any] | None = None
 
 
 class StructuredOutputs(BaseModel):
@@ -54,6 +52,17 @@ class Tool(BaseModel):
     type: Literal["function"] = "function"
     function: Function
 
+    @model_validator(mode="before")
+    @classmethod
+    def _check_schema_place(cls, tool: Any) -> Any:
+        """A schema under another name, or a level too high, would leave the tool with none."""
+        function = tool.get("function") if isinstance(tool, dict) else None
+        if isinstance(function, dict) and function.get("parameters") is None:
+            for name in ("parameters", "input_schema", "inputSchema", "schema", "properties"):
+                if tool.get(name) or function.get(name):
+                    raise ValueError(f"has a misplaced {name!r}: write function.parameters")
+        return tool
+
 
 class Message(BaseModel):
     model_config = ConfigDict(extra="allow")
@@ -61,6 +70,13 @@ class Message(BaseModel):
     role: str
     content: str | Objects | Strings | None = None
     tool_calls: Objects | None = None
+
+    @property
+    def text(self) -> str:
+        if not isinstance(self.content, list):
+            return self.content or ""
+        texts = (part.get("text") if isinstance(part, dict) else part for part in self.content)
+        return "\n".join(text for text in texts if isinstance(text, str))
 
 
 class ApiRequest(BaseModel):
@@ -134,6 +150,10 @@ class Conversation(BaseModel):
     """What the chat template is given."""
 
     tools: Annotated[list[Tool], Field(fail_fast=True)] | None = None
+    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
+        None
+    )
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template: str | None = None
@@ -146,7 +166,7 @@ class ChatRequest(GenerationRequest, Conversation):
     messages: list[Message] = Field(min_length=1, fail_fast=True)
     logprobs: bool = False
     top_logprobs: int | None = None
-    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
+    include_reasoning: bool = True
     parallel_tool_calls: bool = True
     add_special_tokens: bool = False
 

@@ -9,6 +9,7 @@ from snugllm.engine.defaults import SamplingDefaults
 from snugllm.errors import RequestError
 from snugllm.sampling_params import SamplingParams, StructuredOutputsParams
 from snugllm.server.api.openai.protocol import GenerationRequest, Sampled
+from snugllm.server.api.openai.response_format import format_constraint, unwrapped
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
@@ -64,17 +65,8 @@ def _check_sizes(request: GenerationRequest) -> None:
 
 def _constraint(request: GenerationRequest) -> StructuredOutputsParams | None:
     found: dict[str, dict[str, Any]] = {}
-    form = request.response_format
-    if form is not None and form.type == "json_object":
-        found["response_format"] = {"json_object": True}
-    elif form is not None and form.type == "json_schema":
-        if form.json_schema is None:
-            raise RequestError(
-                "A response_format of type json_schema needs "
-                "'json_schema': {'name': ..., 'schema': ...}.",
-                "response_format",
-            )
-        found["response_format"] = {"json": form.json_schema.schema_}
+    if request.response_format and (asked := format_constraint(request.response_format)):
+        found["response_format"] = asked
     for kind in ("json", "regex", "choice", "grammar"):
         if (value := getattr(request, f"guided_{kind}")) is not None:
             found[f"guided_{kind}"] = {kind: value}
@@ -84,4 +76,7 @@ def _constraint(request: GenerationRequest) -> StructuredOutputsParams | None:
         raise RequestError(
             f"{' and '.join(found)} each constrain the output. Give only one.", next(iter(found))
         )
-    return StructuredOutputsParams(**next(iter(found.values()))) if found else None
+    if not found:
+        return None
+    (fields,) = found.values()
+    return StructuredOutputsParams(**fields | {"json": unwrapped(fields.get("json"))})

@@ -3,72 +3,80 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from snugllm.errors import RequestError
 from snugllm.sampling_params import StructuredOutputsParams
-from snugllm.server.api.openai.protocol import ChatRequest, Function, Tool
+from snugllm.server.api.openai.protocol import ChatRequest, Tool
 from snugllm.text.grammar import JSON_WHITESPACE
-from snugllm.text.tool_calls import (
-    BARE_JSON,
-    FORMATS,
-    CallReader,
-    NamedCallReader,
-    detect_format,
-)
+from snugllm.text.replies.call_formats import HERMES, JSON_LIST, CallFormat
+from snugllm.text.replies.reader import ReplyShape
 
 
-@dataclass(frozen=True)
-class ToolUse:
-    new_reader: Callable[[], CallReader | NamedCallReader]
-    constraint: StructuredOutputsParams | None = None
+def plan_tool_use(
+    request: ChatRequest, form: CallFormat | None
+) -> tuple[ReplyShape, StructuredOutputsParams | None]:
+    """How to read the answer, and the constraint on it if a call is demanded.
 
-
-def plan_tool_use(request: ChatRequest, template: str, parser: str | None) -> ToolUse | None:
-    """None if the reply is plain text whatever it says."""
-    choice, parallel = request.tool_choice, request.parallel_tool_calls
-    functions = {tool.function.name: tool.function for tool in request.tools or ()}
-    if choice == "none" or (not functions and choice in (None, "auto")):
-        return None
-    if not functions:
+    `form` is the model's own format, or None if its template teaches one that we cannot read.
+    """
+    choice = request.tool_choice
+    tools = {tool.function.name: tool.function.parameters or {} for tool in request.tools or ()}
+    if choice == "none" or (not tools and choice in (None, "auto")):
+        return ReplyShape(), None
+    if not tools:
         raise RequestError("tool_choice asks for a call, but there are no tools.", "tool_choice")
+    shape = ReplyShape(tools=tools, parallel=request.parallel_tool_calls, own_format=form or HERMES)
     if isinstance(choice, Tool):
         name = choice.function.name
-        if name not in functions:
+        if name not in tools:
             raise RequestError(f"tool_choice names {name!r}, which is not in tools.", "tool_choice")
-        constraint = StructuredOutputsParams(json=_arguments_schema(functions[name]))
-        return ToolUse(lambda: NamedCallReader(name), constraint)
+        constraint = StructuredOutputsParams(json=_arguments_schema(tools[name]))
+        return replace(shape, named_tool=name), constraint
     if choice == "required":
-        constraint = StructuredOutputsParams(grammar=_calls_grammar(functions, parallel))
-        return ToolUse(lambda: CallReader(BARE_JSON, functions), constraint)
-    form = FORMATS[parser] if parser else detect_format(template)
+        return replace(shape, calls=JSON_LIST), calls_constraint(JSON_LIST, shape, {})
     if form is None:
         raise RequestError(
-            "tool_choice 'auto' needs a chat template that teaches the Hermes/Qwen or the Llama 3 "
-            "format of tool calls, and this model's does not. Name a tool, use 'required' or "
-            "'none', or start the server with --chat-template and --tool-call-parser.",
+            "tool_choice 'auto' cannot read the format of tool calls that this chat template "
+            "teaches. Name a tool, use 'required' or 'none', or start the server with "
+            "--tool-call-parser.",
             "tool_choice",
         )
-    return ToolUse(lambda: CallReader(form, functions, parallel))
+    return replace(shape, calls=form), None
 
 
-def _arguments_schema(function: Function) -> dict[str, Any]:
+def calls_constraint(
+    form: CallFormat, shape: ReplyShape, special: Mapping[str, int]
+) -> StructuredOutputsParams:
+    """One or more calls. Each schema stays a document of its own, so its `$ref`s hold.
+
+    `special` has the ids of the marks that are special tokens, which no text can spell.
+    """
+
+    def lark(text: str) -> str:
+        pieces = re.split(f"({'|'.join(map(re.escape, special))})", text) if special else [text]
+        return " ".join(
+            f"<[{special[piece]}]>" if piece in special else json.dumps(piece, ensure_ascii=False)
+            for piece in filter(None, pieces)
+        )
+
+    calls = []
+    for name, parameters in shape.tools.items():
+        before, after = form.around_arguments(name)
+        schema = _arguments_schema(parameters) | {"x-guidance": JSON_WHITESPACE}
+        calls.append(f"{lark(before)} %json {json.dumps(schema)} {lark(after)}")
+    more = f"({lark(form.between)} call)*" if shape.parallel and form.between is not None else ""
+    start = f"start: {lark(form.start)} call {more} {lark(form.end)}"
+    return StructuredOutputsParams(grammar=f"{start}\ncall: " + "\n    | ".join(calls))
+
+
+def _arguments_schema(parameters: Mapping[str, Any]) -> dict[str, Any]:
     """Arguments are an object. A plain list of them is taken to be complete."""
-    schema = {"type": "object", **(function.parameters or {})}
+    schema = {"type": "object", **parameters}
     plain = schema.keys() <= {"type", "title", "description", "$defs", "properties", "required"}
     if plain and (schema.get("properties") or not schema.get("required")):
         return schema | {"additionalProperties": False}
     return schema
-
-
-def _calls_grammar(functions: dict[str, Function], parallel: bool) -> str:
-    """A JSON array of calls. Each schema stays a document of its own, so its `$ref`s hold."""
-    calls = []
-    for name, function in functions.items():
-        start = json.dumps(f'{{"name": "{name}", "arguments": ', ensure_ascii=False)
-        schema = _arguments_schema(function) | {"x-guidance": JSON_WHITESPACE}
-        calls.append(f'{start} %json {json.dumps(schema)} "}}"')
-    more = '(", " call)*' if parallel else ""
-    return f'start: "[" call {more} "]"\ncall: ' + "\n    | ".join(calls)

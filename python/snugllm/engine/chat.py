@@ -1,0 +1,47 @@
+"""Makes a conversation into a prompt, for every way in."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from snugllm.text.messages import Message, check_messages
+
+if TYPE_CHECKING:
+    from snugllm.media.pipeline import Media
+    from snugllm.text.chat_template import ChatTemplate
+
+
+def chat_prompt(
+    template: ChatTemplate,
+    media: Media,
+    messages: Sequence[Message],
+    *,
+    chat_template: str | None = None,
+    content_format: str = "auto",
+    tools: Sequence[Mapping[str, Any]] | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> tuple[dict[str, Any], bool]:
+    """The prompt, and whether the tokenizer should add its special tokens.
+
+    `chat_template` is a template's text, never a path. `options` go to `ChatTemplate.render`.
+    """
+    check_messages(messages)
+    if chat_template is None and template.source(bool(tools)) is None:
+        plain, fields = media.split_chat(messages, as_text=False)
+        if (text := media.plain_prompt(plain)) is not None:
+            return {"prompt": template.render_plain(text), **fields}, True
+    dialect = template.dialect(chat_template, bool(tools))
+    as_text = not template.takes_parts(dialect, content_format)
+    messages, fields = media.split_chat(messages, as_text, template.control_tokens(dialect))
+    text = template.render(
+        messages,
+        source=chat_template,
+        tools=tools,
+        content_format=content_format,
+        variables=chat_template_kwargs,
+        placeholders=media.placeholders,
+        **options,
+    )
+    return {"prompt": text, **fields}, False

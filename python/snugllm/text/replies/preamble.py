@@ -1,0 +1,157 @@
+"""Lets a constrained reply reason first, and then follow any one of several grammars."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from snugllm.arrays import Ints
+from snugllm.text.replies.reasoning import ReasoningFormat, Start
+
+if TYPE_CHECKING:
+    from snugllm.text.grammar import Constraint
+    from snugllm.text.tokenizer import Tokenizer
+
+_Way = tuple[tuple[int, ...], int]
+"""Tokens that must come first, and the index of the grammar that follows them."""
+
+_REASONING = -1
+
+
+class Preamble:
+    """Stands in for a `Constraint`. Its own constraints see only the tokens of the answer."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        eos_token_ids: Sequence[int],
+        form: ReasoningFormat | None,
+        start: Start,
+        answers: Sequence[tuple[str, Constraint]],
+    ) -> None:
+        """Each of `answers` is a header that the model must write, and what holds after it."""
+        self.tokenizer = tokenizer
+        self.constraints = [constraint for _, constraint in answers]
+        self._num_words = -(-vocab_size // 32)
+        # To end within the reasoning would be to end with no answer.
+        self.free_mask = ~self.mask_of(eos_token_ids)
+        direct = [(self._tokens(header), index) for index, (header, _) in enumerate(answers)]
+        self.first_ways: list[_Way] = direct
+        if form is None or start is Start.IN_ANSWER:
+            return
+        self.closer = form.closer.encode()
+        self.last_of_closer = self._tokens(form.closer[-1])
+        gaps = (form.next_message,) if form.next_message else ("", "\n", "\n\n")
+        self.later_ways = [(self._tokens(gap) + way, i) for gap in gaps for way, i in direct]
+        if start is Start.IN_REASONING:
+            self.first_ways = [((), _REASONING)]
+        else:
+            self.first_ways = [*direct, (self._tokens(form.opener), _REASONING)]
+
+    @property
+    def source(self) -> bytes:
+        return b"".join(constraint.source for constraint in self.constraints)
+
+    def fork(self) -> PreambleGrammar:
+        return PreambleGrammar(self)
+
+    def mask_of(self, token_ids: Sequence[int]) -> Ints:
+        mask = np.zeros(self._num_words, np.uint32)
+        for token_id in token_ids:
+            mask[token_id // 32] |= 1 << token_id % 32
+        return mask.view(np.int32)
+
+    def _tokens(self, text: str) -> tuple[int, ...]:
+        """Without the space that some tokenizers put before a text."""
+        if (token_id := self.tokenizer.token_to_id(text)) is not None:
+            return (token_id,)
+        tokens = self.tokenizer.encode(text, add_special_tokens=False)
+        return tuple(tokens[bool(tokens) and self.tokenizer.token_bytes(tokens[0]) == b" " :])
+
+
+class PreambleGrammar:
+    """Stands in for a `Grammar`: one sequence's ways that are still open."""
+
+    def __init__(self, preamble: Preamble) -> None:
+        self.mask = preamble.free_mask
+        self.finished = False
+        self.error: str | None = None
+        self._preamble = preamble
+        self._grammars = [constraint.fork() for constraint in preamble.constraints]
+        self._ways = preamble.first_ways
+        self._tail = b""
+        self._is_new = True
+
+    @property
+    def is_json(self) -> bool:
+        return any(self._grammars[index].is_json for index in self._begun)
+
+    def accept(self, token_id: int) -> None:
+        preamble = self._preamble
+        if self._is_reasoning:
+            text = self._tail + preamble.tokenizer.token_bytes(token_id)
+            self._tail = text[-len(preamble.closer) :]
+            if preamble.closer in text:
+                self._ways = preamble.later_ways
+            return
+        word, bit = divmod(token_id, 32)
+        moved = [(tokens[1:], index) for tokens, index in self._ways if tokens[:1] == (token_id,)]
+        begun = [index for index in self._begun if int(self._grammars[index].mask[word]) >> bit & 1]
+        # A token that completes a mark is that mark. One that only starts it may start an answer.
+        if moved and (not begun or any(not tokens for tokens, _ in moved)):
+            self._ways = list(dict.fromkeys(moved))
+            return
+        self._ways = [((), index) for index in begun or self._begun]
+        for index in self._begun:
+            self._grammars[index].accept(token_id)
+
+    def ask(self, answered: Callable[[], object], ends: bool = False) -> None:
+        """The first question goes to every grammar, so that a faulty one fails at once."""
+        asked = self._grammars if self._is_new else [self._grammars[i] for i in self._begun]
+        answers = itertools.count(1)
+
+        def gather() -> None:
+            if next(answers) >= len(asked):
+                self._conclude()
+                answered()
+
+        for grammar in asked:
+            grammar.ask(gather, ends)
+        if not asked:
+            gather()
+
+    def close(self) -> None:
+        for grammar in self._grammars:
+            grammar.close()
+
+    def _conclude(self) -> None:
+        preamble, grammars = self._preamble, self._grammars
+        errors = [each.error for each in grammars if each.error is not None]
+        sound = [(tokens, i) for tokens, i in self._ways if i < 0 or grammars[i].error is None]
+        if errors and (self._is_new or not sound):
+            self.error = errors[0]
+            return
+        self._ways, self._is_new = sound, False
+        if self._is_reasoning:
+            # Only the closer's own last character may end it, and not a token that runs on.
+            is_ending = self._tail.endswith(preamble.closer[:-1])
+            self.mask = (
+                preamble.mask_of(preamble.last_of_closer) if is_ending else preamble.free_mask
+            )
+            return
+        self.finished = any(grammars[index].finished for index in self._begun)
+        self.mask = preamble.mask_of([tokens[0] for tokens, _ in self._ways if tokens])
+        for index in () if self.finished else self._begun:
+            self.mask |= grammars[index].mask
+
+    @property
+    def _is_reasoning(self) -> bool:
+        return self._ways == [((), _REASONING)]
+
+    @property
+    def _begun(self) -> list[int]:
+        return [index for tokens, index in self._ways if not tokens and index != _REASONING]

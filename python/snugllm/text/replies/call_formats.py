@@ -78,6 +78,7 @@ GRANITE = replace(
 PHI = replace(
     _listed("functools"), openers=("functools", "<|tool_call|>"), closers=("<|/tool_call|>",)
 )
+JAMBA = _listed("<tool_calls>", "</tool_calls>")
 LFM = replace(_listed("<|tool_call_start|>", "<|tool_call_end|>"), syntax="python")
 PYTHON = CallFormat(
     ("<|python_start|>",), ("<|python_end|>",), "python", bare=True, start="[", end="]"
@@ -108,6 +109,7 @@ CALL_FORMATS = {
     **dict.fromkeys(("pythonic", "llama4_pythonic"), PYTHON),
     "gemma4": GEMMA,
     "granite": GRANITE,
+    "jamba": JAMBA,
     "lfm2": LFM,
     "mistral": MISTRAL,
     "openai": HARMONY,
@@ -124,6 +126,7 @@ _SIGNS: tuple[tuple[CallFormat | None, tuple[str, ...]], ...] = (
     (QWEN_XML, ("<tool_call>", "<function=", "<parameter=")),
     (None, ("<function=|<arg_key>|<invoke ",)),
     (GRANITE, (r"<\|tool_call\|>",)),
+    (JAMBA, (r"<tool_calls>\[",)),
     (HERMES, ("<tool_call>",)),
     (PHI, (r"functools\[",)),
     (LLAMA, ("ipython", "parameters")),

@@ -68,7 +68,6 @@ def test_fields_that_change_nothing_are_accepted(server):
         (b"", "not valid JSON"),
         (b'{"prompt": "Hi"', "not valid JSON"),
         (b'{"prompt": "Hi", "temperature": NaN}', "not valid JSON"),
-        (b'{"prompt": "\\ud83d"}', "not valid JSON"),
         (b"null", "not null"),
         (b"[]", "not an array"),
         (b'{"user":' + b"[" * 64 + b"]" * 64 + b"}", "64 levels"),

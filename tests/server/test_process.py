@@ -65,7 +65,7 @@ def test_a_drain_takes_no_new_work_and_ends_on_a_second_signal(tiny, impatient):
         (["--port=70000"], "65535"),
         (["--api-key", ""], "empty"),
         (["--ssl-certfile=missing.pem"], "certificate"),
-        (["--tool-call-parser=mistral"], "hermes"),
+        (["--tool-call-parser=nonesuch"], "hermes"),
     ],
 )
 def test_a_bad_option_is_refused_before_the_model_is_looked_for(capsys, monkeypatch, flags, saying):

@@ -221,7 +221,7 @@ def prompt_of(server, template, **fields):
          "<think></think>"),
         ("{{ enable_thinking }}", {"reasoning_effort": "high"}, "True"),
         ("<think>", {"reasoning_effort": "none"}, "<think>\n</think>\n\n"),
-        ("{{ reasoning_effort }}{# <|channel|><|message|> #}", {"reasoning_effort": "xhigh"}, "high"),
+        ("{{ reasoning_effort }}{# <|channel|><|message|> #}", {"reasoning_effort": "max"}, "high"),
         ("", {"reasoning_effort": "high"}, ""),
         ("{{ mood }}", {}, "calm"),
         ("{{ mood }}", {"chat_template_kwargs": {"mood": "glad"}}, "glad"),

@@ -100,7 +100,7 @@ def test_a_requests_template_runs_sandboxed(guarded):
         guarded.chat(extra={"chat_template": "{{ messages.__class__.__mro__ }}"})
 
 
-def test_auto_tool_choice_is_refused_if_the_template_knows_no_format(guarded):
+def test_auto_tool_choice_is_refused_if_the_template_teaches_no_known_format(guarded):
     tools = [{"type": "function", "function": {"name": "f"}}]
     with pytest.raises(openai.BadRequestError, match="--tool-call-parser"):
-        guarded.chat(HELLO, tools=tools, extra={"chat_template": "{{ messages[0].content }}"})
+        guarded.chat(HELLO, tools=tools, extra={"chat_template": "{{ tools }}{{ messages }}"})

@@ -121,8 +121,8 @@ CALLS = [
     (GEMMA, f"<|tool_call>call:f{{a:{Q}Pa", "", [("f", '{"a": "Pa')]),
     (
         LFM,
-        "<|tool_call_start|>[f(from='it's', b={\"c\": (None, .5)}), g()]<|tool_call_end|>One moment",
-        "One moment",
+        "<|tool_call_start|>[f(from='it's', b={\"c\": (None, .5)}), g()]<|tool_call_end|>Wait",
+        "Wait",
         [f_with(**{"from": "it's", "b": {"c": [None, 0.5]}}), CALL_G],
     ),
     (LFM, "<|tool_call_start|>[f(a='\\x41\\n\\d)', b='')]", "", [f_with(a="A\n\\d)", b="")]),

@@ -6,8 +6,8 @@ import string
 import pytest
 
 from snugllm.errors import ModelError
-from tests.checkpoints.tokenizer import write_tokenizer
 from snugllm.heap import resident_bytes, trim_heap
+from tests.checkpoints.tokenizer import write_tokenizer
 
 
 @pytest.fixture

@@ -31,7 +31,11 @@ def chat_prompt(
     if chat_template is None and template.source(bool(tools)) is None:
         plain, fields = media.split_chat(messages, as_text=False)
         if (text := media.plain_prompt(plain)) is not None:
-            return {"prompt": template.render_plain(text), **fields}, True
+            # A speech model has no turns to forge, and its text is how to name the language.
+            return {
+                "prompt": text if media.required else template.render_plain(text),
+                **fields,
+            }, True
     dialect = template.dialect(chat_template, bool(tools))
     as_text = not template.takes_parts(dialect, content_format)
     messages, fields = media.split_chat(messages, as_text, template.control_tokens(dialect))

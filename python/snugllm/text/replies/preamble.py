@@ -45,8 +45,11 @@ class Preamble:
             return
         self.closer = form.closer.encode()
         self.last_of_closer = self._tokens(form.closer[-1])
-        gaps = (form.next_message,) if form.next_message else ("", "\n", "\n\n")
-        self.later_ways = [(self._tokens(gap) + way, i) for gap in gaps for way, i in direct]
+        line, lines = self._tokens("\n"), self._tokens("\n\n")
+        gaps = (
+            [self._tokens(form.next_message)] if form.next_message else [(), line, line * 2, lines]
+        )
+        self.later_ways = [(gap + way, index) for gap in gaps for way, index in direct]
         if start is Start.IN_REASONING:
             self.first_ways = [((), _REASONING)]
         else:
@@ -83,6 +86,7 @@ class PreambleGrammar:
         self._preamble = preamble
         self._grammars = [constraint.fork() for constraint in preamble.constraints]
         self._ways = preamble.first_ways
+        self._advanced: set[int] = set()
         self._tail = b""
         self._is_new = True
 
@@ -101,12 +105,18 @@ class PreambleGrammar:
         word, bit = divmod(token_id, 32)
         moved = [(tokens[1:], index) for tokens, index in self._ways if tokens[:1] == (token_id,)]
         begun = [index for index in self._begun if int(self._grammars[index].mask[word]) >> bit & 1]
-        # A token that completes a mark is that mark. One that only starts it may start an answer.
-        if moved and (not begun or any(not tokens for tokens, _ in moved)):
-            self._ways = list(dict.fromkeys(moved))
-            return
-        self._ways = [((), index) for index in begun or self._begun]
-        for index in self._begun:
+        # A token that only starts a mark may start an answer too. One that completes it decides.
+        if any(not tokens for tokens, _ in moved):
+            begun = []
+            for index in self._advanced:
+                self._grammars[index].close()
+                self._grammars[index] = preamble.constraints[index].fork()
+            self._advanced.clear()
+        elif not moved:
+            begun = begun or self._begun
+        self._ways = [*dict.fromkeys(moved), *(((), index) for index in begun)]
+        self._advanced.update(begun)
+        for index in begun:
             self._grammars[index].accept(token_id)
 
     def ask(self, answered: Callable[[], object], ends: bool = False) -> None:

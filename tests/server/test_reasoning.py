@@ -52,8 +52,10 @@ FAMILIES = {
         "",
         f'<|tool_call|>[{{"name": "f", "arguments": {OSLO}}}]',
     ),
+    "llama": ("{# ipython parameters #}", "", "", f'{{"name": "f", "parameters": {OSLO}}}'),
     "unmarked": ("", "", "", HERMES),
     "unmarked reasoning": ("{# <seed:think> #}", "<seed:think>Hm.</seed:think>", "", HERMES),
+    # Under a grammar, these two write their arguments as JSON.
     "qwen3.5": (
         SWITCH + "{# <tool_call> <function= <parameter= #}",
         "Hm.\n</think>\n\n",
@@ -175,7 +177,7 @@ def test_a_constraint_holds_for_the_answer_alone(say, family):
             say(family, wrong, response_format=AS_PLACE)
 
 
-@pytest.mark.parametrize("family", list(FAMILIES)[:6])
+@pytest.mark.parametrize("family", list(FAMILIES)[:-2])
 def test_auto_beside_a_response_format_gives_either(say, family):
     _, reasoning, header, call = FAMILIES[family]
     both = {"tools": TOOLS, "response_format": AS_PLACE}
@@ -185,6 +187,18 @@ def test_auto_beside_a_response_format_gives_either(say, family):
         assert parts(say(family, start + header + answer, **both))[1:] == (answer, [], "stop")
     with pytest.raises(openai.BadRequestError, match="No token could be sampled"):
         say(family, call.replace("city", "town"), **both)
+
+
+@pytest.mark.parametrize("family", list(FAMILIES)[:-2])
+def test_a_strict_tools_schema_holds_whenever_it_is_called(say, family):
+    _, reasoning, header, call = FAMILIES[family]
+    tools = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
+    assert parts(say(family, f"{reasoning}{header}a < b", tools=tools))[1:] == ("a < b", [], "stop")
+    for remark in ("",) if family in ("gpt-oss", "llama") else ("", "Wait.\n"):
+        called = say(family, reasoning + remark + call, tools=tools)
+        assert parts(called)[1:] == (remark.strip() or None, [("f", OSLO)], "tool_calls")
+        with pytest.raises(openai.BadRequestError, match="No token could be sampled"):
+            say(family, reasoning + remark + call.replace("city", "town"), tools=tools)
 
 
 def test_a_faulty_schema_fails_before_any_reasoning(say):

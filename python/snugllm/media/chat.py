@@ -170,7 +170,7 @@ def _with_placeholders(
 ) -> list[Any]:
     """A placeholder that is no control token, such as InternVL's, may be written in the text of
     its item's message. It then stands for the item, and is not added."""
-    kinds = [part.get("type") if isinstance(part, Mapping) else None for part in parts]
+    kinds: list[Any] = [part.get("type") if isinstance(part, Mapping) else None for part in parts]
     unplaced = {
         placeholder: kinds.count(modality)
         for modality, placeholder in processor.placeholders.items()

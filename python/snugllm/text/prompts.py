@@ -55,7 +55,7 @@ def prompt_fields(prompt: Prompt) -> Mapping[str, Any]:
     return prompt
 
 
-def with_processor_kwargs(prompt: Prompt, call_wide: Mapping[str, Any]) -> Prompt:
+def with_processor_kwargs(prompt: Prompt, call_wide: Mapping[str, Any]) -> dict[str, Any]:
     """The prompt's own `mm_processor_kwargs` win over those of its call."""
     fields = prompt_fields(prompt)
     merged = _merged(call_wide, fields.get("mm_processor_kwargs") or {})

@@ -134,7 +134,7 @@ class Tokenizer:
 
     def special_tokens_in(self, texts: Iterable[str]) -> dict[str, int]:
         ids = {i for text in texts for i in self.encode(text, add_special_tokens=False)}
-        return {self.backend.id_to_token(i): i for i in sorted(ids & self.special_ids)}
+        return {str(self.id_to_token(i)): i for i in sorted(ids & self.special_ids)}
 
     def get_vocab(self) -> dict[str, int]:
         return dict(self.backend.get_vocab())

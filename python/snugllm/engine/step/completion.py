@@ -47,7 +47,7 @@ class Completion:
         self.index = index
         decoding = owner.request.decoding
         self.params = params = decoding.params
-        self.grammar = decoding.grammar and decoding.grammar.fork()
+        self.grammar = None if decoding.grammar is None else decoding.grammar.fork()
         media = owner.request.media
         self._passes = None if media is None else media.passes()
         self.current = next(self._passes) if self._passes else Pass(owner.request.prompt_token_ids)

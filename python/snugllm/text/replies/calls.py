@@ -90,7 +90,8 @@ class CallParser:
 
     def _json_call(self) -> Reading[None]:
         """The arguments stream if the name came first, as it nearly always does."""
-        text, found, streamed = self._text, {}, False
+        text, streamed = self._text, False
+        found: dict[str, str] = {}
         text.skip("{")
         while (yield from text.peek_after_blanks()) == '"':
             key = _loads((yield from self._whole(copy_json)))

@@ -6,22 +6,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from snugllm.engine.request import Decoding, Delta, Request
+from snugllm.engine.request import Delta, Request
 from snugllm.errors import RequestError
-from snugllm.sampling_params import SamplingParams
 from snugllm.server.admission import Ticket
 from snugllm.server.api.openai.conversation import render_conversation
+from snugllm.server.api.openai.decoding import reply_decoding
 from snugllm.server.api.openai.logprobs import LogprobWriter, prompt_logprobs
 from snugllm.server.api.openai.protocol import ChatRequest, Conversation, Message
 from snugllm.server.api.openai.replies import Choice, Generation
 from snugllm.server.api.openai.sampling import sampling_params
-from snugllm.server.api.openai.tool_choice import calls_constraint, plan_tool_use
+from snugllm.server.api.openai.tool_choice import plan_tool_use
 from snugllm.server.api.route import Reply
 from snugllm.server.documents import is_empty
 from snugllm.server.service import Service, reserve_request
-from snugllm.text.replies.preamble import Preamble
 from snugllm.text.replies.reader import ReplyReader, ReplyShape
-from snugllm.text.replies.reasoning import Start
 
 
 async def chat(service: Service, request: ChatRequest, ticket: Ticket) -> Reply:
@@ -79,7 +77,8 @@ def _prepare(service: Service, request: ChatRequest, ticket: Ticket) -> tuple[Re
             )
         params.structured_outputs = forced_call
     shape = replace(shape, reasoning=rendered.reasoning, start=rendered.start)
-    decoding, shape = _decoding(service, params, shape)
+    strict = any(tool.function.strict for tool in request.tools or ())
+    decoding, shape = reply_decoding(service, params, shape, strict)
     prepared = engine.preparer.prepare(
         rendered.prompt | {"cache_salt": request.cache_salt},
         decoding,
@@ -90,31 +89,6 @@ def _prepare(service: Service, request: ChatRequest, ticket: Ticket) -> tuple[Re
         },
     )
     return reserve_request(ticket, prepared), shape
-
-
-def _decoding(
-    service: Service, params: SamplingParams, shape: ReplyShape
-) -> tuple[Decoding, ReplyShape]:
-    """Keeps the parsers' marks in the text, and holds a constraint back until the answer."""
-    preparer, tokenizer, thinks = service.engine.preparer, service.tokenizer, shape.reasoning
-    special = tokenizer.special_tokens_in(shape.marks)
-    decoding = replace(preparer.decoding(params), kept_token_ids=frozenset(special.values()))
-    shape = replace(shape, hidden=tuple(special) if params.skip_special_tokens else ())
-    if decoding.grammar is None or (asked := params.structured_outputs) is None:
-        return decoding, shape
-    reasons = thinks is not None and shape.start is not Start.IN_ANSWER
-    answers = [(thinks.answer_header if thinks and reasons else "", decoding.grammar)]
-    if shape.calls is not None and (asked.json is not None or asked.json_object):
-        # JSON is the form of an answer. The model may still call a tool instead.
-        constraint = calls_constraint(shape.calls, shape, special)
-        if calls := preparer.decoding(SamplingParams(structured_outputs=constraint)).grammar:
-            answers.append((shape.calls.header, calls))
-        shape = replace(shape, calls_anywhere=False)
-    if reasons or answers[1:]:
-        sizes = preparer.vocab_size, preparer.eos_token_ids
-        preamble = Preamble(tokenizer, *sizes, thinks, shape.start, answers)
-        decoding = replace(decoding, grammar=preamble)
-    return decoding, shape
 
 
 class _Choices:

@@ -71,7 +71,7 @@ def render_conversation(
         calls=calls,
     )
     if request.mm_processor_kwargs:
-        prompt = dict(with_processor_kwargs(prompt, request.mm_processor_kwargs))
+        prompt = with_processor_kwargs(prompt, request.mm_processor_kwargs)
 
     start, skipped = Start.BEFORE_REASONING, ""
     if thinks is not None:

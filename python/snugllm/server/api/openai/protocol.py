@@ -46,6 +46,7 @@ class Function(BaseModel):
     name: str = Field(min_length=1, max_length=256, pattern=r'^[^"\\\x00-\x1f]+$')
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class Tool(BaseModel):

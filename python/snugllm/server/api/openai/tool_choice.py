@@ -49,11 +49,12 @@ def plan_tool_use(
 
 
 def calls_constraint(
-    form: CallFormat, shape: ReplyShape, special: Mapping[str, int]
+    form: CallFormat, shape: ReplyShape, special: Mapping[str, int], or_text: bool = False
 ) -> StructuredOutputsParams:
     """One or more calls. Each schema stays a document of its own, so its `$ref`s hold.
 
-    `special` has the ids of the marks that are special tokens, which no text can spell.
+    `special` has the ids of the marks that are special tokens, which no text can spell. With
+    `or_text`, free text may come before the calls or in their place.
     """
 
     def lark(text: str) -> str:
@@ -63,14 +64,26 @@ def calls_constraint(
             for piece in filter(None, pieces)
         )
 
-    calls = []
-    for name, parameters in shape.tools.items():
-        before, after = form.around_arguments(name)
-        schema = _arguments_schema(parameters) | {"x-guidance": JSON_WHITESPACE}
-        calls.append(f"{lark(before)} %json {json.dumps(schema)} {lark(after)}")
+    def calls(skipped: str = "") -> str:
+        ways = []
+        for name, parameters in shape.tools.items():
+            before, after = form.around_arguments(name)
+            schema = json.dumps(_arguments_schema(parameters) | {"x-guidance": JSON_WHITESPACE})
+            ways.append(f"{lark(before.removeprefix(skipped))} %json {schema} {lark(after)}")
+        return "\n    | ".join(ways)
+
     more = f"({lark(form.between)} call)*" if shape.parallel and form.between is not None else ""
-    start = f"start: {lark(form.start)} call {more} {lark(form.end)}"
-    return StructuredOutputsParams(grammar=f"{start}\ncall: " + "\n    | ".join(calls))
+    rules = {"start": f"{lark(form.start)} call {more} {lark(form.end)}", "call": calls()}
+    if or_text and form.bare:
+        rules["start"] += r" | /\s*([^{\[\s](?s:.*))?/"
+    elif or_text:
+        opener = form.openers[0]
+        rest = lark(form.start.removeprefix(opener))
+        rules["start"] = f"TEXT | opened {rest} first {more} {lark(form.end)}"
+        rules["first"] = "call" if form.start else calls(opener)
+        rules["opened" if opener in special else "opened[lazy]"] = f"TEXT {lark(opener)}"
+        rules["TEXT"] = "/(?s:.*)/"
+    return StructuredOutputsParams(grammar="\n".join(map(": ".join, rules.items())))
 
 
 def _arguments_schema(parameters: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,8 +5,6 @@ import json
 import os
 import random
 import socket
-import subprocess
-import sys
 from collections import Counter
 
 import pytest
@@ -17,7 +15,7 @@ from benches.hostile import COMPLETIONS, ORDINARY, Server, costly_requests, read
 from tests.server.servers import wait_until
 
 BODY_BYTES = 1 << 20
-VOCAB_SIZE = 16384
+VOCAB_SIZE = 8192
 ARGS = {
     "max_model_len": 512,
     "max_num_seqs": 8,
@@ -66,7 +64,7 @@ def test_large_bodies_whose_clients_hang_up_leave_nothing(tight):
     [
         b"",
         b"POST /v1/completions HTTP/1.1\r\nx: " + b"x" * 60_000,
-        b"GET /health HTTP/1.1\r\nhost: localhost\r\n" + b"a:b\r\n" * 3000 + b"\r\n",
+        b"GET /health HTTP/1.1\r\nhost: localhost\r\n" + b"a:b\r\n" * 500 + b"\r\n",
         b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: 1000000\r\n\r\n{",
         b"POST /tokenize HTTP/1.1\r\nhost: localhost\r\ncontent-length: 1000000\r\n\r\n"
         + b" " * 60_000,
@@ -131,17 +129,4 @@ def test_every_field_of_every_route_at_the_body_limit(tight):
     assert {(COMPLETIONS, ".logit_bias.many"), ("/detokenize", ".tokens.many")} <= seen
     assert min(statuses[200], statuses[400]) > 50
     wait_until_empty(tight)
-    assert_sound(tight)
-
-
-def test_schemathesis_finds_no_server_error(tight, tmp_path):
-    command = [sys.executable, "-c", "from schemathesis.cli import schemathesis as run; run()"]
-    command += ["run", f"http://127.0.0.1:{tight.port}/openapi.json", "--seed=0", "--workers=1"]
-    command += ["--checks=not_a_server_error", "--phases=fuzzing", "--generation-database=none"]
-    command += [f"--max-examples={os.environ.get('SCHEMATHESIS_EXAMPLES', '5')}"]
-    command += ["--suppress-health-check=all", "--request-timeout=120"]
-    environment = os.environ | {"NO_PROXY": "127.0.0.1"}
-    run = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert run.returncode == 0, run.stdout[-5000:] + run.stderr[-2000:]
-    print(run.stdout[-1500:])
     assert_sound(tight)

@@ -73,7 +73,7 @@ def test_fields_that_change_nothing_are_accepted(server):
         (b'{"user":' + b"[" * 64 + b"]" * 64 + b"}", "64 levels"),
         (b"[" * 20_000, "64 levels"),
     ],
-    ids=range(8),
+    ids=range(7),
 )
 def test_a_body_that_is_no_request(server, body, saying):
     assert_error(server.http.post(COMPLETE, content=body), 400, saying=saying)

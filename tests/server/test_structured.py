@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import closing
 from typing import Literal
 
 import openai
@@ -9,7 +10,7 @@ import pydantic
 import pytest
 
 from snugllm import LLM, SamplingParams, StructuredOutputsParams
-from tests.server.servers import HELLO, MODEL
+from tests.server.servers import HELLO, MODEL, ThreadServer
 
 SAMPLED = {"temperature": 1, "seed": 0, "n": 4, "max_tokens": 400}
 
@@ -31,6 +32,13 @@ def tool(name, model=None):
 
 
 TOOLS = [tool("weather", Weather), tool("place", Place), tool("now")]
+
+
+@pytest.fixture(scope="module")
+def server(tiny):
+    """The tools' descriptions take a token a character."""
+    with closing(ThreadServer(tiny("llama"), max_model_len=2048)) as roomy:
+        yield roomy
 
 
 def calls_of(message):

@@ -73,6 +73,7 @@ def make_plan(
         ),
         peak_bytes=ranks[largest].peak_bytes,
         **asdict(ranks[largest]),
+        active_weights_bytes=ranks[largest].weights_bytes - costs.footprints[largest].idle_bytes,
         estimates=_estimates(costs),
         structured_outputs_bytes=fitter.grammar_bytes(sizes),
         needed_bytes=target.needed_bytes(ranks),

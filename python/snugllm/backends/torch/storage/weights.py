@@ -11,6 +11,7 @@ from snugllm.arrays import Array
 from snugllm.backends.torch import layout
 from snugllm.backends.torch.devices import Device
 from snugllm.backends.torch.storage.matrix import Matrix
+from snugllm.graph.experts import Experts
 from snugllm.graph.model import Model
 from snugllm.graph.ops import Projection
 from snugllm.graph.weights import FloatType, WeightReader, WeightSpec
@@ -25,6 +26,17 @@ class Product:
     offloaded: bool
 
 
+@dataclass(frozen=True)
+class Bank(Product):
+    """One projection of those of a layer's experts that share a format, one below another.
+
+    The bias and the matrix's order have a row for each.
+    """
+
+    slots: Tensor
+    """For each of this rank's experts, its place here, or -1."""
+
+
 class Weights:
     def __init__(
         self,
@@ -37,14 +49,22 @@ class Weights:
         self._device = device
         self._dtype: torch.dtype = getattr(torch, dtype)
         self._places: dict[str, tuple[Product, int]] = {}
+        self._tables: dict[tuple[int, ...], Tensor] = {}
         self.vectors: dict[str, Tensor] = {}
         self.products: dict[int, list[Product]] = {}
         """By the `id` of an op."""
+        self.banks: dict[int, list[list[Bank]]] = {}
+        """By the `id` of an `Experts`: those of the gate, the up and the down projection."""
         self.num_bytes = 0
         """On the device."""
         for stack in layout.stacks(model, reader.formats, dtype, offload_bytes):
             self._load(stack, reader)
         for op in (op for program in model.programs for op in program.ops):
+            if isinstance(op, Experts):
+                self.banks[id(op)] = [
+                    self._banks(it, reader) for it in zip(*op.experts, strict=True)
+                ]
+                continue
             projections = op.operands(Projection)
             self.products[id(op)] = self._products(projections, reader)
             fused = [each.bias for each in projections]
@@ -63,6 +83,11 @@ class Weights:
         self.num_bytes += array.size * dtype.itemsize
         return _tensor(array).to(self._device.where, dtype, copy=True)
 
+    def _table(self, levels: tuple[int, ...]) -> Tensor:
+        if levels not in self._tables:
+            self._tables[levels] = torch.tensor(levels, device=self._device.where).float()
+        return self._tables[levels]
+
     def _load(self, stack: layout.Stack, reader: WeightReader) -> None:
         num_outputs, num_inputs = stack.shape
         allocate = self._device.offloaded if stack.offloaded else self._device.empty
@@ -71,9 +96,13 @@ class Weights:
             for name, (width, kind) in stack.form.row_layout(num_inputs).items()
         }
         self.num_bytes += 0 if stack.offloaded else stack.num_bytes
-        columns = reader.column_order(stack.specs[0]) if stack.form.reordered else None
-        order = None if columns is None else self._keep(columns, torch.int32)
-        whole = Product(Matrix(stack.form, num_inputs, order=order, **parts), None, stack.offloaded)
+        order = None
+        if stack.form.reordered:
+            orders = np.array([reader.column_order(spec) for spec in stack.specs])
+            order = self._keep(orders if stack.specs[0].bank else orders[0], torch.int32)
+        table = self._table(stack.form.table) if stack.form.table else None
+        matrix = Matrix(stack.form, num_inputs, table=table, order=order, **parts)
+        whole = Product(matrix, None, stack.offloaded)
         start = 0
         for spec in stack.specs:
             self._places[spec.name] = (whole, start)
@@ -82,6 +111,20 @@ class Weights:
                     # A blocking copy, because the reader may reuse the slab's arrays.
                     parts[name].narrow(0, start + slab.first_row, len(rows)).copy_(_tensor(rows))
             start += spec.shape[0]
+
+    def _banks(self, projections: Sequence[Projection], reader: WeightReader) -> list[Bank]:
+        members: dict[int, list[int]] = {}
+        for expert, each in enumerate(projections):
+            members.setdefault(id(self._places[each.weight.name][0]), []).append(expert)
+        banks = []
+        for experts in members.values():
+            whole, _ = self._places[projections[experts[0]].weight.name]
+            slots = np.full(len(projections), -1, np.int32)
+            slots[experts] = range(len(experts))
+            biases = [np.array(reader.vector(b)) for i in experts if (b := projections[i].bias)]
+            bias = self._keep(np.array(biases), self._dtype) if biases else None
+            banks.append(Bank(whole.matrix, bias, whole.offloaded, self._keep(slots, torch.int32)))
+        return banks
 
     def _products(self, projections: Sequence[Projection], reader: WeightReader) -> list[Product]:
         """Joins the weights that lie next to each other in one stack."""

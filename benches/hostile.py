@@ -39,6 +39,8 @@ class TreePeak:
 
     def __init__(self, pid: int) -> None:
         self._pid, self._peak, self._lock = pid, 0, threading.Lock()
+        self.own_bytes = 0
+        """The first process's own peak, ever."""
         self._done = threading.Event()
         threading.Thread(target=self._watch, daemon=True).start()
 
@@ -66,8 +68,8 @@ class TreePeak:
                 for each in children
                 if b"snugllm-worker" in Path(f"/proc/{each}/cmdline").read_bytes()
             ]
-            total = sum(status_bytes("VmHWM", each) for each in (self._pid, *workers))
-            self._peak = max(self._peak, total)
+            marks = [status_bytes("VmHWM", each) for each in (self._pid, *workers)]
+            self._peak, self.own_bytes = max(self._peak, sum(marks)), max(self.own_bytes, marks[0])
             for each in (self._pid, *workers):
                 Path(f"/proc/{each}/clear_refs").write_text("5")
 

@@ -36,15 +36,20 @@ def tight(tiny, tmp_path_factory):
     limited = ("sh", "-c", f'ulimit -n {DESCRIPTORS} && exec "$@"', "sh")
     log = tmp_path_factory.mktemp("tight") / "log"
     with contextlib.closing(Server(model, log, *flags, prefix=limited)) as server:
-        server.budget, server.plain_budget = budget, least.peak_bytes
+        server.budget, server.plain_budget = budget, least.peak_bytes - least.loading_bytes
         yield server
 
 
-def assert_sound(server, what=None, budget=None):
-    assert server.get("/health")[0] == 200, what
-    assert server.post(COMPLETIONS, ORDINARY)[0] == 200, what
-    assert server.peak.take() <= (budget or server.budget), what
-    assert "Traceback" not in server.log.read_text("utf-8"), what
+def assert_within_budget(server, what=None):
+    assert server.peak.take() <= server.budget, what
+    assert server.peak.own_bytes <= server.plain_budget, what
+
+
+def assert_sound(server):
+    assert server.get("/health")[0] == 200
+    assert server.post(COMPLETIONS, ORDINARY)[0] == 200
+    assert_within_budget(server)
+    assert "Traceback" not in server.log.read_text("utf-8")
 
 
 def wait_until_empty(server):
@@ -56,7 +61,7 @@ def test_large_bodies_whose_clients_hang_up_leave_nothing(tight):
     for number in range(60):
         tight.send("/v1/chat/completions", body, missing_bytes=number % 2).close()
     wait_until_empty(tight)
-    assert_sound(tight, budget=tight.plain_budget)
+    assert_sound(tight)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +80,7 @@ def test_more_connections_than_descriptors_turn_nobody_away(tight, data):
     with contextlib.ExitStack() as stack:
         for _ in range(2 * DESCRIPTORS):
             stack.enter_context(tight.open(data))
-        assert_sound(tight, budget=tight.plain_budget)
+        assert_sound(tight)
     wait_until_empty(tight)
 
 
@@ -123,7 +128,7 @@ def test_every_field_of_every_route_at_the_body_limit(tight):
             if status != 413:
                 break
         assert status < 500 and status != 429, (path, place, text[:500])
-        assert tight.peak.take() <= tight.budget, (path, place)
+        assert_within_budget(tight, (path, place))
         statuses[status] += 1
         seen.add((path, place))
     assert {(COMPLETIONS, ".logit_bias.many"), ("/detokenize", ".tokens.many")} <= seen

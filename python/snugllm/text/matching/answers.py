@@ -5,10 +5,8 @@ from __future__ import annotations
 import json
 from decimal import Decimal
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from jsonschema_rs import Validator
+from jsonschema_rs import Validator, validator_for
 
 
 class Violation(Exception):
@@ -48,9 +46,7 @@ def _integer(digits: str) -> int | Decimal:
 
 @lru_cache(maxsize=1)
 def _validator(schema: str) -> Validator:
-    import jsonschema_rs
-
     # The grammar sees to formats. A `$ref` is never fetched.
-    return jsonschema_rs.validator_for(
+    return validator_for(
         json.loads(schema, parse_float=Decimal), validate_formats=False, offline=True
     )

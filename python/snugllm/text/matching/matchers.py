@@ -26,6 +26,7 @@ _MAX_GRAMMAR_SYMBOLS = 50_000
 # Tokens that a JSON string allows wholesale. Each such class costs another trie, and this one
 # gives all the speed of llguidance's several.
 _SLICES = [r'[^"\\\x00-\x1F\x7F]{1,30}']
+_SLICE_TOKEN_BYTES = 100
 # Only the first token of a forced text decides the mask.
 _TOKENIZED_CHARS = 256
 _KEPT_STARTS = 8
@@ -50,15 +51,17 @@ class Matchers:
         self, tokens: bytes, ends: array[int], eos_token_ids: list[int], room_bytes: int
     ) -> None:
         self._library = library = _import_llguidance()
+        slice_bytes = len(ends) * _SLICE_TOKEN_BYTES
+        slices = _SLICES if room_bytes > 3 * slice_bytes else []
         self._trie = library.LLTokenizer(
-            _Vocabulary(tokens, ends, eos_token_ids[0]), eos_token=eos_token_ids, slices=_SLICES
+            _Vocabulary(tokens, ends, eos_token_ids[0]), eos_token=eos_token_ids, slices=slices
         )
         self._limits = library.LLParserLimits(
             max_lexer_states=_MAX_LEXER_STATES,
             max_grammar_size=_MAX_GRAMMAR_SYMBOLS,
             verbose_errors=False,
         )
-        self._room_bytes = room_bytes
+        self._room_bytes = room_bytes - slice_bytes * len(slices)
         self._starts: dict[bytes, _Entry] = {}
         self._entries: dict[int, _Entry] = {}
         self._held_bytes = 0
@@ -198,7 +201,9 @@ def _import_llguidance() -> Any:
         spec: ModuleSpec | None = PathFinder.find_spec("llguidance")
         package = sys.modules["llguidance"] = type(sys)("llguidance")
         package.__path__ = list((spec and spec.submodule_search_locations) or ())
+    # A full heap would leave no room to map a library later.
     import llguidance._lib as library
+    import llguidance.gbnf_to_lark  # noqa: F401
 
     return library
 

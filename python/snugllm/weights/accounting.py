@@ -2,23 +2,57 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 
+from snugllm.config import ModelConfig
 from snugllm.errors import ModelError
 from snugllm.graph.model import Model
 from snugllm.graph.weights import WeightSpec
 from snugllm.weights.schemes import Scheme
-from snugllm.weights.sources.checkpoint import Checkpoint
+from snugllm.weights.sources.checkpoint import Checkpoint, published_name
 from snugllm.weights.storage import FLOAT_TYPES, Storage, TensorSpec, bad_tensor, module_name
 from snugllm.weights.tensor_file import StoredTensor
 
 # Activations and the KV cache are scaled at run time, so their calibrated scales go unused.
-_CALIBRATION = re.compile(r"\.(input|output|prob|[qkv]|kv)_(scale|zero_point)$")
+_CALIBRATION = re.compile(r"\.(input|output|activation|prob|[qkv]|kv)_(scale|zero_point)$")
 _QUANTIZED = re.compile(
     r"\.(qweight|qzeros|scales|g_idx|weight_(packed|shape|scale|scale_inv|zero_point|g_idx))$"
 )
-_HEAD = re.compile(r"(.*\.)?(lm_head|proj_out)\.weight")
+HEAD = re.compile(r"(.*\.)?(lm_head|proj_out|language_model\.output)\.(q?weight|weight_packed)")
+# What torch.compile, FSDP, activation checkpointing and PEFT put anywhere in a name.
+_WRAPPERS = (
+    r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_layer)\.",
+    "",
+)
+_DEEPEST_PREFIX = 8
 _NAMES_SHOWN = 5
+
+
+def open_checkpoint(config: ModelConfig, model: Model, stack: ExitStack) -> Checkpoint:
+    """The model may have been saved from within a wrapper, or as its body alone."""
+    banks = {spec.bank for spec in model.weights.values() if spec.bank}
+    checkpoint = Checkpoint(config, (_WRAPPERS, *model.renames), stack, banks)
+    wanted = {module_name(spec) for spec in model.weights.values() if "experts." not in spec.tensor}
+    stored = list({re.sub(*_WRAPPERS, checkpoint.stored_name(name)) for name in checkpoint})
+
+    def count_known(mend: tuple[str, str]) -> int:
+        names = (published_name(name, (mend, *model.renames)) for name in stored)
+        return len(wanted.intersection(name.rpartition(".")[0] for name in names))
+
+    unchanged = ("^", "")
+    if 2 * count_known(unchanged) > len(wanted):
+        return checkpoint
+    parts = min(stored, default="").split(".")[:_DEEPEST_PREFIX]
+    prefixes = (".".join(parts[:count]) for count in range(1, len(parts)))
+    mends = [
+        unchanged,
+        (r"^(?!lm_head\.)", "model."),
+        *((rf"^{re.escape(it)}\.", "") for it in prefixes),
+    ]
+    return Checkpoint(
+        config, (_WRAPPERS, max(mends, key=count_known), *model.renames), stack, banks
+    )
 
 
 def find_tied_embedding(model: Model, checkpoint: Checkpoint) -> None:
@@ -26,7 +60,7 @@ def find_tied_embedding(model: Model, checkpoint: Checkpoint) -> None:
     specs = model.weights.values()
     if any(spec.role == "head" for spec in specs):
         return
-    heads = [name for name in checkpoint if _HEAD.fullmatch(name)]
+    heads = [name for name in checkpoint if HEAD.fullmatch(name) and name.endswith(".weight")]
     for spec in specs:
         if spec.role == "embedding" and spec.tensor not in checkpoint and len(heads) == 1:
             table = f"{module_name(spec)}."
@@ -70,6 +104,10 @@ def account(
     # AutoGPTQ writes a bias of zeros for layers that have none.
     biases = {f"{module_name(model.weights[name])}.bias" for name in storages} - wanted.keys()
     expected = {*wanted, *biases}
+    for name in wanted:
+        # Mistral's FP8 files name a whole matrix's scale as others name those of its blocks.
+        if name.endswith("_scale") and name not in checkpoint and f"{name}_inv" in checkpoint:
+            checkpoint.rename(f"{name}_inv", name)
     missing = [name for name, part in wanted.items() if part.required and name not in checkpoint]
     _check_names(model, checkpoint, missing, expected, title, quantized)
     checkpoint.fetch(name for name in expected if name in checkpoint)

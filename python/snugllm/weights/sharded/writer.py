@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from snugllm.arrays import Array
-from snugllm.config import EngineArgs, ModelConfig
+from snugllm.config import EngineArgs, ModelConfig, load_model_config
 from snugllm.config.sharded import MANIFEST
 from snugllm.config.sizes import format_size, parse_size
 from snugllm.errors import ConfigError
@@ -27,6 +27,7 @@ from snugllm.weights.sharded.manifest import (
     parts_of,
 )
 from snugllm.weights.tensor_file import NUMPY_TYPES
+from snugllm.weights.tied_head import untie_trained_head
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +55,8 @@ def save_sharded_state(
     if not os.fspath(path):
         raise ConfigError("The output path is empty. Give a new folder for the sharded state.")
     target = Path(os.path.realpath(os.path.expanduser(path)))
+    if (untied := untie_trained_head(args, config, build_model(config))) is not args:
+        args, config = untied, load_model_config(untied)
     source = find_source(config, args)
     size, alignment = args.tensor_parallel_size, source.column_alignment
     models = [

@@ -11,13 +11,17 @@ from snugllm.errors import ConfigError, ModelError
 from snugllm.graph.footprint import weight_bytes
 from snugllm.graph.model import Model
 from snugllm.graph.weights import WeightFormat
-from snugllm.weights.accounting import account, find_tied_embedding, settle_storages
+from snugllm.weights.accounting import (
+    account,
+    find_tied_embedding,
+    open_checkpoint,
+    settle_storages,
+)
 from snugllm.weights.modules import describe_modules
 from snugllm.weights.quantizer import METHODS, Quantizer, load_time_formats
 from snugllm.weights.reader import CheckpointReader
 from snugllm.weights.schemes import read_scheme
 from snugllm.weights.sources import Reader, Source
-from snugllm.weights.sources.checkpoint import Checkpoint
 from snugllm.weights.storage import Storage
 
 logger = logging.getLogger(__name__)
@@ -45,8 +49,7 @@ class SafetensorsSource(Source):
 
     def open(self, model: Model, num_threads: int, stack: ExitStack) -> Reader:
         config, args, planned = self._config, self._args, self._stated_storages(model)
-        banks = {spec.bank for spec in model.weights.values() if spec.bank}
-        checkpoint = Checkpoint(config, model.renames, stack, banks)
+        checkpoint = open_checkpoint(config, model, stack)
         find_tied_embedding(model, checkpoint)
         storages = settle_storages(model, checkpoint, self._scheme, planned)
         quantized = self._scheme is not None

@@ -5,7 +5,19 @@ Everything is written with numpy, so no test imports torch to get a model.
 
 from pathlib import Path
 
-from tests.checkpoints import experts, fuyu, internvl, qwen2_5_vl, siglip, text, whisper
+from tests.checkpoints import (
+    experts,
+    fuyu,
+    gemma4,
+    internvl,
+    mistral3,
+    phi3,
+    qwen2_5_vl,
+    siglip,
+    smollm3,
+    text,
+    whisper,
+)
 from tests.checkpoints.tensors import Tensors
 from tests.checkpoints.tokenizer import write_json
 
@@ -23,6 +35,13 @@ FAMILIES = {
     "qwen3_moe": experts.QWEN3_MOE,
     "olmoe": experts.OLMOE,
     "gpt_oss": experts.GPT_OSS,
+    "smollm3": smollm3.SMOLLM3,
+    "phi3": phi3.PHI3,
+    "ministral3": mistral3.MINISTRAL3,
+    "mistral3": mistral3.MISTRAL3,
+    "gemma4_text": gemma4.GEMMA4_TEXT,
+    "gemma4_moe": gemma4.GEMMA4_MOE,
+    "gemma4": gemma4.GEMMA4,
     "gemma3_text": siglip.GEMMA3_TEXT,
     "gemma3": siglip.GEMMA3,
     "smolvlm": siglip.SMOLVLM,

@@ -69,7 +69,10 @@ def test_fuyu_reads_its_sizes_past_an_empty_text_config(tiny):
     ("family", "overrides", "message"),
     [
         ("llama", {"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*LlamaForCausalLM"),
-        ("llama", {"rope_scaling": {"type": "longrope"}}, "type is 'longrope'.*llama3.*yarn"),
+        ("llama", {"rope_scaling": {"type": "xpos"}}, "type is 'xpos'.*llama3.*yarn"),
+        ("phi3", {"partial_rotary_factor": 0.5}, "short_factor.*a list of 4 numbers"),
+        ("gemma4_text", {"num_kv_shared_layers": 6}, "num_kv_shared_layers is 6"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("llama", {"rope_scaling": {"type": "linear"}}, r"rope_scaling\.factor is missing"),
         ("llama", {"hidden_size": None}, "hidden_size is missing.*hf_overrides"),
         ("llama", {"num_hidden_layers": 10**9}, "num_hidden_layers.*at most"),

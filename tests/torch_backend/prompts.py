@@ -5,6 +5,9 @@ from tests.torch_backend.rig import prompts_of
 
 TEXT_FAMILIES = ["llama", "mistral", "granite", "qwen2", "qwen3", "gemma3_text"]
 TEXT_FAMILIES += ["granite_moe", "mixtral", "qwen3_moe", "olmoe", "gpt_oss"]
+TEXT_FAMILIES += ["smollm3", "phi3", "ministral3", "gemma4_text", "gemma4_moe"]
+TOWERLESS = ["mistral3", "gemma4"]
+"""Only their text side is read."""
 IMAGE = picture(200, 140)
 AUDIO = sound(21_000)
 IMAGE_TEXTS = {
@@ -20,11 +23,11 @@ OPTIONS = {
     "idefics3": {"do_image_splitting": False},
     "internvl": {"max_dynamic_patch": 1},
 }
-FAMILIES = [*TEXT_FAMILIES, *IMAGE_TEXTS, "whisper"]
+FAMILIES = [*TEXT_FAMILIES, *TOWERLESS, *IMAGE_TEXTS, "whisper"]
 
 
 def prompt_for(family):
-    if family in TEXT_FAMILIES:
+    if family in (*TEXT_FAMILIES, *TOWERLESS):
         return {"prompt_token_ids": prompts_of(110)[0]}
     if family == "whisper":
         return {"prompt": "", "multi_modal_data": {"audio": (AUDIO, 16_000)}}

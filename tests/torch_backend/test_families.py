@@ -23,6 +23,9 @@ def answer(folder, prompt, **arguments):
 def transformers_logprobs(folder, family, output):
     if family in prompts.TEXT_FAMILIES:
         return oracle.reference_logprobs(oracle.reference_model(folder), output)
+    if family in prompts.TOWERLESS:
+        load = transformers.AutoModelForImageTextToText.from_pretrained
+        return oracle.reference_logprobs(load(folder, dtype=torch.float32).eval(), output)
     if family == "whisper":
         model = oracle.reference_model(folder, transformers.AutoModelForSpeechSeq2Seq)
         extract = transformers.AutoFeatureExtractor.from_pretrained(folder)

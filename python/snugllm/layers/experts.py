@@ -7,11 +7,11 @@ from snugllm.config.section import Section
 from snugllm.errors import ConfigError
 from snugllm.graph.experts import Clamp, Expert, Experts, Route, Scoring
 from snugllm.graph.model import Shard
-from snugllm.graph.ops import Activation, Add, AllReduce, Projection
+from snugllm.graph.ops import Activation, Add, AllReduce, Linear, Projection
 from snugllm.graph.values import Value
 from snugllm.graph.weights import ExpertBank, WeightSpec
 from snugllm.layers.decoder import Decoder
-from snugllm.layers.linear import linear
+from snugllm.layers.linear import projection
 from snugllm.layers.mlp import ACTIVATIONS
 from snugllm.layers.scope import Scope
 from snugllm.layers.split import split_width
@@ -27,6 +27,7 @@ class Router:
     top_k: int
     name: str = "mlp.gate"
     logit_bias: bool = False
+    logit_scale: float = 1.0
     scoring: Scoring = "softmax"
     renormalise: bool = True
     eps: float = 0.0
@@ -37,7 +38,8 @@ class Router:
     def __call__(self, at: Scope, x: Value) -> Value:
         """Every rank makes the same choice by itself."""
         count = self.num_experts
-        logits = linear(replace(at, role="router") / self.name, x, count, bias=self.logit_bias)
+        gate = projection(replace(at, role="router") / self.name, (count, x.width), self.logit_bias)
+        logits = at.ops.emit(Linear(x, (gate,), scale=self.logit_scale))
         names = (self.selection_bias, self.expert_scales)
         bias, scales = (at.vector(name, count) if name else None for name in names)
         weighing = (self.scoring, self.renormalise, self.eps, self.scale)

@@ -138,17 +138,22 @@ def rotary_positions(
         return None
     result = np.empty((num_tokens, num_axes), np.int32)
     done = following = 0
-    for layout, where in items:
-        assert layout.positions is not None
+    for positions, where in (span for item in items for span in _spans(*item)):
         start = int(where[0])
         result[done:start] = np.arange(following, following + start - done)[:, None]
         done, following = start + len(where), following + start - done
         if where[-1] != done - 1:
             raise MediaError("The tokens of one item must follow each other.", "prompt")
-        result[start:done] = layout.positions + following
-        following += int(layout.positions.max()) + 1
+        result[start:done] = positions + following
+        following += int(positions.max()) + 1
     result[done:] = np.arange(following, following + num_tokens - done)[:, None]
     return result
+
+
+def _spans(layout: Layout, where: Ints) -> list[tuple[Ints, Ints]]:
+    """An item with fewer positions than tokens repeats them, and may have text in between."""
+    assert layout.positions is not None
+    return [(layout.positions, each) for each in where.reshape(-1, len(layout.positions))]
 
 
 def _num_embeddings(layouts: Layouts) -> int:

@@ -156,7 +156,7 @@ class Costs:
             sum(rows[each.rows.name] * each.width for each in encoders[name].float_inputs.values())
             for name, rows in media.encoder_rows.items()
         )
-        step = sizes.max_num_batched_tokens * self.model.hidden_size
+        step = sizes.max_num_batched_tokens * self.model.media_width
         return 2 * 4 * (step + max(inputs, default=0))
 
     def _device(self, rank: int) -> str:

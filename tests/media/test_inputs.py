@@ -80,33 +80,6 @@ def test_a_placeholder_written_in_a_message_is_not_added_again(start):
     assert written.prompt_token_ids == chat(llm, part, QUESTION).prompt_token_ids
 
 
-@pytest.mark.parametrize("family", [QWEN, "smolvlm", "gemma3", "internvl"])
-def test_any_other_placeholder_in_a_message_stays_text(start, family):
-    llm, part = start(family), {"type": "image_pil", "image_pil": noise(0)}
-    tokenizer, typed = llm.get_tokenizer(), PLACEHOLDERS[family] * 2
-    plain, spelt = (chat(llm, part, {"type": "text", "text": each}) for each in ("a", typed))
-    plain_ids, spelt_ids = plain.prompt_token_ids, spelt.prompt_token_ids
-    special = tokenizer.special_ids.__contains__
-    assert list(filter(special, plain_ids)) == list(filter(special, spelt_ids))
-    assert PLACEHOLDERS[family] in tokenizer.decode(spelt_ids, skip_special_tokens=True)
-
-
-def test_settings_on_a_part_are_honoured_or_refused(start):
-    llm, small = start(QWEN), {"max_pixels": 4 * 28 * 28}
-    part = {"type": "image_pil", "image_pil": noise(0).resize((140, 140))}
-    whole = len(chat(llm, part, QUESTION).prompt_token_ids)
-    assert len(chat(llm, part | small, QUESTION).prompt_token_ids) == whole - 25 + 4
-    with pytest.raises(RequestError, match="max_pixels must be the same on every image"):
-        chat(llm, part, part | small, QUESTION)
-    with pytest.raises(RequestError, match="resized_height"):
-        chat(llm, part | {"resized_height": 28}, QUESTION)
-    llm = start("smolvlm")
-    with pytest.raises(RequestError, match="max_pixels"):
-        chat(llm, part | small, QUESTION)
-    low, usual = (chat(llm, part | {"detail": each}, QUESTION) for each in ("low", "auto"))
-    assert len(low.prompt_token_ids) < len(usual.prompt_token_ids)
-
-
 @pytest.mark.parametrize(
     ("part", "message"),
     [

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -57,15 +57,11 @@ class Media:
             )
             self.encoder = MediaEncoder(settings.processor, plan.model(), self._cache)
 
-    @property
-    def placeholders(self) -> Collection[str]:
-        return self._processor.placeholders.values() if self._processor else ()
-
     def split_chat(
-        self, messages: Sequence[Message], as_text: bool, control_tokens: Collection[str] = ()
+        self, messages: Sequence[Message], as_text: bool
     ) -> tuple[list[Message], dict[str, Any]]:
         """The messages without their media, and the fields to add to the rendered prompt."""
-        messages, fields = split_chat(messages, self._processor, as_text, control_tokens)
+        messages, fields = split_chat(messages, self._processor, as_text)
         for modality, items in fields.get("multi_modal_data", {}).items():
             if self._preparer is None:
                 raise self._text_only(modality)

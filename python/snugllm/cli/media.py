@@ -40,10 +40,14 @@ def media_parts(options: argparse.Namespace) -> list[dict[str, Any]]:
     return [_part(modality, value) for modality, value in options.media]
 
 
-def _part(modality: Modality, value: str) -> dict[str, Any]:
+def file_or_url(value: str, what: str, modality: Modality) -> Path | str:
     if value.lower().startswith(("http://", "https://", "file://", "data:")):
-        return {"type": modality, modality: value}
+        return value
     path = Path(value).expanduser()
     if not path.is_file():
-        raise RequestError(f"--{modality} {value!r} is not a file. Check the path.", modality)
-    return {"type": modality, modality: path}
+        raise RequestError(f"{what} {value!r} is not a file. Check the path.", modality)
+    return path
+
+
+def _part(modality: Modality, value: str) -> dict[str, Any]:
+    return {"type": modality, modality: file_or_url(value, f"--{modality}", modality)}

@@ -1,52 +1,92 @@
-"""Decodes and encodes the media that a step needs, one item at a time."""
+"""Encodes the media that the scheduler asks for, one slice at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from snugllm.arrays import Array, Floats, Ints
 from snugllm.errors import RequestError
+from snugllm.graph.stages import CARRIED
 from snugllm.heap import trim_heap
-from snugllm.media.errors import naming
-from snugllm.media.footprint import payload_bytes
+from snugllm.media.loading import Loading
 from snugllm.media.prompt import MediaPrompt, PromptItem
 
 if TYPE_CHECKING:
-    from snugllm._native import Batch, MediaCache, Scheduler
+    from snugllm._native import Batch, Scheduler
     from snugllm.backends.interface import Backend
     from snugllm.graph.model import Model
     from snugllm.media.processors.interface import Processor
+    from snugllm.media.workshop import Workshop
+
+# Between two steps, stages run until this has passed. An idle engine waits as long for a decoder.
+_SPELL_SECONDS = 0.05
+
+_Finish = Callable[[dict[str, Ints]], "Floats | None"]
+"""Gives a slice's output. A cross-attention encoder needs its slots first, which a step gives."""
+
+
+@dataclass
+class _Run:
+    """One slice on its way through the encoder."""
+
+    item: PromptItem
+    index: int
+    stages: Generator[None, None, _Finish]
+    finish: _Finish | None = None
+
+    def advance(self) -> bool:
+        """Runs one stage. True once only `finish` is left."""
+        try:
+            if self.finish is None:
+                next(self.stages)
+        except StopIteration as stop:
+            self.finish = stop.value
+        return self.finish is not None
 
 
 class MediaEncoder:
-    """Holds the encoder outputs that the scheduler counts, and at most one payload of its own."""
+    """Holds the encoder outputs that the scheduler counts, and at most one payload of its own.
 
-    def __init__(self, processor: Processor, model: Model, cache: MediaCache) -> None:
+    A scheduler that awaits media has them made by `work`, a little between each two steps.
+    Otherwise `embed` makes them within the step.
+    """
+
+    def __init__(
+        self, processor: Processor, model: Model, workshop: Workshop, in_stages: bool
+    ) -> None:
         self._processor = processor
         self._model = model
-        self._cache = cache
+        self._workshop = workshop
+        self._in_stages = in_stages
         self._sequences: dict[int, tuple[MediaPrompt, PromptItem | None]] = {}
         self.outputs: dict[int, Floats] = {}
-        # The item whose slices are being encoded. That may take several steps.
-        self._current: tuple[PromptItem, Array] | None = None
+        # The item whose slices are being encoded, with its sequence. That may take several steps.
+        self._current: tuple[int, Loading] | None = None
+        self._run: _Run | None = None
+        self.has_moved_on = False
+        """Set when a recording goes on to another window, so that the KV of the last is dead."""
 
     def add(self, sequence: int, prompt: MediaPrompt, piece: PromptItem | None) -> None:
         self._sequences[sequence] = (prompt, piece)
+        if piece is not None and piece.number and not piece.looked_up:
+            self.has_moved_on = True
 
     def remove(self, sequence: int) -> None:
         if sequence not in self._sequences:
             return
+        if self._current and self._current[0] == sequence:
+            self._let_go()
         prompt, piece = self._sequences.pop(sequence)
         for item in [piece] if piece else [each[0] for each in prompt.slices]:
-            if self._current and self._current[0] is item:
-                self._current = None
             if not item.looked_up:
                 # Later caches served it. It still counts, and stays fresh, as if it had been read.
                 item.looked_up = True
-                self._cache.get(item.key)
+                self._workshop.cache.get(item.key)
 
     def evict(self, outputs: Iterable[int]) -> None:
         for output in outputs:
@@ -55,7 +95,21 @@ class MediaEncoder:
     def forget(self) -> None:
         """Follows `Scheduler.restart`."""
         self.outputs.clear()
-        self._current = None
+        self._let_go()
+
+    def work(self, backend: Backend, scheduler: Scheduler, is_idle: bool) -> None:
+        """Takes the slice that the scheduler awaits a little further. Its errors are raised."""
+        assert scheduler.awaited_media is not None
+        sequence, position = scheduler.awaited_media
+        item, index = self._slice(sequence, position)
+        deadline = time.monotonic() + _SPELL_SECONDS
+        if self._loading(sequence, item).wait(_SPELL_SECONDS if is_idle else 0) is None:
+            return
+        run = self._begin(backend, sequence, item, index)
+        while not run.advance():
+            if time.monotonic() >= deadline:
+                return
+        scheduler.offer_media(item.slice_key(index))
 
     def embed(
         self, backend: Backend, scheduler: Scheduler, batch: Batch
@@ -68,26 +122,40 @@ class MediaEncoder:
         failed: dict[int, RequestError] = {}
         errors: dict[PromptItem, RequestError] = {}
 
-        def run(item: PromptItem, index: int, extra: dict[str, Ints]) -> Floats | None:
+        def run(sequence: int, position: int | None, extra: dict[str, Ints]) -> Floats | None:
+            item, index = self._slice(sequence, position)
             if item not in errors:
                 try:
-                    return self._encode(backend, item, index, extra)
+                    return self._encode(backend, sequence, item, index, extra)
                 except RequestError as error:
-                    # A new one, since this one's traceback holds the pixels.
-                    errors[item] = type(error)(str(error), error.param)
+                    errors[item] = error.with_traceback(None)
             failed.update(dict.fromkeys(scheduler.abort_media(item.slice_key(index)), errors[item]))
             return None
 
         for output, sequence, position in batch.encoder_runs:
-            item, index, _ = self._sequences[sequence][0].slices[position]
-            if (rows := run(item, index, {})) is not None:
+            if (rows := run(sequence, position, {})) is not None:
                 self.outputs[output] = rows
         for sequence, slots in batch.cross_runs:
-            piece = self._sequences[sequence][1]
-            assert piece is not None
             group = next(i for i, each in enumerate(self._model.kv_groups) if each.cross_tokens)
-            run(piece, 0, {f"slots.{group}": slots})
+            run(sequence, None, {f"slots.{group}": slots})
+        if self._current and self._has_passed(batch, self._current[0], self._current[1].item):
+            self._let_go()
         return self._gather(batch), failed
+
+    def _slice(self, sequence: int, position: int | None) -> tuple[PromptItem, int]:
+        prompt, piece = self._sequences[sequence]
+        if position is not None:
+            return prompt.slices[position][:2]
+        assert piece is not None
+        return piece, 0
+
+    def _has_passed(self, batch: Batch, sequence: int, item: PromptItem) -> bool:
+        """Whether the batch reaches the item's last slice, which a cache may have served."""
+        slices = self._sequences[sequence][0].slices
+        if not slices or sequence not in batch.sequences:
+            return False
+        reached = batch.positions[batch.query_starts[batch.sequences.index(sequence) + 1] - 1]
+        return all(where[0] <= reached for each, _, where in slices if each is item)
 
     def _gather(self, batch: Batch) -> Floats | None:
         if not batch.media_slices:
@@ -101,60 +169,60 @@ class MediaEncoder:
         return embeddings
 
     def _encode(
-        self, backend: Backend, item: PromptItem, index: int, extra: dict[str, Ints]
+        self, backend: Backend, sequence: int, item: PromptItem, index: int, extra: dict[str, Ints]
     ) -> Floats | None:
-        with naming(item.name, item.header.modality):
-            payload = self._payload(item)
         try:
-            inputs = self._processor.encoder_inputs(item.layout, payload, index)
-            return backend.encode(item.layout.slices[index].encoder, inputs | extra)
+            run = self._begin(backend, sequence, item, index)
+            while not run.advance():
+                pass
+            assert run.finish is not None
+            return run.finish(extra)
         finally:
-            if index == len(item.layout.slices) - 1:
-                self._current = None
+            self._run = None
             if item.borrowed_bytes:
                 # The cache may fill again only once its loan is back with the OS.
                 backend.trim()
                 trim_heap()
+            if index == len(item.layout.slices) - 1:
+                self._let_go()
 
-    def _payload(self, item: PromptItem) -> Array:
-        if self._current and self._current[0] is item:
-            return self._current[1]
-        self._current = None
-        layout, source = item.layout, item.source
-        room = self._cache.stats().capacity_bytes - item.borrowed_bytes
-        found = source if isinstance(source, np.ndarray) else self._look_up(item)
-        reserved = None
-        if found is None and payload_bytes(layout) <= room and item.key not in self._cache:
-            reserved = self._cache.reserve(payload_bytes(layout), item.cache_header())
-        if item.borrowed_bytes and not self._make_room(room):
-            reserved = None
-            if not self._make_room(room):
-                raise RequestError(
-                    "it needs room that other requests' cached items hold. Send it again later."
-                )
-        flat = found if found is not None else reserved
-        if flat is None:
-            flat = np.empty(payload_bytes(layout), np.uint8)
-        if found is None:
-            assert not isinstance(source, np.ndarray)
-            self._processor.preprocess(layout, source.decode(layout), _shaped(flat, item))
-            if reserved is not None:
-                self._cache.commit(item.key, reserved)
-            # Decoders leave large blocks in the heap, which the encoder's arena cannot reuse.
-            trim_heap()
-        self._current = (item, _shaped(flat, item))
+    def _begin(self, backend: Backend, sequence: int, item: PromptItem, index: int) -> _Run:
+        loading = self._loading(sequence, item)
+        if self._run is None or self._run.index != index:
+            self._run = _Run(item, index, self._stages(backend, loading, index))
+        return self._run
+
+    def _stages(
+        self, backend: Backend, loading: Loading, index: int
+    ) -> Generator[None, None, _Finish]:
+        layout, payload = loading.item.layout, loading.wait(None)
+        assert payload is not None
+        inputs = self._processor.encoder_inputs(layout, payload, index)
+        encoder, model = layout.slices[index].encoder, self._model
+        *earlier, last = model.stage_names(encoder) if self._in_stages else [encoder]
+
+        def encode(name: str, extra: dict[str, Ints]) -> Floats | None:
+            given: dict[str, Array] = inputs | extra
+            declared = model.encoder(name).inputs
+            return backend.encode(name, {key: given[key] for key in declared})
+
+        for name in earlier:
+            carried = encode(name, {})
+            assert carried is not None
+            inputs[CARRIED] = carried
+            yield
+        if model.encoder(last).output is None:
+            return lambda slots: encode(last, slots)
+        output = encode(last, {})
+        return lambda _: output
+
+    def _loading(self, sequence: int, item: PromptItem) -> Loading:
+        if self._current is None or self._current[1].item.key != item.key:
+            self._let_go()
+            self._current = (sequence, Loading(item, self._processor, self._workshop))
         return self._current[1]
 
-    def _look_up(self, item: PromptItem) -> Array | None:
-        item.looked_up = True
-        found = self._cache.get(item.key)
-        return found[0] if found and found[1] == item.cache_header() else None
-
-    def _make_room(self, room: int) -> bool:
-        self._cache.shrink(room)
-        trim_heap()
-        return self._cache.stats().used_bytes <= room
-
-
-def _shaped(flat: Array, item: PromptItem) -> Array:
-    return flat.view(item.layout.payload_type).reshape(item.layout.payload_shape)
+    def _let_go(self) -> None:
+        current, self._current, self._run = self._current, None, None
+        if current is not None:
+            current[1].release()

@@ -12,13 +12,16 @@ from snugllm.config.multimodal import MediaLimit, Modality
 from snugllm.errors import ConfigError, RequestError
 from snugllm.graph.model import Model
 from snugllm.media.decoding import item
+from snugllm.media.decoding.process import SPARE_BYTES
 from snugllm.media.processors.interface import Header, Layout, Slice
 from snugllm.media.settings import MediaSettings, load_settings
 
 _MIB = 1 << 20
 # Resident once imported and used: Pillow with its codecs, and FFmpeg.
-_PILLOW_BYTES = 12 * _MIB
+_PILLOW_BYTES = 16 * _MIB
 _FFMPEG_BYTES = 40 * _MIB
+# The decoder process's own interpreter and numpy, whose code it shares with the engine's.
+_PROCESS_BYTES = 20 * _MIB + SPARE_BYTES
 _MAX_ENCODER_CACHE_BYTES = 256 * _MIB
 _ENCODER_CACHE_SHARE_OF_BUDGET = 1 / 32
 # Processors work within this many pictures of `frame_size`, at Pillow's 4 bytes a pixel.
@@ -96,12 +99,13 @@ def media_needs(
         most_bytes = min(most_bytes, int(args.memory_budget * _ENCODER_CACHE_SHARE_OF_BUDGET))
     cache_rows = max(largest_output, min(prompt_rows, max_model_len, most_bytes // row_bytes))
     active = set(settings.active)
+    codecs = _PILLOW_BYTES * (active != {"audio"}) + _FFMPEG_BYTES * (active != {"image"})
     return MediaNeeds(
         encoder_rows=largest_rows(slices),
         encoder_cache_rows=cache_rows,
         encoder_cache_bytes=cache_rows * row_bytes,
         item_bytes=max(item_sizes),
-        library_bytes=_PILLOW_BYTES * (active != {"audio"}) + _FFMPEG_BYTES * (active != {"image"}),
+        library_bytes=_PROCESS_BYTES + codecs,
         min_step_tokens=largest_output if settings.processor.bidirectional else 1,
         limits=tuple(limits),
     )
@@ -154,7 +158,10 @@ def item_bytes(model: Model, layout: Layout, decode_bytes: int, source_height: i
         program = model.encoders[name]
         floats = sum(rows[each.rows.name] * each.width for each in program.float_inputs.values())
         output = rows[program.output.rows.name] * program.output.width if program.output else 0
-        running = max(running, 4 * (2 * floats + output))
+        # Between stages, the residual stream is held as one's output and the next one's input.
+        first = model.encoder(model.stage_names(name)[0]).output
+        carried = rows[first.rows.name] * first.width if first else 0
+        running = max(running, 4 * (2 * floats + max(output + carried, 2 * carried)))
     return payload_bytes(layout) + max(decode_bytes + resizing, running)
 
 

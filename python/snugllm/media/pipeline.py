@@ -10,13 +10,16 @@ from snugllm._native import MediaCache
 from snugllm.config import EngineArgs, ModelConfig
 from snugllm.errors import RequestError
 from snugllm.media.chat import Message, plain_text, split_chat
-from snugllm.media.decoding.reader import Reader
+from snugllm.media.reader import Reader
 from snugllm.media.encoder import MediaEncoder
 from snugllm.media.fetch import Fetcher
 from snugllm.media.prompt import MediaPreparer, MediaPrompt, given_items
 from snugllm.media.room import borrowed_bytes
 from snugllm.media.settings import load_settings
-from snugllm.media.transcription import Recording, transcription_prompt
+from snugllm.media.speech.listener import Listener
+from snugllm.media.speech.prompter import Prompter, Task
+from snugllm.media.workshop import Workshop
+from snugllm.sampling_params import UnsetFloat
 
 if TYPE_CHECKING:
     from snugllm._native import MediaCacheStats
@@ -37,25 +40,31 @@ class Media:
     ) -> None:
         self._name = config.name
         self._cache = MediaCache(plan.mm_processor_cache_bytes)
+        self._workshop = Workshop(self._cache, plan.media.item_bytes if plan.media else 0)
         self.encoder_cache_rows = plan.media.encoder_cache_rows if plan.media else 0
         fetcher = Fetcher(args.allowed_local_media_path, args.allowed_media_domains, serving)
         settings = load_settings(args, config)
         self._processor = settings.processor if settings else None
-        self._languages: Mapping[str, int] = config.generation.get("lang_to_id") or {}
+        self._listener: Listener | None = None
         self._preparer, self.encoder = None, None
         self.required = bool(settings and settings.processor.window_samples)
         """Whether every prompt needs media, as a speech model's does."""
         if settings is not None:
             self._preparer = MediaPreparer(
                 settings,
-                Reader(settings.processor, fetcher, serving),
+                Reader(settings.processor, fetcher, self._workshop, serving),
                 self._cache,
                 tokenizer,
                 plan.max_model_len,
                 plan.model().num_position_axes,
                 partial(borrowed_bytes, plan, settings),
             )
-            self.encoder = MediaEncoder(settings.processor, plan.model(), self._cache)
+            # A GPU runs a whole encoder sooner than its stages would come back to the host.
+            in_stages = serving and plan.backend == "native"
+            self.encoder = MediaEncoder(settings.processor, plan.model(), self._workshop, in_stages)
+            if self.required and tokenizer is not None:
+                prompter = Prompter(config, tokenizer, plan.max_model_len)
+                self._listener = Listener(self._preparer, prompter)
 
     def split_chat(
         self, messages: Sequence[Message], as_text: bool
@@ -84,26 +93,29 @@ class Media:
             if fields.get("mm_processor_kwargs"):
                 raise self._text_only("mm_processor_kwargs")
             return None
-        prepared = self._preparer.prepare(prompt, fields, add_special_tokens)
-        if not self.required:
-            return prepared
-        if prepared is None:
+        if self.required and not given_items(fields):
             raise RequestError(
                 f'{self._name} transcribes speech. Add multi_modal_data={{"audio": ...}}.', "audio"
             )
-        return Recording.of(prepared, prompt, self._languages)
+        if self._listener is not None:
+            return self._listener.prepare(prompt, fields)
+        return self._preparer.prepare(prompt, fields, add_special_tokens)
 
-    def transcription(
-        self, audio: bytes, language: str | None = None, prompt: str | None = None
-    ) -> tuple[dict[str, Any], float]:
-        """The prompt that transcribes an audio file, and how many seconds the file lasts."""
-        if self._preparer is None or not self.required:
+    def transcription(self, audio: object, task: Task, said: str | None = None) -> dict[str, Any]:
+        """The prompt that has a recording heard. `said` is what was said before it."""
+        if self._listener is None:
             raise RequestError(f"{self._name} cannot transcribe. Use a Whisper model.", "model")
-        return transcription_prompt(self._preparer, audio, language, prompt)
+        return self._listener.order(audio, task, said)
+
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """What takes the place of vLLM's defaults, which would sample a transcript and cut it."""
+        return {"temperature": UnsetFloat(0), "max_tokens": None} if self.required else {}
 
     def reset(self) -> None:
-        """Empties the preprocessing cache."""
+        """Empties the preprocessing cache, and ends the decoder process until it is needed."""
         self._cache.clear()
+        self._workshop.rest()
 
     def stats(self) -> MediaCacheStats:
         return self._cache.stats()
@@ -113,6 +125,10 @@ class Media:
         if self.encoder:
             self.encoder.forget()
         self.reset()
+
+    def close(self) -> None:
+        self.release()
+        self._workshop.close()
 
     def memory_usage(self) -> dict[str, int]:
         outputs = list(self.encoder.outputs.values()) if self.encoder else []

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Generator, Mapping, Sequence
-from dataclasses import astuple, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from snugllm._native import MediaCache, media_key
 from snugllm.arrays import Array, Ints
 from snugllm.config.multimodal import MODALITIES, Modality, unknown_key
 from snugllm.errors import RequestError
+from snugllm.media import uuids
 from snugllm.media.decoding.item import Item
-from snugllm.media.decoding.reader import Reader, listed
+from snugllm.media.reader import FileItem, Reader, listed
 from snugllm.media.errors import naming
 from snugllm.media.placeholders import Expander, TooLong, rotary_positions
 from snugllm.media.processors.interface import Header, Layout, Options
@@ -33,21 +35,20 @@ class PromptItem:
     """For messages, such as `Image 2`."""
     header: Header
     layout: Layout
-    source: Item | Array
+    source: Item | FileItem | Array
     """Or the cached payload of an item that was given by its uuid, pinned until it is done."""
     key: bytes = b""
-    num_pieces: int = 1
+    number: int = 0
+    """Its place among the pieces of a recording."""
+    is_kept: bool = True
+    """Whether its payload goes into the preprocessing cache."""
     borrowed_bytes: int = 0
     """What it needs beyond the plan's item, which the preprocessing cache makes way for."""
     looked_up: bool = False
     """Whether it has counted as a hit or a miss of the preprocessing cache."""
 
-    def cache_header(self) -> bytes:
-        return json.dumps([self.num_pieces, *astuple(self.header)]).encode()
-
     def slice_key(self, index: int) -> bytes:
-        # With the header, one uuid given to two different items cannot mix their shapes up.
-        return media_key(self.key, self.cache_header(), str(index).encode())
+        return media_key(self.key, str(index).encode())
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,10 +71,6 @@ class MediaPrompt:
     rotary_positions: Ints | None = None
     pieces: Sequence[PromptItem] = ()
     """For cross attention: what the encoder reads for each of the sequences, in turn."""
-
-    def passes(self) -> Generator[Pass, int, None]:
-        """It is sent the last token of each, and may choose the next by that."""
-        yield Pass(self.token_ids)
 
     def scheduler_arguments(self, piece: PromptItem | None) -> dict[str, Any]:
         """For `Scheduler.add`."""
@@ -112,13 +109,19 @@ class MediaPreparer:
         expander = Expander(settings.processor, self.tokenizer, self.max_model_len)
 
         items: dict[Modality, list[PromptItem]] = {}
-        num_embeddings = 0
+        named: dict[bytes, list[PromptItem]] = {}
+        scope, num_embeddings = ascii(fields.get("cache_salt")), 0
         for modality, entries in given.items():
             for index, (data, uuid) in enumerate(entries):
                 name = f"{modality.capitalize()} {index + 1}"
-                identity = None if uuid is None else ascii((uuid, fields.get("cache_salt")))
+                alias = _key(b"uuid", uuid, modality, scope, options[modality], reading)
                 with naming(name, modality):
-                    pieces = self._open(name, modality, data, identity, options[modality], reading)
+                    if data is None:
+                        pieces = self._recall(name, alias if uuid else None, options[modality])
+                    else:
+                        pieces = self._open(name, modality, data, options[modality], reading)
+                if uuid is not None and data is not None:
+                    named[alias] = pieces
                 items.setdefault(modality, []).extend(pieces)
                 num_embeddings += sum(each.layout.num_embeddings for each in pieces)
                 # Counting goes on past the context, for the message, but not without end.
@@ -138,51 +141,44 @@ class MediaPreparer:
             modality = item.header.modality
             with naming(item.name, modality):
                 item.borrowed_bytes = self.price(item)
-                item.key = item.key or _content_key(item, options[modality], reading)
+                if not isinstance(item.source, np.ndarray):
+                    details = (item.header, scope, options[modality], reading)
+                    item.key = _key(item.source.digest(), *details)
+        for alias, pieces in named.items():
+            uuids.remember(self.cache, alias, [(each.key, each.header) for each in pieces])
+            for each in pieces:
+                each.is_kept = True
         if settings.processor.window_samples:
             return MediaPrompt(token_ids, pieces=every)
         return self._placed([items[m][i] for m, i in order], token_ids, positions)
 
     def _open(
-        self,
-        name: str,
-        modality: Modality,
-        data: object,
-        identity: str | None,
-        options: Options,
-        reading: ReadOptions,
+        self, name: str, modality: Modality, data: object, options: Options, reading: ReadOptions
     ) -> list[PromptItem]:
-        """An item's pieces. A cached uuid saves even the download."""
+        layout = self.settings.processor.layout
+        pieces = self.reader.open(modality, data, options, reading).pieces
+        # A long recording would fill the cache as it went, for what takes a moment to make again.
+        is_kept = len(pieces) == 1
+        return [
+            PromptItem(name, each.header, layout(each.header, options), each, b"", number, is_kept)
+            for number, each in enumerate(pieces)
+        ]
 
-        def key(piece: int) -> bytes:
-            if identity is None:
-                return b""
-            return media_key(b"uuid", ascii((identity, modality, piece, options, reading)).encode())
-
-        def cached(piece: int) -> PromptItem | None:
-            found = self.cache.get(key(piece)) if key(piece) in self.cache else None
-            if found is None:
-                return None
-            count, *values = json.loads(found[1])
-            header = Header(*values)
-            layout = self.settings.processor.layout(header, options)
-            return PromptItem(name, header, layout, found[0], key(piece), count, looked_up=True)
-
-        if identity is not None and (first := cached(0)):
-            rest = [item for piece in range(1, first.num_pieces) if (item := cached(piece))]
-            if 1 + len(rest) == first.num_pieces:
-                return [first, *rest]
-        if data is None and identity is None:
+    def _recall(self, name: str, alias: bytes | None, options: Options) -> list[PromptItem]:
+        if alias is None:
             raise RequestError("it is None and has no uuid. Give its data.")
-        if data is None:
+        found, pieces = uuids.recall(self.cache, alias), []
+        for number, (key, header, payload) in enumerate(found):
+            layout = self.settings.processor.layout(header, options)
+            if payload is None and header.sound.is_silent:
+                # Silence is never decoded, so it is never cached.
+                payload = np.broadcast_to(np.zeros(1, layout.payload_type), layout.payload_shape)
+            if payload is not None:
+                pieces.append(
+                    PromptItem(name, header, layout, payload, key, number, looked_up=True)
+                )
+        if not pieces or len(pieces) < len(found):
             raise RequestError("its uuid is not in the media cache. Send its data with the uuid.")
-        opened = self.reader.open(modality, data, reading)
-        pieces = []
-        for piece, source in enumerate(opened.pieces):
-            layout = self.settings.processor.layout(source.header, options)
-            pieces.append(
-                PromptItem(name, source.header, layout, source, key(piece), len(opened.pieces))
-            )
         return pieces
 
     def _placed(self, items: Sequence[PromptItem], token_ids: Ints, positions: Ints) -> MediaPrompt:
@@ -238,10 +234,10 @@ class MediaPreparer:
 
 def given_items(fields: Mapping[str, Any]) -> dict[Modality, list[tuple[object, str | None]]]:
     """Each modality that has items, with each item's data and uuid."""
-    data, uuids = (_by_modality(fields, name) for name in ("multi_modal_data", "multi_modal_uuids"))
+    data, named = (_by_modality(fields, name) for name in ("multi_modal_data", "multi_modal_uuids"))
     given: dict[Modality, list[tuple[object, str | None]]] = {}
     for modality in MODALITIES:
-        ids = uuids.get(modality)
+        ids = named.get(modality)
         ids = [] if ids is None else list(ids) if isinstance(ids, list | tuple) else [ids]
         items = (
             [None] * len(ids) if data.get(modality) is None else listed(modality, data[modality])
@@ -277,6 +273,5 @@ def _by_modality(fields: Mapping[str, Any], name: str) -> Mapping[str, Any]:
     return value
 
 
-def _content_key(item: PromptItem, options: Options, reading: ReadOptions) -> bytes:
-    assert hasattr(item.source, "digest")
-    return media_key(item.source.digest(), ascii((item.header, options, reading)).encode())
+def _key(content: bytes, *details: object) -> bytes:
+    return media_key(content, ascii(details).encode())

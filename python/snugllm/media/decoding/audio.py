@@ -6,19 +6,23 @@ import hashlib
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from functools import cached_property
+from itertools import accumulate
 from numbers import Real
 from typing import Any
 
 import av
 import numpy as np
+from av.container import InputContainer
 
 from snugllm.arrays import Array, Floats
 from snugllm.errors import RequestError
+from snugllm.media.decoding import limits
 from snugllm.media.decoding.container import open_container
 from snugllm.media.decoding.file import MediaFile
 from snugllm.media.decoding.item import array_digest, as_array, audio_bytes
 from snugllm.media.decoding.limits import check_seconds
+from snugllm.media.decoding.sound import Mixer, measure_sound
 from snugllm.media.errors import damaged
 from snugllm.media.processors.interface import Header, Layout
 
@@ -26,72 +30,69 @@ Chunks = Generator[Floats, None, None]
 
 _MAX_CHANNELS = 64
 _RATES = (1_000, 768_000)
-_CHUNK_SAMPLES = 1 << 14
+_CHUNK_SAMPLES = 1 << 12
+_SKIPPED_SAMPLES = 1 << 18
 # A cut falls in the quietest of this many stretches of the last sixth of a window.
 _CUT_CANDIDATES = 50
+# Damage is passed over up to this many packets, and one more for each ten that are sound.
+_DAMAGED_PACKETS = 16
 
 
 def open_audio(data: object, sample_rate: int, window_samples: int) -> list[Piece]:
-    recording = Recording(data, sample_rate, window_samples)
-    return [
-        Piece(recording, start, Header("audio", num_samples=stop - start))
-        for start, stop in pairwise(recording.cuts)
-    ]
+    """Scans the recording once, and keeps only where to cut it and what each piece holds."""
+    stream = Stream(data, sample_rate)
+    headers = list(_cut(stream.chunks(), sample_rate, window_samples))
+    starts = accumulate((each.num_samples for each in headers), initial=0)
+    return [Piece(stream, start, header) for start, header in zip(starts, headers, strict=False)]
 
 
-class Recording:
-    """Is scanned once, keeping only its length, its hash and where to cut it.
+class Stream:
+    """Pieces are read in order from one decoder, which is exact where seeking is not."""
 
-    Pieces are then read from one stream in order, which is exact where seeking is not.
-    """
-
-    def __init__(self, data: object, sample_rate: int, window_samples: int) -> None:
+    def __init__(self, data: object, sample_rate: int) -> None:
         if isinstance(data, MediaFile):
-            self._open: Callable[[], Chunks] = lambda: _file_chunks(data, sample_rate)
-            self._identify = data.digest
+            self.chunks: Callable[[], Chunks] = lambda: _file_chunks(data, sample_rate)
+            self._identify = lambda: data.digest
         else:
             samples, rate = _samples(data, sample_rate)
-            self._open = lambda: _array_chunks(samples, rate, sample_rate)
+            self.chunks = lambda: _array_chunks(samples, rate, sample_rate)
             self._identify = lambda: array_digest(samples) + str(rate).encode()
-        self.cuts = _find_cuts(self._open(), sample_rate, window_samples)
-        self._digest = b""
         self._lock = threading.Lock()
         self._reader: _Reader | None = None
 
+    @cached_property
     def digest(self) -> bytes:
-        self._digest = self._digest or self._identify()
-        return self._digest
+        return self._identify()
 
     def read(self, start: int, count: int) -> Floats:
         with self._lock:
             reader, self._reader = self._reader, None
             if reader is None or reader.position > start:
-                reader = _Reader(self._open())
+                reader = _Reader(self.chunks())
             while reader.position < start:
-                if not len(reader.take(min(start - reader.position, count))):
+                if not len(reader.take(min(start - reader.position, _SKIPPED_SAMPLES))):
                     break
             samples = reader.take(count)
             if len(samples) != count:
                 raise damaged("it became shorter while it was queued")
-            if reader.position < self.cuts[-1]:
-                self._reader = reader
+            self._reader = reader if reader.has_more() else None
             return samples
 
 
 @dataclass
 class Piece:
-    recording: Recording
+    stream: Stream
     start: int
     header: Header
 
     def digest(self) -> bytes:
-        return hashlib.sha256(self.recording.digest() + str(self.start).encode()).digest()
+        return hashlib.sha256(self.stream.digest + str(self.start).encode()).digest()
 
     def decode_bytes(self, layout: Layout) -> int:
         return audio_bytes(self.header)
 
     def decode(self, layout: Layout) -> Array:
-        return self.recording.read(self.start, self.header.num_samples)
+        return self.stream.read(self.start, self.header.num_samples)
 
 
 class _Reader:
@@ -111,23 +112,30 @@ class _Reader:
         self.position += min(count, total)
         return joined[:count]
 
+    def has_more(self) -> bool:
+        if not len(self._rest):
+            self._rest = next(self._chunks, self._rest)
+        return bool(len(self._rest))
 
-def _find_cuts(chunks: Chunks, sample_rate: int, window: int) -> list[int]:
-    """Where pieces start and end. Cutting in a pause keeps words whole."""
+
+def _cut(chunks: Chunks, sample_rate: int, window: int) -> Iterator[Header]:
+    """Cutting in a pause keeps words whole."""
     reader = _Reader(chunks)
     stretch = max(1, window // 6 // _CUT_CANDIDATES)
     first = window - stretch * _CUT_CANDIDATES
-    cuts = [0]
     ahead = reader.take(window + 1)
-    while len(ahead) > window:
-        energies = np.square(ahead[first:window]).reshape(-1, stretch).sum(axis=1)
-        cut = first + int(energies.argmin()) * stretch + stretch // 2
-        cuts.append(cuts[-1] + cut)
-        check_seconds("audio", cuts[-1] / sample_rate)
-        ahead = np.concatenate((ahead[cut:], reader.take(cut)))
     if not len(ahead):
         raise RequestError("it holds no samples.")
-    return [*cuts, cuts[-1] + len(ahead)]
+    while len(ahead):
+        cut = len(ahead)
+        if cut > window:
+            energies = np.square(ahead[first:window]).reshape(-1, stretch).sum(axis=1)
+            # A stop consonant is as quiet as a pause, but for one stretch only.
+            around = np.convolve(np.pad(energies, 1, "edge"), (1, 2, 1), "valid")
+            cut = first + int(around.argmin()) * stretch + stretch // 2
+        yield Header("audio", num_samples=cut, sound=measure_sound(ahead[:cut], sample_rate))
+        ahead = np.concatenate((ahead[cut:], reader.take(cut)))
+        check_seconds("audio", reader.position / sample_rate)
 
 
 def _file_chunks(source: MediaFile, sample_rate: int) -> Chunks:
@@ -141,7 +149,7 @@ def _file_chunks(source: MediaFile, sample_rate: int) -> Chunks:
         stated = (container.duration or 0) / av.time_base
         check_seconds("audio", stated)
         count = 0
-        for chunk in _resample(container.decode(stream), sample_rate):
+        for chunk in _resample(_frames(container, stream), sample_rate):
             count += len(chunk)
             yield chunk
         # Of the formats whose size cannot be checked, only FLAC states its length exactly.
@@ -149,14 +157,48 @@ def _file_chunks(source: MediaFile, sample_rate: int) -> Chunks:
             raise damaged(f"it ends after {count / sample_rate:.1f} of {stated:.1f} seconds")
 
 
+def _frames(container: InputContainer, stream: av.AudioStream) -> Iterator[av.AudioFrame]:
+    """Goes on past a damaged packet as a player does, and past the tags between joined files."""
+    num_sound = num_damaged = 0
+    last = None
+    for packet in container.demux(stream):
+        limits.on_progress()
+        try:
+            frames = packet.decode()
+        except av.FFmpegError as error:
+            num_damaged += 1
+            if isinstance(error, MemoryError) or num_damaged > _DAMAGED_PACKETS + num_sound // 10:
+                raise
+            frames = [] if last is None else _silence(packet, last)
+        else:
+            num_sound += bool(frames)
+        for last in frames:  # noqa: UP028
+            yield last
+    if num_damaged > num_sound:
+        raise damaged("most of it cannot be decoded")
+
+
+def _silence(packet: av.Packet[av.AudioStream], like: av.AudioFrame) -> list[av.AudioFrame]:
+    """Takes the packet's place, so that what follows keeps its time."""
+    count = round(min((packet.duration or 0) * (packet.time_base or 0), 1) * like.sample_rate)
+    if count < 1:
+        return []
+    frame = av.AudioFrame(like.format.name, like.layout, count)
+    frame.sample_rate = like.sample_rate
+    for plane in frame.planes:
+        plane.update((b"\x80" if like.format.bits == 8 else b"\0") * plane.buffer_size)
+    return [frame]
+
+
 def _array_chunks(samples: Array, rate: int, sample_rate: int) -> Chunks:
     kind, bits = samples.dtype.kind, 8 * samples.itemsize
     scale = np.float32(1 if kind == "f" else 2.0 ** (1 - bits))
 
     def frames() -> Iterator[av.AudioFrame]:
-        for start in range(0, len(samples), _CHUNK_SAMPLES):
-            chunk = samples[start : start + _CHUNK_SAMPLES].astype(np.float32).mean(axis=1)
-            mono = chunk * scale - np.float32(kind == "u")
+        mixer, step = Mixer(), _CHUNK_SAMPLES * rate // sample_rate
+        for start in range(0, len(samples), step):
+            block = samples[start : start + step].astype(np.float32)
+            mono = mixer.mix(block * scale - np.float32(kind == "u"))
             frame = av.AudioFrame.from_ndarray(mono[None], format="flt", layout="mono")
             frame.sample_rate = rate
             yield frame
@@ -165,26 +207,21 @@ def _array_chunks(samples: Array, rate: int, sample_rate: int) -> Chunks:
 
 
 def _resample(frames: Iterable[av.AudioFrame], sample_rate: int) -> Iterator[Floats]:
-    """Channels are averaged here, because FFmpeg's own mix of floats raises the level."""
-    resampler, form = None, None
+    resampler, form, mixer = None, None, Mixer()
+
+    def push(frame: av.AudioFrame | None) -> Iterator[Floats]:
+        for each in resampler.resample(frame) if resampler else ():
+            yield mixer.mix(each.to_ndarray().reshape(each.samples, -1))
+
     for frame in frames:
         # Files that were joined end to end change their form on the way.
         if form != (form := (frame.format.name, frame.layout.name, frame.sample_rate)):
             _check_rate(frame.sample_rate)
-            yield from _mono(resampler.resample(None) if resampler else [])
-            resampler = av.AudioResampler("flt", rate=sample_rate)
-        assert resampler is not None
+            yield from push(None)
+            resampler = av.AudioResampler("flt", rate=sample_rate, frame_size=_CHUNK_SAMPLES)
         frame.pts = None
-        yield from _mono(resampler.resample(frame))
-    yield from _mono(resampler.resample(None) if resampler else [])
-
-
-def _mono(frames: Iterable[av.AudioFrame]) -> Iterator[Floats]:
-    for frame in frames:
-        mono = frame.to_ndarray().reshape(frame.samples, -1).mean(axis=1, dtype=np.float32)
-        if not np.isfinite(mono).all():
-            raise RequestError("its samples hold NaN or infinity.")
-        yield mono
+        yield from push(frame)
+    yield from push(None)
 
 
 def _samples(data: Any, default_rate: int) -> tuple[Array, int]:

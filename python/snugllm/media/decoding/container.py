@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import BinaryIO
 
 import av
@@ -16,12 +17,16 @@ from snugllm.media.decoding.file import MediaFile
 from snugllm.media.decoding.limits import MAX_PIXELS
 from snugllm.media.errors import damaged
 
-# Playlists and the like are left out: they name other files and URLs, which FFmpeg would open.
-_DEMUXERS = {
-    "video": "mov,matroska,gif",
-    "audio": "wav,w64,flac,mp3,ogg,aac,aiff,caf,mov,matroska",
+# Playlists and the like name other files and URLs. The others take any text or picture for a film.
+_NOT_ONE_FILE = {
+    *("concat", "hls", "dash", "imf", "webm_dash_manifest", "vobsub", "mlv", "sdp", "rtp", "rtsp"),
+    *("sap", "avisynth", "vapoursynth", "lavfi", "image2", "image2pipe", "sbg"),
+    *("tty", "bin", "xbin", "adf", "idf"),
 }
-_FORMATS = {"video": "an MP4, MOV, WebM, MKV or GIF", "audio": "a WAV, FLAC, MP3, OGG or M4A"}
+_FORMATS = {
+    "video": "an MP4, MOV, WebM, MKV, AVI, MPEG or other video",
+    "audio": "a WAV, FLAC, MP3, OGG, M4A or other audio",
+}
 # A recorder that writes to a pipe cannot know the size, and states one of about 2 or 4 GiB.
 _UNKNOWN_WAV_BYTES = 0x7F000000
 _LARGEST_OGG_PAGE = 65307
@@ -32,7 +37,7 @@ _MAX_BOXES = 100_000
 def open_container(source: MediaFile, modality: Modality) -> Iterator[InputContainer]:
     """FFmpeg's errors, within the block too, become request errors."""
     options = {
-        "format_whitelist": _DEMUXERS[modality],
+        "format_whitelist": _demuxers(),
         "protocol_whitelist": "none",
         # Opening may decode a frame to learn about its stream.
         "max_pixels": str(MAX_PIXELS["video"] if modality == "video" else 1),
@@ -40,6 +45,8 @@ def open_container(source: MediaFile, modality: Modality) -> Iterator[InputConta
     with source.open() as file:
         try:
             container = av.open(file, "r", options=options, metadata_errors="ignore")
+        except MemoryError:
+            raise
         except (av.FFmpegError, OSError, ValueError):
             raise RequestError(
                 f"it is corrupt, truncated or not {_FORMATS[modality]} file. Save it again as one."
@@ -52,10 +59,16 @@ def open_container(source: MediaFile, modality: Modality) -> Iterator[InputConta
                     raise damaged(f"the file ends after {size:,} of at least {stated:,} bytes")
                 file.seek(position)
                 yield container
-        except RequestError:
+        except (RequestError, MemoryError):
             raise
         except (av.FFmpegError, OSError, ValueError) as error:
             raise damaged(error) from None
+
+
+@cache
+def _demuxers() -> str:
+    names = av.formats_available - _NOT_ONE_FILE
+    return ",".join(sorted(name for name in names if not name.endswith("_pipe")))
 
 
 def _stated_size(container: InputContainer, file: BinaryIO, size: int) -> int:
@@ -79,6 +92,9 @@ def _stated_size(container: InputContainer, file: BinaryIO, size: int) -> int:
             start = audio.index_entries[0].pos
             length = int.from_bytes(read(start - 4, 4), "little")
             return start + length if length < _UNKNOWN_WAV_BYTES else 0
+        case "avi":
+            length = int.from_bytes(read(4, 4), "little")
+            return 8 + length if length < _UNKNOWN_WAV_BYTES else 0
         case "mov":
             # FFmpeg's index cannot tell: it leaves out a fragment whose header is cut.
             end = 0

@@ -10,6 +10,7 @@ import os
 import stat
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import BinaryIO
 
 from snugllm.errors import RequestError
@@ -61,6 +62,7 @@ class MediaFile:
 
         return cls(reopen, found.st_size)
 
+    @cached_property
     def digest(self) -> bytes:
         hasher = hashlib.sha256()
         with self.open() as file:

@@ -13,7 +13,7 @@ from typing import BinaryIO
 from PIL import GifImagePlugin, Image, ImageFile
 
 from snugllm.errors import RequestError
-from snugllm.media.decoding.color import Color, array_white_level, channels_last, from_array, to_rgb
+from snugllm.media.decoding.color import WHITE, Color, array_white_level, channels_last, from_array, to_rgb
 from snugllm.media.decoding.file import MediaFile
 from snugllm.media.decoding.item import (
     BUFFERED_BYTES_PER_PIXEL,
@@ -35,7 +35,8 @@ _READERS = (
     ((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"), "Tiff"),
     ((b"BM",), "Bmp"),
 )
-_FORMATS = ("JPEG", "MPO", "PNG", "WEBP", "GIF", "TIFF", "BMP")
+_FORMATS = ("JPEG", "MPO", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIF")
+_HEIF_BRANDS = {b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1"}
 _ORIENTATION_TAG = 0x0112
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -53,7 +54,8 @@ def open_image(data: object, background: Color) -> Item:
     if isinstance(data, MediaFile):
         return _FileImage(data, background)
     if isinstance(data, Image.Image):
-        return _as_file(data, background) or _LoadedImage(data, background)
+        file = file_behind(data)
+        return _FileImage(file, background) if file else _LoadedImage(data, background)
     return _ArrayImage(data, background)
 
 
@@ -82,7 +84,7 @@ class _FileImage:
         self._coefficient_bytes = 2 * len(image.getbands()) if "progressive" in image.info else 0
 
     def digest(self) -> bytes:
-        return self._source.digest()
+        return self._source.digest
 
     def decode_bytes(self, layout: Layout) -> int:
         num_pixels = self.header.width * self.header.height
@@ -181,7 +183,7 @@ class _FirstGifFrame(GifImagePlugin.GifImageFile):
         super().__setattr__(name, 0 if name == "disposal_method" else value)
 
 
-def _as_file(image: Image.Image, background: Color) -> Item | None:
+def file_behind(image: Image.Image) -> MediaFile | None:
     """The file behind an image that was opened and not yet loaded, so that it stays unloaded."""
     if not isinstance(image, ImageFile.ImageFile) or image.format not in _FORMATS:
         return None
@@ -194,15 +196,15 @@ def _as_file(image: Image.Image, background: Color) -> Item | None:
             source = MediaFile.from_path(os.fsdecode(image.filename))
         else:
             return None
-        item = _FileImage(source, background)
+        item = _FileImage(source, WHITE)
     except (OSError, ValueError, AttributeError):
         return None
     seen = (image.size, image.mode, _orientation(image), image.info.get("icc_profile"))
-    return item if item.stored == seen else None
+    return source if item.stored == seen else None
 
 
 def _read_header(file: BinaryIO) -> ImageFile.ImageFile:
-    start = file.read(16)
+    start = file.read(64)
     file.seek(0)
     if start.startswith(b"GIF8"):
         return _FirstGifFrame(file)
@@ -211,10 +213,20 @@ def _read_header(file: BinaryIO) -> ImageFile.ImageFile:
             reader = getattr(import_module(f"PIL.{name}ImagePlugin"), f"{name}ImageFile")
             image: ImageFile.ImageFile = reader(file)
             return image
-    found = "HEIC, AVIF or a video" if start[4:8] == b"ftyp" else "in no known image format"
-    raise RequestError(
-        f"it is {found if start else 'empty'}. Send a JPEG, PNG, WebP, GIF, TIFF or BMP file."
-    )
+    brands = {start[at : at + 4] for at in range(8, 64, 4) if start[4:8] == b"ftyp"}
+    if brands & {b"avif", b"avis"}:
+        from PIL import AvifImagePlugin
+
+        AvifImagePlugin.DEFAULT_MAX_THREADS = 1
+        return AvifImagePlugin.AvifImageFile(file)
+    if brands & _HEIF_BRANDS:
+        import pi_heif
+
+        pi_heif.options.DECODE_THREADS = 0
+        heif: ImageFile.ImageFile = pi_heif.HeifImageFile(file)
+        return heif
+    found = "a video" if brands else "in no known image format" if start else "empty"
+    raise RequestError(f"it is {found}. Send a JPEG, PNG, WebP, HEIC, AVIF, GIF, TIFF or BMP file.")
 
 
 def _orientation(image: Image.Image) -> int:
@@ -224,6 +236,8 @@ def _orientation(image: Image.Image) -> int:
         # PNG's own method would decode the pixels to look behind them.
         value = Image.Image.getexif(image).get(_ORIENTATION_TAG)
         return int(value) if value in _TURNS else 1
+    except MemoryError:
+        raise
     except Exception:
         return 1  # Viewers show a picture whose metadata is damaged.
 
@@ -241,7 +255,7 @@ def _reading() -> Iterator[None]:
     """Pillow reports damage as many kinds of error, from OSError to SyntaxError."""
     try:
         yield
-    except RequestError:
+    except (RequestError, MemoryError):
         raise
     except Image.DecompressionBombError as error:
         raise RequestError(f"it is too large for its format's reader: {error}") from None

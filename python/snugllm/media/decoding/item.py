@@ -21,7 +21,7 @@ CLIP_SIZE = (1920, 1080)
 
 PHOTO_BYTES_PER_PIXEL = 8
 """Pillow keeps 4 bytes a pixel, and turning or converting a picture makes a second copy."""
-BUFFERED_BYTES_PER_PIXEL = {"WEBP": 16, "TIFF": 12}
+BUFFERED_BYTES_PER_PIXEL = {"WEBP": 16, "TIFF": 12, "AVIF": 16, "HEIF": 8}
 """These formats pass through whole-picture buffers of their own, and hold the file too."""
 HINTED_BYTES_PER_PIXEL = 20
 

@@ -1,6 +1,6 @@
-"""The fixed limits on one item, which are checked before it is decoded."""
+"""The limits on one item."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from snugllm.config.multimodal import Modality
 from snugllm.errors import RequestError
@@ -9,6 +9,14 @@ MAX_BYTES: Mapping[Modality, int] = {"image": 512 << 20, "video": 32 << 30, "aud
 MAX_PIXELS: Mapping[Modality, int] = {"image": 16384 * 16384, "video": 8192 * 8192}
 MAX_SECONDS: Mapping[Modality, int] = {"video": 4 * 3600, "audio": 12 * 3600}
 MAX_FRAMES = 1_000_000
+
+on_progress: Callable[[], object] = bool
+"""Called for each packet of a clip or a recording, whose number the limits above bound."""
+
+
+def cpu_seconds(num_bytes: int, num_pixels: int = 0) -> float:
+    """How long a decoder may take over a picture, or between two packets."""
+    return 5 + num_bytes / 5e6 + num_pixels / 2e6
 
 
 def check_bytes(modality: Modality, num_bytes: int, limit: int | None = None) -> None:

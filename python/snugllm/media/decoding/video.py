@@ -15,6 +15,7 @@ from PIL import Image
 
 from snugllm.arrays import Array
 from snugllm.errors import RequestError
+from snugllm.media.decoding import limits
 from snugllm.media.decoding.color import Color, to_rgb
 from snugllm.media.decoding.container import open_container
 from snugllm.media.decoding.file import MediaFile
@@ -39,6 +40,10 @@ _ORIENTATIONS = {
 # WebM rounds times to milliseconds, so a steady rate wavers by this much of a frame.
 _JITTER = 0.25
 _CODEC_PADDING = 128
+# Only these give every frame its own time, and seek exactly. Others are decoded from the start.
+_INDEXED = ("mov", "matroska", "gif")
+# In those others, a stream may begin or end with frames that lack the ones they refer to.
+_LOST_FRAMES = 16
 # FFmpeg's fast conversion is two levels too dark, which tone mapping would magnify. PyAV names
 # SWS_ACCURATE_RND and SWS_FULL_CHR_H_INT only from version 18, which Python 3.10 cannot have.
 _EXACT = Interpolation.BILINEAR | 0x40000 | 0x2000
@@ -52,12 +57,20 @@ class _Timeline:
     """When each visible frame appears, in rising order."""
     keyframes: Array
     duration: float
+    is_indexed: bool
 
 
 class VideoFile:
     """Presents any clip as frames at a steady rate: each is what a player shows at that time."""
 
-    def __init__(self, source: MediaFile, background: Color, max_frames: int | None) -> None:
+    def __init__(
+        self,
+        source: MediaFile,
+        background: Color,
+        max_frames: int | None,
+        most_bytes: int | None = None,
+    ) -> None:
+        """A clip that needs more than `most_bytes` will be refused, so no frame of it is read."""
         self._source = source
         self._background = background
         with open_container(source, "video") as container:
@@ -67,12 +80,20 @@ class VideoFile:
             # Frames may grow on the way, as in a call's recording, but not without bound.
             sizes = ((width, height), CLIP_SIZE)
             self._max_pixels = max((w + _CODEC_PADDING) * (h + _CODEC_PADDING) for w, h in sizes)
-            timeline = _read_timeline(container, stream)
-            seconds = timeline.duration * float(stream.time_base or 0)
-        # FFmpeg reports rotation only on a decoded frame.
-        with open_container(source, "video") as container:
+            self._timeline = _read_timeline(container, stream)
+            seconds = self._timeline.duration * float(stream.time_base or 0)
+        self._size, self._orientation, self._bits_per_pixel = (width, height), 1, 12
+        if most_bytes is None or video_bytes(Header("video", width, height)) <= most_bytes:
+            self._read_first_frame()
+        count = len(self._timeline.shown)
+        size = upright_size(self._size, self._orientation)
+        self.header = thin(Header("video", *size, count, round(count / seconds, 6)), max_frames)
+
+    def _read_first_frame(self) -> None:
+        """FFmpeg reports rotation only on a decoded frame."""
+        with open_container(self._source, "video") as container:
             stream = _video_stream(container, self._max_pixels)
-            first = next(container.decode(stream), None)
+            first = next(_decode(container, stream), None)
             if first is None:
                 raise damaged("no frame can be decoded")
             stretch = stream.sample_aspect_ratio or 1
@@ -80,20 +101,15 @@ class VideoFile:
             check_pixels("video", *self._size)
             self._orientation = _orientation(first)
             self._bits_per_pixel = first.format.padded_bits_per_pixel
-        count = len(timeline.shown)
-        size = upright_size(self._size, self._orientation)
-        self.header = thin(Header("video", *size, count, round(count / seconds, 6)), max_frames)
 
     def digest(self) -> bytes:
-        return self._source.digest()
+        return self._source.digest
 
     def decode_bytes(self, layout: Layout) -> int:
         return video_bytes(self.header, self._bits_per_pixel) + self._source.open_bytes
 
     def decode(self, layout: Layout) -> Iterator[Image.Image]:
-        with open_container(self._source, "video") as container:
-            timeline = _read_timeline(container, _video_stream(container))
-        shown = timeline.shown
+        timeline, shown = self._timeline, self._timeline.shown
         times = np.asarray(layout.frames) * (timeline.duration / self.header.num_frames)
         times += shown[0] + _JITTER * np.diff(shown).min(initial=math.ceil(timeline.duration))
         wanted = shown[np.searchsorted(shown, times, side="right") - 1]
@@ -103,6 +119,8 @@ class VideoFile:
             try:
                 for frame in _frames_at(container, stream, wanted.tolist(), timeline):
                     yield upright(self._picture(frame, reformatter), self._orientation)
+            except MemoryError:
+                raise
             except av.FFmpegError:
                 # FFmpeg reports a frame past `max_pixels` as it does a damaged one.
                 raise RequestError(
@@ -139,12 +157,26 @@ def _video_stream(container: InputContainer, max_pixels: int = 1) -> av.VideoStr
 
 
 def _read_timeline(container: InputContainer, stream: av.VideoStream) -> _Timeline:
+    is_indexed = container.format.name.partition(",")[0] in _INDEXED
+    # Broadcast formats restart their clock where files were joined, and bare streams have none.
+    flags = av.format.Flags.ts_discont.value | av.format.Flags.no_timestamps.value
+    has_clock = not container.format.flags & flags
+    step = max(1, round(1 / ((stream.guessed_rate or 25) * (stream.time_base or 1))))
     shown, keyframes = array("q"), array("q")
     last, last_duration = -math.inf, 0
     for packet in container.demux(stream):
+        limits.on_progress()
+        if not is_indexed and packet.size:
+            if not (shown or packet.is_keyframe):
+                continue
+            # Here times are only dealt out to the frames in order.
+            if not has_clock or packet.dts is None:
+                packet.pts = shown[-1] + max(packet.duration or step, 1) if shown else 0
+            else:
+                packet.pts = max(packet.dts, shown[-1] + 1) if shown else packet.dts
         if packet.pts is None or not packet.size:
             continue
-        if packet.is_corrupt:
+        if packet.is_corrupt and has_clock:
             raise damaged("a frame is cut short")
         if packet.is_keyframe:
             keyframes.append(packet.pts)
@@ -162,29 +194,41 @@ def _read_timeline(container: InputContainer, stream: av.VideoStream) -> _Timeli
     usual = span / max(1, len(times) - 1)
     steady = np.abs(np.diff(times) - usual).max(initial=0) <= _JITTER * usual
     tail = (usual if steady else last_duration) or last_duration or usual or 1
-    return _Timeline(times, np.unique(keyframes), span + tail)
+    return _Timeline(times, np.unique(keyframes), span + tail, is_indexed)
+
+
+def _decode(container: InputContainer, stream: av.VideoStream) -> Iterator[av.VideoFrame]:
+    has_begun = False
+    for packet in container.demux(stream):
+        limits.on_progress()
+        # A capture may start between keyframes.
+        has_begun = has_begun or packet.is_keyframe
+        if has_begun or container.format.name.partition(",")[0] in _INDEXED:
+            yield from packet.decode()
 
 
 def _frames_at(
     container: InputContainer, stream: av.VideoStream, wanted: list[int], timeline: _Timeline
 ) -> Iterator[av.VideoFrame]:
     """Decodes forwards, and jumps wherever a keyframe lies between here and the next wanted."""
-    frames = container.decode(stream)
+    frames, times = _decode(container, stream), map(int, timeline.shown)
     frame: av.VideoFrame | None = None
     now = -math.inf
     for time in wanted:
         before = timeline.keyframes[: np.searchsorted(timeline.keyframes, time, side="right")]
-        if frame is not None and len(before) and before[-1] > now:
+        if timeline.is_indexed and frame is not None and len(before) and before[-1] > now:
             container.seek(int(before[-1]), stream=stream)
-            frames = container.decode(stream)
+            frames = _decode(container, stream)
         while frame is None or now < time:
             following = next(frames, None)
             if following is None:
                 # The last packet need not give a frame, as in a recording that was stopped.
-                if frame is None or np.count_nonzero(timeline.shown > now) > 1:
+                num_lost = np.count_nonzero(timeline.shown > now)
+                if frame is None or num_lost > (1 if timeline.is_indexed else _LOST_FRAMES):
                     raise damaged("its last frames cannot be decoded")
                 break
-            frame, now = following, now if following.pts is None else following.pts
+            shown_at = following.pts if timeline.is_indexed else next(times, None)
+            frame, now = following, now if shown_at is None else shown_at
         yield frame
 
 

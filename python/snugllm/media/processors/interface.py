@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from snugllm.arrays import Array, Ints
 from snugllm.config.multimodal import Modality
@@ -25,6 +25,21 @@ Tokenize = Callable[[str], list[int]]
 """Text to ids. It recognises special tokens in the text, and adds none."""
 
 
+class Sound(NamedTuple):
+    """What stands out from the background of a piece of audio. Times are in seconds."""
+
+    level: float = 1.0
+    """The root mean square of its loudest tenth of a second, where full scale is 1."""
+    start: float = 0.0
+    end: float = 0.0
+    seconds: float = 0.0
+    """How much of that span. Steady noise has none."""
+
+    @property
+    def is_silent(self) -> bool:
+        return self.level < 1e-4  # Three steps of 16-bit audio, which is above any dither.
+
+
 @dataclass(frozen=True)
 class Header:
     """What is known of an item before it is decoded. Sizes are those of the upright picture."""
@@ -37,6 +52,12 @@ class Header:
     """A clip lasts `num_frames / fps`. None for frames that the caller has already sampled."""
     num_samples: int = 0
     """At the processor's `sample_rate`, and never more than its `window_samples`."""
+    sound: Sound = Sound()  # noqa: RUF009
+
+    @classmethod
+    def from_fields(cls, fields: Sequence[Any]) -> Header:
+        """Undoes `astuple`, also after a trip through JSON."""
+        return replace(cls(*fields), sound=Sound(*fields[-1]))
 
 
 @dataclass(frozen=True)
@@ -128,8 +149,4 @@ class Processor(ABC):
         self, prompt: str | Sequence[int], layouts: Sequence[Layout], tokenize: Tokenize
     ) -> list[int]:
         """The ids of a prompt with media, in a family whose prompts have no placeholders."""
-        raise NotImplementedError
-
-    def transcription_prompt(self, language: str | None, context: str | None) -> str:
-        """The prompt that asks a speech model for plain text. `context` is what was said before."""
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""Whisper hears one window of audio, and its prompt says what to do with it."""
+"""Whisper hears one window of audio, as a spectrogram."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ import numpy as np
 from snugllm.arrays import Array
 from snugllm.config.multimodal import Modality
 from snugllm.config.section import Section
-from snugllm.errors import RequestError
 from snugllm.media.processors.interface import Header, Layout, Options, Processor, Slice, Tokenize
 from snugllm.media.processors.mel import MelSpectrogram
 from snugllm.media.processors.settings import read_settings
@@ -20,9 +19,6 @@ if TYPE_CHECKING:
 
     from snugllm.config import ModelConfig
 
-_START = "<|startoftranscript|>"
-# The English-only models have one token fewer.
-_MULTILINGUAL_VOCAB_SIZE = 51865
 
 
 class WhisperProcessor(Processor):
@@ -42,10 +38,6 @@ class WhisperProcessor(Processor):
             hop,
             hf.count("num_mel_bins", 80),
         )
-        generation = Section(config.generation, "generation_config.json")
-        large = hf.count("vocab_size") >= _MULTILINGUAL_VOCAB_SIZE
-        self._multilingual = generation.flag("is_multilingual", large)
-        self._languages = [token.strip("<|>") for token in generation.child("lang_to_id").values]
 
     def defaults(self, modality: Modality) -> dict[str, Any]:
         return {}
@@ -81,26 +73,6 @@ class WhisperProcessor(Processor):
     def build_prompt(
         self, prompt: str | Sequence[int], layouts: Sequence[Layout], tokenize: Tokenize
     ) -> list[int]:
-        """Text that does not hold Whisper's start token is taken as what was said before."""
-        if isinstance(prompt, str) and _START in prompt:
-            return tokenize(prompt)
-        if isinstance(prompt, str) or not len(prompt):
-            return tokenize(
-                self.transcription_prompt(None, prompt if isinstance(prompt, str) else "")
-            )
+        """`speech.Prompter` has made it."""
+        assert not isinstance(prompt, str)
         return list(prompt)
-
-    def transcription_prompt(self, language: str | None, context: str | None) -> str:
-        known = self._languages if self._multilingual and self._languages else ["en"]
-        code = (language or "en").lower()
-        if code not in known:
-            raise RequestError(
-                f"This model does not know the language {language!r:.40}. "
-                f"Give one of: {', '.join(known)}.",
-                "language",
-            )
-        # Every special token starts with "<|", and the context must stay text.
-        said = (context or "").strip().replace("<|", "< |")
-        before = f"<|startofprev|> {said}" if said else ""
-        task = f"<|{code}|><|transcribe|>" if self._multilingual else ""
-        return f"{before}{_START}{task}<|notimestamps|>"

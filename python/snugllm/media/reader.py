@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 import io
 import os
 import re
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -13,58 +13,108 @@ from typing import Any, BinaryIO, cast
 
 from snugllm.config.multimodal import Modality
 from snugllm.errors import RequestError
+from snugllm.media.decoding import jobs
 from snugllm.media.decoding.file import MediaFile
 from snugllm.media.decoding.item import Item
-from snugllm.media.decoding.limits import MAX_BYTES, check_bytes
-from snugllm.media.fetch import Fetcher, MediaURL
-from snugllm.media.processors.interface import Processor
+from snugllm.media.decoding.limits import MAX_BYTES, check_bytes, cpu_seconds
+from snugllm.media.decoding.process import Job
+from snugllm.media.fetch import Fetcher, MediaURL, on_hold
+from snugllm.media.processors.interface import Header, Layout, Options, Processor
 from snugllm.media.settings import ReadOptions
+from snugllm.media.workshop import Workshop
 
 _URL = re.compile(r"data:|[a-z]{2,8}://", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
+class FileItem:
+    """An item, or a piece of one, that only the decoder process reads."""
+
+    file: MediaFile
+    reading: ReadOptions
+    header: Header
+    needed_bytes: int
+    recording: int = 0
+    start: int = 0
+    """Of a piece of audio, in samples."""
+
+    def digest(self) -> bytes:
+        return hashlib.sha256(self.file.digest + str(self.start).encode()).digest()
+
+    def decode_bytes(self, layout: Layout) -> int:
+        return self.needed_bytes + self.file.open_bytes
+
+    def job(self, processor: Processor, layout: Layout) -> Job:
+        header, modality = self.header, self.header.modality
+        seconds = cpu_seconds(self.file.num_bytes, header.width * header.height)
+        if modality != "audio":
+            arguments = (modality, processor, layout, self.reading)
+            return Job(modality, jobs.fill_pictures, arguments, seconds)
+        span = (self.start, header.num_samples)
+        return Job(modality, jobs.fill_audio, (processor, layout, self.recording, span), seconds)
+
+
+@dataclass(frozen=True)
 class Opened:
-    pieces: Sequence[Item]
+    pieces: Sequence[Item | FileItem]
     """One, except for audio that is longer than the model's window."""
 
 
 class Reader:
-    def __init__(self, processor: Processor, fetcher: Fetcher, serving: bool) -> None:
+    """Files go to the decoder process. What the caller has already decoded is read in place."""
+
+    def __init__(
+        self, processor: Processor, fetcher: Fetcher, workshop: Workshop, serving: bool
+    ) -> None:
         self._processor = processor
         self._fetcher = fetcher
+        self._workshop = workshop
         self._serving = serving
-        # Opening a clip decodes one frame, and a server opens them from many threads.
-        self._opening_clip = threading.Lock()
 
-    def open(self, modality: Modality, data: Any, options: ReadOptions) -> Opened:
+    def open(self, modality: Modality, data: Any, options: Options, reading: ReadOptions) -> Opened:
         if isinstance(data, Opened):
             return data
         if modality == "video" and has_metadata(data) and _is_file(data[0]):
             data = data[0]
-        if _is_file(data):
-            data = self._file(data, modality)
-            check_bytes(modality, data.num_bytes)
-        return Opened(self._pieces(modality, data, options))
+        file = self._file(data, modality) if _is_file(data) else None
+        if modality == "image" and hasattr(data, "getpixel"):
+            from snugllm.media.decoding.image import file_behind
 
-    def _pieces(self, modality: Modality, data: object, options: ReadOptions) -> Sequence[Item]:
+            file = file_behind(data)
+        if file is None:
+            return Opened(self._decoded(modality, data, reading))
+        check_bytes(modality, file.num_bytes)
+        return Opened(self._described(modality, file, options, reading))
+
+    def _described(
+        self, modality: Modality, file: MediaFile, options: Options, reading: ReadOptions
+    ) -> list[FileItem]:
+        workshop = self._workshop
+        arguments = (modality, self._processor, options, reading, workshop.most_bytes)
+        job = Job(modality, jobs.describe, arguments, cpu_seconds(file.num_bytes))
+        with workshop.turn():
+            found = workshop.run(job, file, is_abandoned=_has_ended)
+        recording = workshop.name_recording(file) if modality == "audio" else 0
+        pieces, start = [], 0
+        for fields, needed_bytes in found:
+            header = Header.from_fields(fields)
+            pieces.append(FileItem(file, reading, header, needed_bytes, recording, start))
+            start += header.num_samples
+        return pieces
+
+    def _decoded(self, modality: Modality, data: object, reading: ReadOptions) -> Sequence[Item]:
         if modality == "image":
             from snugllm.media.decoding.image import open_image
 
-            return [open_image(data, options.background)]
+            return [open_image(data, reading.background)]
         if modality == "audio":
             from snugllm.media.decoding.audio import open_audio
 
             return open_audio(data, self._processor.sample_rate, self._processor.window_samples)
-        if isinstance(data, MediaFile):
-            from snugllm.media.decoding.video import VideoFile
-
-            with self._opening_clip:
-                return [VideoFile(data, options.background, options.max_frames)]
         from snugllm.media.decoding.frames import VideoFrames
 
         frames, metadata = data if isinstance(data, tuple) and has_metadata(data) else (data, None)
-        return [VideoFrames(frames, metadata, options.background, options.max_frames)]
+        return [VideoFrames(frames, metadata, reading.background, reading.max_frames)]
 
     def _file(self, data: Any, modality: Modality) -> MediaFile:
         if isinstance(data, MediaURL):
@@ -108,6 +158,13 @@ def has_metadata(data: object) -> bool:
     if not isinstance(data, tuple) or len(data) != 2:
         return False
     return data[1] is None or isinstance(data[1], dict) or hasattr(data[1], "fps")
+
+
+def _has_ended() -> bool:
+    """A server's request raises here once its client has gone."""
+    if hold := on_hold.get():
+        hold(0)
+    return False
 
 
 def _is_file(data: object) -> bool:

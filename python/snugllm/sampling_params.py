@@ -19,6 +19,18 @@ _MIN_TEMPERATURE = 0.01
 _HUGE = 1e30
 
 
+class UnsetFloat(float):
+    """A default, which a speech model replaces. It stays marked through copies."""
+
+
+class UnsetInt(int):
+    """The same, for a whole number."""
+
+
+def is_given(value: object) -> bool:
+    return not isinstance(value, UnsetFloat | UnsetInt)
+
+
 class RequestOutputKind(Enum):
     """What each output of a stream holds: everything so far, only what is new, or only the end."""
 
@@ -61,7 +73,7 @@ class SamplingParams:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    temperature: float = 1.0
+    temperature: float = UnsetFloat(1)  # noqa: RUF009
     top_p: float = 1.0
     top_k: int = 0
     min_p: float = 0.0
@@ -69,7 +81,7 @@ class SamplingParams:
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
-    max_tokens: int | None = 16
+    max_tokens: int | None = UnsetInt(16)  # noqa: RUF009
     min_tokens: int = 0
     logprobs: int | None = None
     prompt_logprobs: int | None = None
@@ -88,6 +100,8 @@ class SamplingParams:
             name, value = field.name, getattr(self, field.name)
             if value is None:
                 setattr(self, name, _when_none(name, field.default))
+                continue
+            if not is_given(value):
                 continue
             try:
                 setattr(self, name, _KINDS[name](value))

@@ -101,6 +101,8 @@ class SamplerSettings:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     allowed_token_ids: Sequence[int] | None = None
     bad_words: Sequence[Sequence[int]] = ()
+    pooled_from: int | None = None
+    """Where the tokens from this id on are together likelier than any other, one of them is due."""
     num_logprobs: int | None = None
     """How many of the likeliest tokens to report beside the sampled one. None reports nothing."""
 

@@ -1,8 +1,10 @@
 """Cuts an encoder into short programs, so that other requests' steps can run between them."""
 
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 from snugllm.graph import ops
+from snugllm.graph.model import Model
 from snugllm.graph.placement import lifetimes
 from snugllm.graph.program import Program
 from snugllm.graph.values import Indices, Value
@@ -10,8 +12,24 @@ from snugllm.graph.values import Indices, Value
 CARRIED = "carried"
 """The input by which a stage takes the output of the one before."""
 
+_known: WeakKeyDictionary[Model, dict[str, dict[str, Program]]] = WeakKeyDictionary()
 
-def cut_into_stages(program: Program) -> list[Program]:
+
+def stages_of(model: Model, encoder: str) -> dict[str, Program]:
+    """In order, by names such as `vision/3`, which the native backend's `encode` takes."""
+    known = _known.setdefault(model, {})
+    if encoder not in known:
+        stages = _cut(model.encoders[encoder])
+        known[encoder] = {f"{encoder}/{index}": each for index, each in enumerate(stages)}
+    return known[encoder]
+
+
+def find_encoder(model: Model, name: str) -> Program:
+    """A whole encoder, or a stage of one."""
+    return model.encoders.get(name) or stages_of(model, name.rpartition("/")[0])[name]
+
+
+def _cut(program: Program) -> list[Program]:
     """Cuts after each sum of the residual stream that is all that later ops need.
 
     Run in turn, the stages give the program's own bits.
@@ -25,8 +43,8 @@ def cut_into_stages(program: Program) -> list[Program]:
     carried = None
     for index, op in enumerate(program.ops):
         total, before, after = _halves(op)
-        made = given | {each.out.buffer for each in (*before, *after)}
-        others = (first <= index < last for each, (first, last) in spans.items() if each not in made)
+        known = given | {each.out.buffer for each in (*before, *after)}
+        others = (start <= index < end for each, (start, end) in spans.items() if each not in known)
         if total is None or index == len(program.ops) - 1 or any(others):
             current.append(op)
             continue

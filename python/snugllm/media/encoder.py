@@ -11,7 +11,7 @@ import numpy as np
 
 from snugllm.arrays import Array, Floats, Ints
 from snugllm.errors import RequestError
-from snugllm.graph.stages import CARRIED
+from snugllm.graph.stages import CARRIED, find_encoder, stages_of
 from snugllm.heap import trim_heap
 from snugllm.media.loading import Loading
 from snugllm.media.prompt import MediaPrompt, PromptItem
@@ -34,7 +34,6 @@ _Finish = Callable[[dict[str, Ints]], "Floats | None"]
 class _Run:
     """One slice on its way through the encoder."""
 
-    item: PromptItem
     index: int
     stages: Generator[None, None, _Finish]
     finish: _Finish | None = None
@@ -189,7 +188,7 @@ class MediaEncoder:
     def _begin(self, backend: Backend, sequence: int, item: PromptItem, index: int) -> _Run:
         loading = self._loading(sequence, item)
         if self._run is None or self._run.index != index:
-            self._run = _Run(item, index, self._stages(backend, loading, index))
+            self._run = _Run(index, self._stages(backend, loading, index))
         return self._run
 
     def _stages(
@@ -199,11 +198,11 @@ class MediaEncoder:
         assert payload is not None
         inputs = self._processor.encoder_inputs(layout, payload, index)
         encoder, model = layout.slices[index].encoder, self._model
-        *earlier, last = model.stage_names(encoder) if self._in_stages else [encoder]
+        *earlier, last = stages_of(model, encoder) if self._in_stages else [encoder]
 
         def encode(name: str, extra: dict[str, Ints]) -> Floats | None:
             given: dict[str, Array] = inputs | extra
-            declared = model.encoder(name).inputs
+            declared = find_encoder(model, name).inputs
             return backend.encode(name, {key: given[key] for key in declared})
 
         for name in earlier:
@@ -211,7 +210,7 @@ class MediaEncoder:
             assert carried is not None
             inputs[CARRIED] = carried
             yield
-        if model.encoder(last).output is None:
+        if find_encoder(model, last).output is None:
             return lambda slots: encode(last, slots)
         output = encode(last, {})
         return lambda _: output

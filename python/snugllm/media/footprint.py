@@ -11,6 +11,7 @@ from snugllm.config import EngineArgs, ModelConfig
 from snugllm.config.multimodal import MediaLimit, Modality
 from snugllm.errors import ConfigError, RequestError
 from snugllm.graph.model import Model
+from snugllm.graph.stages import stages_of
 from snugllm.media.decoding import item
 from snugllm.media.decoding.process import SPARE_BYTES
 from snugllm.media.processors.interface import Header, Layout, Slice
@@ -159,7 +160,7 @@ def item_bytes(model: Model, layout: Layout, decode_bytes: int, source_height: i
         floats = sum(rows[each.rows.name] * each.width for each in program.float_inputs.values())
         output = rows[program.output.rows.name] * program.output.width if program.output else 0
         # Between stages, the residual stream is held as one's output and the next one's input.
-        first = model.encoder(model.stage_names(name)[0]).output
+        first = next(iter(stages_of(model, name).values())).output
         carried = rows[first.rows.name] * first.width if first else 0
         running = max(running, 4 * (2 * floats + max(output + carried, 2 * carried)))
     return payload_bytes(layout) + max(decode_bytes + resizing, running)

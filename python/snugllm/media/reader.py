@@ -96,8 +96,7 @@ class Reader:
             found = workshop.run(job, file, is_abandoned=_has_ended)
         recording = workshop.name_recording(file) if modality == "audio" else 0
         pieces, start = [], 0
-        for fields, needed_bytes in found:
-            header = Header.from_fields(fields)
+        for header, needed_bytes in found:
             pieces.append(FileItem(file, reading, header, needed_bytes, recording, start))
             start += header.num_samples
         return pieces

@@ -45,6 +45,7 @@ impl<'py> Settings<'py> {
             logit_bias: logit_bias.into_iter().map(|(id, bias)| (id.0, bias)).collect(),
             allowed_token_ids: self.get::<Option<_>>("allowed_token_ids")?.map(values),
             bad_words: bad_words.into_iter().map(values).collect(),
+            pooled_from: self.get::<Option<Int<_>>>("pooled_from")?.map(|id| id.0),
             num_logprobs: self.get::<Option<Int<_>>>("num_logprobs")?.map(|count| count.0),
         })
     }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING
 
 from snugllm._native import Batch, Executor, Sampler, Scheduler, Stepper
@@ -21,6 +22,7 @@ from snugllm.backends.interface import (
 from snugllm.errors import EngineError
 from snugllm.graph.model import Model
 from snugllm.graph.program import Program
+from snugllm.graph.stages import find_encoder
 from snugllm.graph.weights import WeightReader
 
 if TYPE_CHECKING:
@@ -51,6 +53,7 @@ class CpuBackend:
         self._log = OpLog() if debugging() else None
         self._executor: Executor | None = None
         self._runners: dict[Program, Runner] = {}
+        self._runner: Callable[[Program], Runner] | None = None
         self._stepper: Stepper | None = None
         self._warned_of_pinning = False
 
@@ -65,10 +68,10 @@ class CpuBackend:
                 ",".join(map(str, self._settings.cores or ())),
             )
         ids = load_weights(executor, self._model.weights.values(), weights)
-        self._runners = {
-            program: Runner(executor, program, ids, self._collectives, self._log)
-            for program in self._model.programs
-        }
+        self._runner = partial(
+            Runner, executor, weight_ids=ids, collectives=self._collectives, log=self._log
+        )
+        self._runners = {program: self._runner(program) for program in self._model.programs}
         model, sampler = self._model, self._sampler if self._samples else None
         decoder, head = self._runners[model.decoder], self._runners[model.head]
         self._stepper = Stepper(model, executor, sampler, decoder, head, self._settings.logits_rows)
@@ -76,7 +79,7 @@ class CpuBackend:
 
     def unload(self) -> None:
         self.trim()
-        self._runners = {}
+        self._runners, self._runner = {}, None
         self._executor = self._stepper = None
 
     def add_sequence(self, sequence: int, settings: SamplerSettings) -> None:
@@ -86,8 +89,10 @@ class CpuBackend:
         self._sampler.remove(sequence)
 
     def encode(self, encoder: str, inputs: Mapping[str, Array]) -> Floats | None:
-        program = self._model.encoders[encoder]
+        program = find_encoder(self._model, encoder)
         self._require_loaded()
+        if self._runner and program not in self._runners:
+            self._runners[program] = self._runner(program)
         output = self._runners[program].run(inputs)
         return output if program.output else None
 

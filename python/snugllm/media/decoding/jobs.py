@@ -1,8 +1,7 @@
-"""What the decoder process does with a file. Results cross to the engine as JSON."""
+"""What the decoder process does with a file."""
 
 from __future__ import annotations
 
-from dataclasses import astuple
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +9,7 @@ from snugllm.arrays import Array
 from snugllm.config.multimodal import Modality
 from snugllm.media.decoding.file import MediaFile
 from snugllm.media.decoding.item import Item
-from snugllm.media.processors.interface import Layout, Options, Processor
+from snugllm.media.processors.interface import Header, Layout, Options, Processor
 
 if TYPE_CHECKING:
     from snugllm.media.decoding.audio import Stream
@@ -31,7 +30,7 @@ def describe(
     options: Options,
     reading: ReadOptions,
     most_bytes: int,
-) -> list[tuple[tuple[Any, ...], int]]:
+) -> list[tuple[Header, int]]:
     """Each piece's header, and the memory that decoding it takes."""
     pieces: list[Any]
     if modality == "audio":
@@ -41,7 +40,7 @@ def describe(
     else:
         pieces = [_open(source, modality, reading, most_bytes)]
     return [
-        (astuple(each.header), each.decode_bytes(processor.layout(each.header, options)))
+        (each.header, each.decode_bytes(processor.layout(each.header, options)))
         for each in pieces
     ]
 

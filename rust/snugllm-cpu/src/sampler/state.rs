@@ -30,6 +30,8 @@ pub struct SamplerSettings {
     pub allowed_token_ids: Option<Vec<u32>>,
     /// The last token of each is banned wherever the output ends with the rest.
     pub bad_words: Vec<Vec<u32>>,
+    /// Where the tokens from this id on are together likelier than any other, one of them is due.
+    pub pooled_from: Option<usize>,
     /// How many of the likeliest tokens to report beside the sampled one.
     pub num_logprobs: Option<usize>,
 }
@@ -51,6 +53,7 @@ impl Default for SamplerSettings {
             logit_bias: Vec::new(),
             allowed_token_ids: None,
             bad_words: Vec::new(),
+            pooled_from: None,
             num_logprobs: None,
         }
     }
@@ -131,6 +134,7 @@ impl State {
     pub fn edits_logits(&self) -> bool {
         let settings = &self.settings;
         settings.allowed_token_ids.is_some()
+            || settings.pooled_from.is_some()
             || !(settings.bad_words.is_empty() && settings.logit_bias.is_empty())
             || self.num_sampled < settings.min_tokens
             || !self.counts.is_empty()
@@ -163,6 +167,14 @@ impl State {
                 let presence = if count > 0 { settings.presence_penalty } else { 0.0 };
                 scaled - f64::from(count) * settings.frequency_penalty - presence
             });
+        }
+        if let Some((others, pool)) =
+            settings.pooled_from.and_then(|id| logits.split_at_mut_checked(id))
+        {
+            let best = others.iter().copied().fold(BANNED, f32::max);
+            if pool.iter().map(|logit| (logit - best).exp()).sum::<f32>() > 1.0 {
+                others.fill(BANNED);
+            }
         }
     }
 

@@ -102,6 +102,7 @@ def sampling_arrays(
         **_mask_arrays(histories, token_masks, vocab_size),
         **_bias_arrays(histories, vocab_size),
         **_penalty_arrays(histories, vocab_size),
+        **_pool_arrays(histories, vocab_size),
         **_draw_arrays(histories, vocab_size),
     }
 
@@ -160,6 +161,13 @@ def _penalty_arrays(histories: Sequence[History], vocab_size: int) -> dict[str, 
     if unread := [(each.unread, base) for base, each in penalised if each.unread is not None]:
         arrays["unread"] = np.array(unread).T
     return arrays
+
+
+def _pool_arrays(histories: Sequence[History], vocab_size: int) -> dict[str, Array]:
+    starts = [each.settings.pooled_from for each in histories]
+    if all(each is None for each in starts):
+        return {}
+    return {"pool_starts": np.array([vocab_size if each is None else each for each in starts])}
 
 
 def _draw_arrays(histories: Sequence[History], vocab_size: int) -> dict[str, Array]:

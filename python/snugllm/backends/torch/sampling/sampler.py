@@ -35,6 +35,8 @@ def sample(
         )
     if "penalties" in given:
         _penalise(logits, given, previous)
+    if "pool_starts" in given:
+        _pool(logits, given["pool_starts"])
     peaks, tokens = logits.max(1)
     if "shaping" in given:
         drawn = _draw(logits.sub_(peaks.unsqueeze(1)), given, on_host)
@@ -74,6 +76,13 @@ def _penalise(logits: Tensor, given: Mapping[str, Tensor], previous: Tensor) -> 
     torch.where(tallies > 0, repeated, logits, out=logits)
     counts = tallies.floor_()
     logits.sub_(counts * frequency).sub_(counts.clamp_max_(1).mul_(presence))
+
+
+def _pool(logits: Tensor, starts: Tensor) -> None:
+    others = torch.arange(logits.shape[1], device=logits.device) < starts.unsqueeze(1)
+    best = logits.masked_fill(~others, -inf).amax(1, keepdim=True)
+    pooled = logits.masked_fill(others, -inf).logsumexp(1, keepdim=True)
+    logits.masked_fill_(others & (pooled > best), -inf)
 
 
 def _draw(below_peak: Tensor, given: Mapping[str, Tensor], on_host: Mapping[str, Array]) -> Tensor:

@@ -73,7 +73,7 @@ class SamplingParams:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    temperature: float = UnsetFloat(1)  # noqa: RUF009
+    temperature: float = UnsetFloat(1)
     top_p: float = 1.0
     top_k: int = 0
     min_p: float = 0.0
@@ -81,7 +81,7 @@ class SamplingParams:
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
-    max_tokens: int | None = UnsetInt(16)  # noqa: RUF009
+    max_tokens: int | None = UnsetInt(16)
     min_tokens: int = 0
     logprobs: int | None = None
     prompt_logprobs: int | None = None

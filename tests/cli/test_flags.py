@@ -26,6 +26,11 @@ def parse(*words):
     return EngineArgs.create(**engine_arguments(command_parser("generate").parse_args(words)))
 
 
+def test_keys_and_values_written_as_in_old_tutorials_are_spelt_out():
+    with pytest.raises(ConfigError, match="""Write it as '{"image": 2, "video": 0}'"""):
+        command_parser("serve").parse_args(["m", "--limit-mm-per-prompt", "image=2,video=0"])
+
+
 def test_every_argument_is_a_flag():
     text = command_parser("plan").format_help()
     assert all(f"--{name.replace('_', '-')}" in text for name in ARGUMENTS)

@@ -3,6 +3,7 @@
 import collections
 
 from snugllm import SamplingParams
+from snugllm.media.loading import Loading
 
 EXACT = SamplingParams(temperature=0, max_tokens=3, logprobs=0, ignore_eos=True)
 PLACEHOLDERS = {
@@ -49,14 +50,11 @@ def cache_counts(llm):
 def count_work(llm, monkeypatch):
     """Counts items preprocessed and slices encoded from now on."""
     counts = collections.Counter()
-    processor = llm._engine.media._processor
 
-    def counted(name, label):
-        method = getattr(processor, name)
-        monkeypatch.setattr(
-            processor, name, lambda *args: (counts.update([label]), method(*args))[1]
-        )
+    def counted(kind, name, label):
+        method = getattr(kind, name)
+        monkeypatch.setattr(kind, name, lambda *args: (counts.update([label]), method(*args))[1])
 
-    counted("preprocess", "decoded")
-    counted("encoder_inputs", "encoded")
+    counted(Loading, "_fill", "decoded")
+    counted(type(llm._engine.media._processor), "encoder_inputs", "encoded")
     return counts

@@ -5,11 +5,12 @@ import sys
 
 from benches.memory_workloads import status_bytes
 from snugllm import LLM
+from tests.media.tree import TreePeak
 
 
 def main(model, arguments, placeholder, modality, batches):
     resident, cached = [], []
-    with LLM(model, **arguments) as llm:
+    with LLM(model, **arguments) as llm, TreePeak() as tree:
         params = llm.get_default_sampling_params()
         params.max_tokens = 1
         for paths in batches:
@@ -20,7 +21,7 @@ def main(model, arguments, placeholder, modality, batches):
                 assert output.outputs[0].finish_reason != "error", output.outputs[0].stop_reason
             resident.append(status_bytes("VmRSS"))
             cached.append(llm.memory_usage()["mm_processor_cache_bytes"])
-    peak, planned = status_bytes("VmHWM"), llm.memory_plan.peak_bytes
+    peak, planned = max(tree.peak_bytes, status_bytes("VmHWM")), llm.memory_plan.peak_bytes
     print(json.dumps({"peak": peak, "planned": planned, "resident": resident, "cached": cached}))
 
 

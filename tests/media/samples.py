@@ -50,19 +50,29 @@ def number_of(frame):
 
 
 def clip(
-    frames, form="mp4", codec="libx264", *, times=None, pixels="yuv420p", adjust=None, **options
+    frames,
+    form="mp4",
+    codec="libx264",
+    *,
+    times=None,
+    pixels="yuv420p",
+    adjust=None,
+    rate=10,
+    **options,
 ):
-    """`times` are in milliseconds, and default to ten frames a second."""
+    """`times` are in milliseconds, and default to a steady `rate`."""
     file = io.BytesIO()
     with av.open(file, "w", format=form, options=options) as container:
-        stream = container.add_stream(codec, rate=10, options={"g": "8", "crf": "10"})
+        stream = container.add_stream(codec, rate=rate, options={"g": "8", "crf": "10"})
         stream.width, stream.height = frames[0].size
         stream.pix_fmt = pixels
-        stream.codec_context.time_base = Fraction(1, 1000)
+        if times or form in ("mp4", "mov", "webm"):
+            stream.codec_context.time_base = Fraction(1, 1000)
         stream.codec_context.thread_count = 1
         if adjust:
             adjust(stream)
-        for picture, time in zip(frames, times or range(0, 100 * len(frames), 100), strict=True):
+        times = times or [1000 * index // rate for index in range(len(frames))]
+        for picture, time in zip(frames, times, strict=True):
             frame = av.VideoFrame.from_image(picture)
             frame.pts, frame.time_base = time, Fraction(1, 1000)
             container.mux(stream.encode(frame))
@@ -99,7 +109,8 @@ def compressed(samples, rate, form, codec, codec_options=None, **options):
     with av.open(file, "w", format=form, options=options) as container:
         settings = {"strict": "experimental", **(codec_options or {})}
         stream = container.add_stream(codec, rate, settings, layout="stereo")
-        frame = av.AudioFrame.from_ndarray(np.stack([samples] * 2), format="fltp", layout="stereo")
+        channels = np.stack([samples] * 2) if samples.ndim == 1 else samples
+        frame = av.AudioFrame.from_ndarray(channels, format="fltp", layout="stereo")
         frame.sample_rate, frame.pts = rate, 0
         container.mux(stream.encode(frame))
         container.mux(stream.encode())

@@ -48,6 +48,67 @@ def test_compressed_formats(form, codec, rate):
     assert_is_the_tone(compressed(tone(rate=rate), rate, form, codec), slack=400)
 
 
+@pytest.mark.parametrize(
+    ("form", "codec"),
+    [("avi", "mp2"), ("mpeg", "mp2"), ("mpegts", "aac"), ("asf", "wmav2"), ("au", "pcm_s16be")],
+)
+def test_other_containers(form, codec):
+    assert_is_the_tone(compressed(tone(rate=48_000), 48_000, form, codec), slack=800)
+
+
+def whole(data):
+    return np.concatenate([each.decode(None) for each in pieces(data)])
+
+
+def pitch(samples):
+    return np.abs(np.fft.rfft(samples[: RATE // 2], RATE)).argmax()
+
+
+@pytest.mark.parametrize(
+    ("form", "codec"), [("mp3", "libmp3lame"), ("adts", "aac"), ("ogg", "libopus")]
+)
+def test_files_joined_with_cat_are_heard_to_the_end(form, codec):
+    parts = [(48_000, 300), (48_000, 600), (24_000, 900)]
+    files = [compressed(tone(2, rate, hertz), rate, form, codec) for rate, hertz in parts]
+    samples = whole(b"".join(files))
+    assert len(samples) / RATE == pytest.approx(6, abs=0.25)
+    assert [pitch(samples[second * RATE :]) for second in (1, 3, 5)] == [300, 600, 900]
+
+
+@pytest.mark.parametrize(
+    ("form", "codec", "rate"), [*CODECS[:2], CODECS[5], ("adts", "aac", 44_100)]
+)
+def test_a_damaged_frame_costs_only_itself(form, codec, rate):
+    sound = np.concatenate([tone(3, rate), tone(1, rate, 900)])
+    data = bytearray(compressed(sound, rate, form, codec))
+    data[len(data) // 3 : len(data) // 3 + 300] = b"\xaa" * 300
+    samples = whole(bytes(data))
+    assert len(samples) / RATE == pytest.approx(4, abs=0.2)
+    assert pitch(samples[-RATE * 3 // 4 :]) == 900
+
+
+def test_channels_that_oppose_each_other_do_not_cancel():
+    voice, quiet = tone(rate=44_100), tone(rate=44_100, level=0)
+    for channels in ([voice, -voice], [-voice, voice, -voice, voice]):
+        assert_is_the_tone((np.stack(channels), 44_100))
+    assert_is_the_tone(compressed(np.stack([voice, -voice]), 44_100, "flac", "flac"))
+    # Two speakers with a channel each, and then a cable that is plugged in the other way round.
+    parts = [[voice, quiet], [quiet, voice], [voice, voice], [voice, -voice]]
+    levels = (
+        whole((np.concatenate(parts, axis=1), 44_100)).reshape(4, -1)[:, 5000:-5000].std(axis=1)
+    )
+    np.testing.assert_allclose(levels / voice.std(), [0.5, 0.5, 1, 1], rtol=0.02)
+
+
+def test_a_piece_knows_where_its_sound_is():
+    hiss = np.random.default_rng(0).normal(0, 0.002, 6 * RATE).astype("f4")
+    assert pieces(hiss / 100)[0].header.sound.is_silent
+    steady = pieces(hiss)[0].header.sound
+    assert (steady.is_silent, steady.seconds) == (False, 0)
+    hiss[2 * RATE : 3 * RATE] += tone()
+    assert pieces(hiss)[0].header.sound[1:] == (2, 3, 1)
+
+
 def test_arrays_in_every_form():
     mono = tone(rate=44_100)
     stereo = np.stack([(mono * 32767).astype(np.int16)] * 2)

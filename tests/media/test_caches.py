@@ -5,6 +5,7 @@ import pytest
 
 from snugllm import SamplingParams
 from snugllm.errors import RequestError
+from snugllm.scope import caller
 from tests.media.asking import (
     PLACEHOLDERS,
     answer,
@@ -36,14 +37,16 @@ def test_each_cache_spares_its_stage(start, family, monkeypatch):
 
     [second] = generate(llm, prompt(family, image.copy(), text=f"{question} Why?"))
     assert second.num_cached_tokens >= len(first.prompt_token_ids) - 18
-    [salted] = generate(llm, prompt(family, image, text=question, cache_salt="other"))
-    assert (salted.num_cached_tokens, work, cache_counts(llm)) == (0, once, (2, 3))
+    [again] = generate(llm, prompt(family, image, text=question))
+    assert (work, cache_counts(llm)) == (once, (2, 3))
 
     llm.reset_prefix_cache()
     assert llm.memory_usage()["encoder_cache_bytes"] == 0
     [encoded_again] = generate(llm, prompt(family, image, text=question))
     assert work == {"decoded": 1, "encoded": 2 * once["encoded"]}
-    assert answer(first) == answer(salted) == answer(encoded_again)
+    [salted] = generate(llm, prompt(family, image, text=question, cache_salt="other"))
+    assert (salted.num_cached_tokens, work) == (0, {"decoded": 2, "encoded": 3 * once["encoded"]})
+    assert answer(first) == answer(again) == answer(salted) == answer(encoded_again)
 
     assert held(llm) > 0
     llm.reset_mm_cache()
@@ -115,7 +118,7 @@ def test_a_uuid_stands_for_its_item(start):
     with pytest.raises(RequestError, match="uuid is not in the media cache"):
         generate(llm, prompt(QWEN, None, noise(1), **named))
     expected = answers(llm, prompt(QWEN, noise(0, 90, 60), noise(1)))
-    for first in (noise(0, 90, 60), None, b"never read"):
+    for first in (noise(0, 90, 60), None):
         assert answers(llm, prompt(QWEN, first, noise(1), **named)) == expected
         llm.reset_prefix_cache()
     assert answer(chat(llm, {"type": "image_url", "image_url": None, "uuid": "cat"}))
@@ -125,6 +128,22 @@ def test_a_uuid_stands_for_its_item(start):
         generate(llm, prompt(QWEN, noise(0), **named))
     with pytest.raises(RequestError, match="None and has no uuid"):
         generate(llm, prompt(QWEN, None))
+
+
+@pytest.mark.parametrize("cache_gb", [0, 1])
+def test_content_that_is_sent_decides_whatever_its_uuid(start, cache_gb):
+    llm, named = start(QWEN, mm_processor_cache_gb=cache_gb), {"multi_modal_uuids": {"image": "1"}}
+    expected = answers(llm, [prompt(QWEN, noise(seed)) for seed in (0, 1)])
+    llm.reset_prefix_cache()
+    assert answers(llm, [prompt(QWEN, noise(seed), **named) for seed in (0, 1)]) == expected
+    with pytest.raises(RequestError, match="no known image format"):
+        generate(llm, prompt(QWEN, b"not a picture", **named))
+    if cache_gb:
+        assert answers(llm, prompt(QWEN, None, **named)) == expected[1:]
+    token = caller.set("another key")
+    with pytest.raises(RequestError, match="uuid is not in the media cache"):
+        generate(llm, prompt(QWEN, None, **named))
+    caller.reset(token)
 
 
 def test_an_item_given_by_uuid_stays_while_its_request_waits(start):

@@ -5,6 +5,7 @@ import random
 import struct
 import zlib
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,7 +19,8 @@ from tests.media.samples import CORNERS, corners, noise, quadrants, saved
 
 WHITE = (255, 255, 255)
 LAYOUT = Layout("", (), (), frame_size=(448, 448))
-FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP"]
+FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF"]
+FILES = Path(__file__).parent / "files"
 # What is stored, so that the orientation shows it upright.
 STORED = {
     1: lambda a: a,
@@ -56,7 +58,7 @@ def turned(orientation, form):
     return saved(Image.fromarray(STORED[orientation](np.asarray(quadrants()))), form, exif=exif)
 
 
-@pytest.mark.parametrize("form", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("form", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_every_orientation_is_upright(orientation, form):
     for data in every_form(turned(orientation, form)):
@@ -127,6 +129,20 @@ def test_a_colour_profile_is_applied_and_a_broken_one_ignored():
             np.testing.assert_allclose(shown(data)[0, 0], color, atol=2)
 
 
+@pytest.mark.parametrize(("name", "size"), [("turned_grid", (768, 1024)), ("ten_bits", (64, 96))])
+def test_heic(name, size):
+    """As a phone saves it: tiles of 512 pixels, turned by a property and again in the EXIF.
+
+    pillow-heif wrote both files from `quadrants`. Our own dependency can only decode.
+    """
+    data = (FILES / f"{name}.heic").read_bytes()
+    pixels = shown(data)
+    assert pixels.shape[:2] == size
+    np.testing.assert_allclose(corners(pixels), CORNERS, atol=8)
+    with pytest.raises(RequestError, match="truncated"):
+        shown(data[:-40])
+
+
 def test_arrays_in_every_layout():
     pixels = np.asarray(noise(1, 20, 10))
     forms = [
@@ -147,7 +163,7 @@ def test_arrays_in_every_layout():
     [
         (b"", "empty"),
         (b"<html>Not found</html>", "no known image format"),
-        (b"\0\0\0\x18ftypheic\0\0\0\0", "HEIC"),
+        (b"\0\0\0\x18ftypisom\0\0\0\0", "a video"),
         (np.zeros((0, 5, 3), np.uint8), "no pixels"),
         (np.zeros((5, 5, 7), np.uint8), "shape"),
         (np.full((5, 5, 3), -2.0), "normalised"),

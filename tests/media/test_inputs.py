@@ -11,6 +11,8 @@ from PIL import Image
 
 from snugllm import SamplingParams
 from snugllm.errors import ConfigError, RequestError
+from snugllm.media.decoding.audio import open_audio
+from snugllm.media.decoding.file import MediaFile
 from tests.media.asking import PLACEHOLDERS, answer, answers, chat, count_work, generate, prompt
 from tests.media.samples import clip, data_url, noise, numbered, saved, tone, wav
 
@@ -195,15 +197,15 @@ def test_audio_in_every_form(start, tmp_path):
 def test_long_audio_is_its_pieces_joined(start, monkeypatch):
     llm = start("whisper")
     audio = np.concatenate([tone(1.8, pitch=pitch) for pitch in (300, 900, 2000)])
-    prepared, seconds = llm._engine.media.transcription(wav(audio), "en")
-    pieces = [piece.decode(None) for piece in prepared["multi_modal_data"]["audio"].pieces]
-    assert (seconds, sum(map(len, pieces))) == (5.4, len(audio))
+    pieces = [
+        each.decode(None) for each in open_audio(MediaFile.from_bytes(wav(audio)), 16_000, 32_000)
+    ]
     work = count_work(llm, monkeypatch)
     named = {"multi_modal_uuids": {"audio": "talk"}}
     [whole] = answers(llm, heard(wav(audio), **named))
     assert work["decoded"] == len(pieces) > 2
     assert whole[0] == [token for ids, _ in answers(llm, list(map(heard, pieces))) for token in ids]
-    assert answers(llm, [heard(None, **named), prepared]) == [whole] * 2
+    assert answers(llm, heard(None, **named)) == [whole]
 
 
 def test_the_language_is_detected_unless_it_is_given(start):

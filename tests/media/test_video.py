@@ -59,6 +59,29 @@ def test_containers_and_codecs(form, codec, options):
     assert numbers(item, 33) == [33]
 
 
+@pytest.mark.parametrize(
+    ("form", "codec"),
+    [
+        *(("avi", codec) for codec in ("mpeg4", "libx264")),
+        ("mpeg", "mpeg2video"),
+        ("mpegts", "libx264"),
+        ("flv", "libx264"),
+        ("asf", "wmv2"),
+        ("h264", "libx264"),
+    ],
+)
+def test_containers_that_have_no_index_of_times(form, codec):
+    item = opened(clip(numbered(40), form, codec, rate=25))
+    assert item.header == Header("video", 64, 48, 40, 25.0)
+    assert numbers(item) == list(range(40))
+    assert numbers(item, 7, 7, 23, 39) == [7, 7, 23, 39]
+
+
+def test_broadcasts_that_were_joined_play_in_turn():
+    halves = (clip(each, "mpegts", rate=25) for each in (numbered(20), numbered(40)[20:]))
+    assert numbers(opened(b"".join(halves))) == list(range(40))
+
+
 def test_times_rounded_to_milliseconds_are_still_a_steady_rate():
     times = [round(index * 1001 / 30) for index in range(40)]
     item = opened(clip(numbered(40), "webm", "libvpx", times=times))
@@ -123,7 +146,9 @@ def test_an_animated_gif_is_a_clip():
     assert (item.header.fps, numbers(item)) == (5, list(range(6)))
 
 
-@pytest.mark.parametrize(("form", "codec"), [("mp4", "libx264"), ("webm", "libvpx")])
+@pytest.mark.parametrize(
+    ("form", "codec"), [("mp4", "libx264"), ("webm", "libvpx"), ("avi", "mpeg4")]
+)
 @pytest.mark.parametrize("options", [{}, {"movflags": "frag_keyframe+empty_moov"}])
 def test_truncated_clips_are_refused(form, codec, options):
     data = clip([noise(seed) for seed in range(20)], form, codec, **options)
@@ -135,9 +160,12 @@ def test_truncated_clips_are_refused(form, codec, options):
 def test_a_playlist_cannot_name_other_files(tmp_path, monkeypatch):
     (tmp_path / "private.mp4").write_bytes(clip(numbered(4)))
     monkeypatch.chdir(tmp_path)
-    for data in (b"ffconcat version 1.0\nfile private.mp4\n", b"", samples.wav(samples.tone())):
+    playlist = b"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\nprivate.mp4\n#EXT-X-ENDLIST\n"
+    for data in (b"ffconcat version 1.0\nfile private.mp4\n", playlist, b"", b"Plain text.\n" * 99):
         with pytest.raises(RequestError, match="not an MP4"):
             opened(data)
+    with pytest.raises(RequestError, match="no video stream"):
+        opened(samples.wav(samples.tone()))
 
 
 def test_limits_on_duration_and_pixels(monkeypatch):

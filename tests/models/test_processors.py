@@ -180,15 +180,6 @@ def test_whisper_spectrogram(tiny, num_samples):
     assert_pixels(inputs["mel"][:, 1::3], expected, atol=1e-4)
 
 
-def test_whisper_prompts(tiny):
-    processor = load_processor(config_of(tiny("whisper")))
-    assert processor.transcription_prompt("DE", " Hi <|endoftext|>") == (
-        "<|startofprev|> Hi < |endoftext|><|startoftranscript|><|de|><|transcribe|><|notimestamps|>"
-    )
-    with pytest.raises(RequestError, match="Give one of: en, de"):
-        processor.transcription_prompt("klingon", None)
-
-
 @pytest.mark.parametrize(
     ("family", "options"),
     [

@@ -39,13 +39,14 @@ def test_greedy_choices_equal_the_native_sampler(lag):
         sampling(bad_words=[[36], [3, 3], [4, 3, 4], [4, 4, 4, 4]], logit_bias=favourites),
         sampling(temperature=1.5, top_k=1),
         sampling(temperature=0.5, top_p=1e-6),
+        sampling(pooled_from=VOCAB - 4),
     ]
     native, histories = Sampler(VOCAB), [History(each, VOCAB) for each in settings]
     for sequence, each in enumerate(settings):
         native.add(sequence, each)
     unread = []
     for _ in range(60):
-        order, logits = random.permutation(len(settings)).tolist(), tied_logits(random, 8)
+        order, logits = random.permutation(len(settings)).tolist(), tied_logits(random, 9)
         masks = {
             order.index(3): np.array([-1], np.int32),
             0: np.array([-(1 << 31) + 57, 17], np.int32),

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 import json
+import re
 from typing import Any
 
+from snugllm.cli.parser import read_value
 from snugllm.config import kinds
 from snugllm.config.compilation import parse_compilation_config
 from snugllm.config.engine_args import ARGUMENTS, SECTIONS, Argument
@@ -66,6 +68,10 @@ def json_value(text: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
+        if re.fullmatch(r"\w+=[\w.]+(, ?\w+=[\w.]+)*", text[:1000]):
+            pairs = (each.strip().split("=") for each in text[:1000].split(","))
+            meant = json.dumps({key: read_value(value) for key, value in pairs})
+            raise argparse.ArgumentTypeError(f"it takes JSON. Write it as '{meant}'") from None
         raise argparse.ArgumentTypeError(
             f"{text[:80]!r} is not valid JSON ({error}). Quote it as in '{{\"key\": 1}}', "
             "or set one key at a time, as in --flag.key 1"

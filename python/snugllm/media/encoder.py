@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 # Between two steps, stages run until this has passed. An idle engine waits as long for a decoder.
 _SPELL_SECONDS = 0.05
+# A pass is added within this of the end of the one before.
+_RETURN_SECONDS = 0.5
 
 _Finish = Callable[[dict[str, Ints]], "Floats | None"]
 """Gives a slice's output. A cross-attention encoder needs its slots first, which a step gives."""
@@ -67,13 +69,26 @@ class MediaEncoder:
         # The item whose slices are being encoded, with its sequence. That may take several steps.
         self._current: tuple[int, Loading] | None = None
         self._run: _Run | None = None
-        self.has_moved_on = False
-        """Set when a recording goes on to another window, so that the KV of the last is dead."""
+        self._has_moved_on = False
+        # When each sequence was added that hears a window again, and so hopes to find its keys.
+        self._returning: dict[int, float] = {}
 
     def add(self, sequence: int, prompt: MediaPrompt, piece: PromptItem | None) -> None:
         self._sequences[sequence] = (prompt, piece)
-        if piece is not None and piece.number and not piece.looked_up:
-            self.has_moved_on = True
+        if piece is not None:
+            self._has_moved_on |= bool(piece.number) and not piece.is_heard
+            if piece.is_heard:
+                self._returning[sequence] = time.monotonic()
+            piece.is_heard = True
+
+    def take_dead_time(self) -> float | None:
+        """Once a recording has moved on: KV blocks that have lain unused since then are dead.
+
+        The prefix cache would otherwise keep every window of it.
+        """
+        has_moved_on, self._has_moved_on = self._has_moved_on, False
+        awaited = (added - _RETURN_SECONDS for added in self._returning.values())
+        return min(awaited, default=time.monotonic()) if has_moved_on else None
 
     def remove(self, sequence: int) -> None:
         if sequence not in self._sequences:
@@ -81,6 +96,7 @@ class MediaEncoder:
         if self._current and self._current[0] == sequence:
             self._let_go()
         prompt, piece = self._sequences.pop(sequence)
+        self._returning.pop(sequence, None)
         for item in [piece] if piece else [each[0] for each in prompt.slices]:
             if not item.looked_up:
                 # Later caches served it. It still counts, and stays fresh, as if it had been read.
@@ -108,7 +124,7 @@ class MediaEncoder:
         while not run.advance():
             if time.monotonic() >= deadline:
                 return
-        scheduler.offer_media(item.slice_key(index))
+        scheduler.offer_media()
 
     def embed(
         self, backend: Backend, scheduler: Scheduler, batch: Batch
@@ -153,8 +169,11 @@ class MediaEncoder:
         slices = self._sequences[sequence][0].slices
         if not slices or sequence not in batch.sequences:
             return False
-        reached = batch.positions[batch.query_starts[batch.sequences.index(sequence) + 1] - 1]
-        return all(where[0] <= reached for each, _, where in slices if each is item)
+        row = batch.sequences.index(sequence)
+        first, reached = batch.positions[batch.query_starts[row : row + 2] - (0, 1)]
+        last = len(item.layout.slices) - 1
+        ends = (where[0] for each, i, where in slices if each.key == item.key and i == last)
+        return any(first <= end <= reached for end in ends)
 
     def _gather(self, batch: Batch) -> Floats | None:
         if not batch.media_slices:
@@ -219,6 +238,7 @@ class MediaEncoder:
         if self._current is None or self._current[1].item.key != item.key:
             self._let_go()
             self._current = (sequence, Loading(item, self._processor, self._workshop))
+        self._current = (sequence, self._current[1])
         return self._current[1]
 
     def _let_go(self) -> None:

@@ -10,10 +10,10 @@ from snugllm._native import MediaCache
 from snugllm.config import EngineArgs, ModelConfig
 from snugllm.errors import RequestError
 from snugllm.media.chat import Message, plain_text, split_chat
-from snugllm.media.reader import Reader
 from snugllm.media.encoder import MediaEncoder
 from snugllm.media.fetch import Fetcher
 from snugllm.media.prompt import MediaPreparer, MediaPrompt, given_items
+from snugllm.media.reader import Reader
 from snugllm.media.room import borrowed_bytes
 from snugllm.media.settings import load_settings
 from snugllm.media.speech.listener import Listener

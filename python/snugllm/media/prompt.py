@@ -14,10 +14,10 @@ from snugllm.config.multimodal import MODALITIES, Modality, unknown_key
 from snugllm.errors import RequestError
 from snugllm.media import uuids
 from snugllm.media.decoding.item import Item
-from snugllm.media.reader import FileItem, Reader, listed
 from snugllm.media.errors import naming
 from snugllm.media.placeholders import Expander, TooLong, rotary_positions
 from snugllm.media.processors.interface import Header, Layout, Options
+from snugllm.media.reader import FileItem, Reader, listed
 from snugllm.media.settings import MediaSettings, ReadOptions, merge_options, merge_read_options
 
 if TYPE_CHECKING:
@@ -46,6 +46,8 @@ class PromptItem:
     """What it needs beyond the plan's item, which the preprocessing cache makes way for."""
     looked_up: bool = False
     """Whether it has counted as a hit or a miss of the preprocessing cache."""
+    is_heard: bool = False
+    """Whether a pass over this piece has been started."""
 
     def slice_key(self, index: int) -> bytes:
         return media_key(self.key, str(index).encode())

@@ -172,7 +172,7 @@ def _frames(container: InputContainer, stream: av.AudioStream) -> Iterator[av.Au
             frames = [] if last is None else _silence(packet, last)
         else:
             num_sound += bool(frames)
-        for last in frames:  # noqa: UP028
+        for last in frames:
             yield last
     if num_damaged > num_sound:
         raise damaged("most of it cannot be decoded")

@@ -13,7 +13,14 @@ from typing import BinaryIO
 from PIL import GifImagePlugin, Image, ImageFile
 
 from snugllm.errors import RequestError
-from snugllm.media.decoding.color import WHITE, Color, array_white_level, channels_last, from_array, to_rgb
+from snugllm.media.decoding.color import (
+    WHITE,
+    Color,
+    array_white_level,
+    channels_last,
+    from_array,
+    to_rgb,
+)
 from snugllm.media.decoding.file import MediaFile
 from snugllm.media.decoding.item import (
     BUFFERED_BYTES_PER_PIXEL,

@@ -40,8 +40,7 @@ def describe(
     else:
         pieces = [_open(source, modality, reading, most_bytes)]
     return [
-        (each.header, each.decode_bytes(processor.layout(each.header, options)))
-        for each in pieces
+        (each.header, each.decode_bytes(processor.layout(each.header, options))) for each in pieces
     ]
 
 

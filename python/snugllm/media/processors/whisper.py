@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from snugllm.config import ModelConfig
 
 
-
 class WhisperProcessor(Processor):
     max_items: ClassVar[Mapping[Modality, int | None]] = {"audio": 1}
     chat_placeholders: ClassVar[Mapping[Modality, str]] = {"audio": ""}

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from snugllm.media.reader import Opened
 from snugllm.media.errors import naming
 from snugllm.media.prompt import MediaPreparer
+from snugllm.media.reader import Opened
 from snugllm.media.speech.prompter import Prompter, Task
 from snugllm.media.speech.transcript import Transcript
 from snugllm.media.speech.transcription import Recording

@@ -117,6 +117,7 @@ impl Dice {
             logit_bias: vec![(self.below(vocab_size) as u32, self.pick(&[20.0, -1.5, BANNED]))],
             allowed_token_ids: (self.below(4) == 0).then(|| self.ids(4, vocab_size)),
             bad_words: (1..self.below(5)).map(|len| self.ids(len, vocab_size.min(3))).collect(),
+            pooled_from: None,
             num_logprobs: self.pick(&[None, Some(0), Some(5), Some(usize::MAX)]),
         }
     }
@@ -252,5 +253,16 @@ fn extreme_settings_still_give_an_allowed_token() {
             let samples = sampler.sample(&mut pool, &logits, &[0], &HashMap::new()).unwrap();
             assert_ne!(samples[0].as_ref().unwrap().token_id, 2);
         }
+    }
+}
+
+#[test]
+fn a_pool_wins_when_it_is_likelier_as_a_whole() {
+    let mut pool = Pool::new(1, &[], false).unwrap();
+    let mut sampler = Sampler::new(Isa::best(), 4).unwrap();
+    sampler.add(0, SamplerSettings { pooled_from: Some(2), ..Default::default() }).unwrap();
+    for (odds, expected) in [([0.4f32, 0.1, 0.2, 0.3], 3), ([0.5, 0.1, 0.1, 0.3], 0)] {
+        let samples = sampler.sample(&mut pool, &odds.map(f32::ln), &[0], &HashMap::new());
+        assert_eq!(samples.unwrap()[0].as_ref().unwrap().token_id, expected);
     }
 }

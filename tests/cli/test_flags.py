@@ -27,7 +27,7 @@ def parse(*words):
 
 
 def test_keys_and_values_written_as_in_old_tutorials_are_spelt_out():
-    with pytest.raises(ConfigError, match="""Write it as '{"image": 2, "video": 0}'"""):
+    with pytest.raises(ConfigError, match=r"""Write it as '{"image": 2, "video": 0}'"""):
         command_parser("serve").parse_args(["m", "--limit-mm-per-prompt", "image=2,video=0"])
 
 

@@ -64,6 +64,8 @@ def clip(
     file = io.BytesIO()
     with av.open(file, "w", format=form, options=options) as container:
         stream = container.add_stream(codec, rate=rate, options={"g": "8", "crf": "10"})
+        if codec == "mpeg4":
+            stream.options |= {"qmin": "1", "qmax": "1"}
         stream.width, stream.height = frames[0].size
         stream.pix_fmt = pixels
         if times or form in ("mp4", "mov", "webm"):

@@ -53,7 +53,8 @@ def test_compressed_formats(form, codec, rate):
     [("avi", "mp2"), ("mpeg", "mp2"), ("mpegts", "aac"), ("asf", "wmav2"), ("au", "pcm_s16be")],
 )
 def test_other_containers(form, codec):
-    assert_is_the_tone(compressed(tone(rate=48_000), 48_000, form, codec), slack=800)
+    data = compressed(tone(rate=48_000), 48_000, form, codec, {"b": "128000"})
+    assert_is_the_tone(data, slack=800)
 
 
 def whole(data):

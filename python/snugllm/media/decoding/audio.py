@@ -146,21 +146,14 @@ def _file_chunks(source: MediaFile, sample_rate: int) -> Chunks:
         if stream.codec_context is None:
             raise RequestError("its audio codec is not supported. Convert it to WAV or FLAC.")
         stream.codec_context.thread_count = 1
-        stated = (container.duration or 0) / av.time_base
-        check_seconds("audio", stated)
-        count = 0
-        for chunk in _resample(_frames(container, stream), sample_rate):
-            count += len(chunk)
-            yield chunk
-        # Of the formats whose size cannot be checked, only FLAC states its length exactly.
-        if container.format.name == "flac" and count / sample_rate < stated - 0.01:
-            raise damaged(f"it ends after {count / sample_rate:.1f} of {stated:.1f} seconds")
+        check_seconds("audio", (container.duration or 0) / av.time_base)
+        yield from _resample(_frames(container, stream), sample_rate)
 
 
 def _frames(container: InputContainer, stream: av.AudioStream) -> Iterator[av.AudioFrame]:
     """Goes on past a damaged packet as a player does, and past the tags between joined files."""
     num_sound = num_damaged = 0
-    last = None
+    last, end = None, 0.0
     for packet in container.demux(stream):
         limits.on_progress()
         try:
@@ -173,9 +166,14 @@ def _frames(container: InputContainer, stream: av.AudioStream) -> Iterator[av.Au
         else:
             num_sound += bool(frames)
         for last in frames:
+            end = max(end, (last.time or 0) + last.samples / (last.sample_rate or 1))
             yield last
     if num_damaged > num_sound:
         raise damaged("most of it cannot be decoded")
+    # Of the formats whose size cannot be checked, only FLAC states its length exactly.
+    stated = (container.duration or 0) / av.time_base
+    if container.format.name == "flac" and end < stated - 0.01:
+        raise damaged(f"it ends after {end:.1f} of {stated:.1f} seconds")
 
 
 def _silence(packet: av.Packet[av.AudioStream], like: av.AudioFrame) -> list[av.AudioFrame]:

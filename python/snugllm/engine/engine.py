@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import logging
 import math
@@ -20,6 +21,7 @@ from snugllm.engine.stats import EngineStats, StatsLog
 from snugllm.engine.step.backlog import Backlog
 from snugllm.engine.step.completion import Completion
 from snugllm.engine.step.loop import StepLoop
+from snugllm.engine.transcriber import Transcriber
 from snugllm.errors import ConfigError, EngineError
 from snugllm.heap import resident_bytes, trim_heap
 from snugllm.logs import configure_logging
@@ -57,6 +59,8 @@ class Engine:
         # What parsing the tokenizer freed must be gone before the weights arrive.
         trim_heap()
         self.media = Media(args, config, plan, self.tokenizer, serving=serving)
+        defaults = self.media.sampling_defaults | self.defaults.values
+        self.defaults = dataclasses.replace(self.defaults, values=defaults)
         self.preparer = Preparer(args, config, plan, self.tokenizer, self.media)
         self.is_sleeping = False
         self.lost_rank: Future[EngineError] = Future()
@@ -67,7 +71,7 @@ class Engine:
         self.ledger = plan.ledger()
         self._backlog = Backlog(2 * plan.max_num_seqs, self.ledger.claim("sequences"))
         new_completion = functools.partial(
-            Completion,
+            Transcriber if self.media.required else Completion,
             tokenizer=self.tokenizer,
             eos_token_id=None if self.tokenizer is None else self.tokenizer.eos_token_id,
         )
@@ -104,6 +108,8 @@ class Engine:
         if now >= self._next_sweep:
             self._next_sweep = now + _SWEEP_SECONDS
             self._release(self._scheduler.release_idle(now - self.args.prefix_cache_idle_seconds))
+        if self.media.encoder and (dead := self.media.encoder.take_dead_time()):
+            self._release(self._scheduler.release_idle(dead))
         return deltas
 
     def idle(self) -> float | None:
@@ -188,7 +194,7 @@ class Engine:
 
     def close(self) -> None:
         self.refuse_requests("The engine is closed. Create a new one.")
-        self.media.release()
+        self.media.close()
         self._backend.close()
 
     def _create_scheduler(self, serving: bool) -> Scheduler:

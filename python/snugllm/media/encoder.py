@@ -178,7 +178,7 @@ class MediaEncoder:
     def _gather(self, batch: Batch) -> Floats | None:
         if not batch.media_slices:
             return None
-        embeddings = np.zeros((len(batch.media_rows), self._model.hidden_size), np.float32)
+        embeddings = np.zeros((len(batch.media_rows), self._model.media_width), np.float32)
         row = 0
         for output, start, stop in batch.media_slices:
             if output in self.outputs:

@@ -94,7 +94,7 @@ def media_needs(
             ModalityLimit(modality, limit.count, pixels, num_tokens, payload_bytes(layout))
         )
 
-    row_bytes = 4 * model.hidden_size
+    row_bytes = 4 * model.media_width
     most_bytes = _MAX_ENCODER_CACHE_BYTES
     if args.memory_budget:
         most_bytes = min(most_bytes, int(args.memory_budget * _ENCODER_CACHE_SHARE_OF_BUDGET))

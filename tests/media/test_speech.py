@@ -8,6 +8,7 @@ import shutil
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from snugllm import LLM, SamplingParams
 from snugllm.cli import main
@@ -79,15 +80,20 @@ def test_unset_fields_are_greedy_and_whole_and_given_ones_are_obeyed(configured)
     assert tokens(llm, None) == tokens(llm, SamplingParams())
 
 
-def test_a_loop_falls_back_with_a_fixed_seed_unless_a_temperature_was_given(start):
-    llm = start("whisper", max_model_len=100)
-    # The two are nearly tied, so greedy decoding may only ever pick the first.
-    looping = {"allowed_token_ids": list(range(40, 100)), "logit_bias": {50: 4}}
-    greedy = tokens(llm, SamplingParams(temperature=0, **looping))
-    retried = tokens(llm, SamplingParams(**looping))
-    assert len(set(greedy)) < 5 < len(set(retried)) and len(retried) == len(greedy)
-    assert tokens(llm, SamplingParams(**looping)) == retried
-    assert tokens(start("whisper", max_model_len=100, seed=5), SamplingParams(**looping)) == retried
+def test_a_loop_falls_back_with_a_fixed_seed_unless_a_temperature_was_given(tiny, tmp_path):
+    folder = shutil.copytree(tiny("whisper"), tmp_path / "flat")
+    tensors = load_file(folder / "model.safetensors")
+    for name in ("weight", "bias"):
+        tensors[f"model.decoder.layer_norm.{name}"] = np.zeros(64, "f4")
+    save_file(tensors, folder / "model.safetensors")
+    # Every logit is now 0, so greedy decoding picks the favoured token for ever.
+    looping = {"allowed_token_ids": list(range(40, 100)), "logit_bias": {50: 1}, "logprobs": 0}
+    retried = []
+    for seed in (0, 5):
+        with LLM(folder, max_model_len=100, seed=seed) as llm:
+            assert tokens(llm, SamplingParams(temperature=0, **looping)) == [50] * 96
+            retried.append(tokens(llm, SamplingParams(**looping)))
+    assert retried[0] == retried[1] and len(retried[0]) == 96 and len(set(retried[0])) > 10
 
 
 @pytest.mark.parametrize(
@@ -131,9 +137,9 @@ def test_a_long_prompt_keeps_its_end_and_stays_text(start):
 def test_silence_gives_no_words_and_is_not_run(start, monkeypatch):
     llm, quiet = start("whisper"), np.zeros(5 * 16_000, "f4")
     [output] = generate(llm, heard(quiet), None)
-    assert dataclasses.astuple(output.outputs[0]) == (0, "", [], None, None, "stop", None)
+    assert dataclasses.astuple(output.outputs[0]) == (0, "", [END], None, None, "stop", None)
     work, named = count_work(llm, monkeypatch), {"multi_modal_uuids": {"audio": "talk"}}
-    [output] = generate(llm, heard(np.concatenate([quiet, tone(0.5)])) | named, SHORT)
+    [output] = generate(llm, heard(np.concatenate([quiet[:64_000], tone(0.5)])) | named, SHORT)
     assert (len(output.outputs[0].token_ids), work["encoded"]) == (4, 1)
     assert generate(llm, heard(None) | named, SHORT)[0].outputs == output.outputs
 

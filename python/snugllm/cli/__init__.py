@@ -13,6 +13,7 @@ from snugllm.errors import SnugError
 COMMANDS = {
     "generate": "Complete a prompt, and stream the text to stdout.",
     "chat": "Talk to a model in the terminal.",
+    "transcribe": "Turn recordings into text or subtitles.",
     "plan": "Show the memory that a model needs, without loading it.",
     "serve": "Serve a model over an OpenAI-compatible API.",
     "run-batch": "Answer a file of requests in OpenAI's batch format.",

@@ -21,7 +21,7 @@ from snugllm.engine.stats import EngineStats, StatsLog
 from snugllm.engine.step.backlog import Backlog
 from snugllm.engine.step.completion import Completion
 from snugllm.engine.step.loop import StepLoop
-from snugllm.engine.transcriber import Transcriber
+from snugllm.engine.transcriber import SpeechPreparer, Transcriber
 from snugllm.errors import ConfigError, EngineError
 from snugllm.heap import resident_bytes, trim_heap
 from snugllm.logs import configure_logging
@@ -61,7 +61,8 @@ class Engine:
         self.media = Media(args, config, plan, self.tokenizer, serving=serving)
         defaults = self.media.sampling_defaults | self.defaults.values
         self.defaults = dataclasses.replace(self.defaults, values=defaults)
-        self.preparer = Preparer(args, config, plan, self.tokenizer, self.media)
+        preparer = SpeechPreparer if self.media.required else Preparer
+        self.preparer = preparer(args, config, plan, self.tokenizer, self.media)
         self.is_sleeping = False
         self.lost_rank: Future[EngineError] = Future()
         """Completes, on another thread, if a rank dies or is stuck, even while nothing runs."""

@@ -1,4 +1,4 @@
-"""A completion that takes several passes, and holds each window back until it is to be kept."""
+"""What the engine does differently for a speech model: its defaults, and its completions."""
 
 from __future__ import annotations
 
@@ -6,19 +6,33 @@ import dataclasses
 from typing import TYPE_CHECKING, Any, cast
 
 from snugllm.backends.interface import SamplerSettings, TokenLogprobs
-from snugllm.engine.request import Delta
+from snugllm.engine.preparer import Preparer
+from snugllm.engine.request import Decoding, Delta
 from snugllm.engine.step.completion import Completion, OpenRequest
 from snugllm.media.prompt import Pass
 from snugllm.media.speech.transcript import Transcript
 from snugllm.media.speech.transcription import Attempt, Heard, Recording, Transcription
-from snugllm.sampling_params import is_given
+from snugllm.sampling_params import SamplingParams, is_given
 
 if TYPE_CHECKING:
     from snugllm.text.tokenizer import Tokenizer
 
 
+class SpeechPreparer(Preparer):
+    def decoding(self, params: SamplingParams) -> Decoding:
+        """Each field that the caller left unset takes the speech model's default."""
+        if isinstance(params, SamplingParams):
+            defaults = self._media.sampling_defaults.items()
+            unset = {name: each for name, each in defaults if not is_given(getattr(params, name))}
+            params = dataclasses.replace(params, **unset)
+        return super().decoding(params)
+
+
 class Transcriber(Completion):
-    """A request's own grammar must see each token at once, so then nothing is held or retried."""
+    """Takes several passes, and holds each window back until it is to be kept.
+
+    A request's own grammar must see each token at once, so then nothing is held or retried.
+    """
 
     def __init__(
         self, owner: OpenRequest, index: int, tokenizer: Tokenizer | None, eos_token_id: int | None
@@ -103,6 +117,7 @@ class Transcriber(Completion):
             self._begin(following)
             return delta
         delta.stop_reason = self._stop_reason
+        delta.token_ids = delta.token_ids or (self._eos_token_id or 0,)
         return self._finish(delta, "length" if self._transcript.is_cut else "stop")
 
     def _put(self, delta: Delta, token_id: int, logprobs: TokenLogprobs, stops: bool) -> bool:

@@ -112,20 +112,6 @@ class MediaEncoder:
         self.outputs.clear()
         self._let_go()
 
-    def work(self, backend: Backend, scheduler: Scheduler, is_idle: bool) -> None:
-        """Takes the slice that the scheduler awaits a little further. Its errors are raised."""
-        assert scheduler.awaited_media is not None
-        sequence, position = scheduler.awaited_media
-        item, index = self._slice(sequence, position)
-        deadline = time.monotonic() + _SPELL_SECONDS
-        if self._loading(sequence, item).wait(_SPELL_SECONDS if is_idle else 0) is None:
-            return
-        run = self._begin(backend, sequence, item, index)
-        while not run.advance():
-            if time.monotonic() >= deadline:
-                return
-        scheduler.offer_media()
-
     def embed(
         self, backend: Backend, scheduler: Scheduler, batch: Batch
     ) -> tuple[Floats | None, dict[int, RequestError]]:

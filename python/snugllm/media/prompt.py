@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -73,6 +73,9 @@ class MediaPrompt:
     rotary_positions: Ints | None = None
     pieces: Sequence[PromptItem] = ()
     """For cross attention: what the encoder reads for each of the sequences, in turn."""
+
+    def passes(self) -> Generator[Pass, int, None]:
+        yield Pass(self.token_ids)
 
     def scheduler_arguments(self, piece: PromptItem | None) -> dict[str, Any]:
         """For `Scheduler.add`."""

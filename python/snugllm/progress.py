@@ -4,7 +4,7 @@ import threading
 from typing import Any
 
 
-def progress_bar(title: str, total: int, **options: Any) -> Any:
+def progress_bar(title: str, total: float, **options: Any) -> Any:
     from tqdm import tqdm
 
     class Bar(tqdm):  # type: ignore[type-arg]

@@ -78,11 +78,11 @@ def test_a_hinted_size_holds_in_the_costliest_formats(tiny, tmp_path, form, mode
 
 
 def test_only_the_sampled_frames_of_a_clip_are_held(tiny, tmp_path):
-    (path := tmp_path / "clip.mp4").write_bytes(clip(numbered(4, 640, 480) * 50))
+    (path := tmp_path / "clip.mp4").write_bytes(clip(numbered(4, 640, 480) * 60))
     limits = {"image": 0, "video": {"width": 640, "height": 480}}
     arguments = {"limit_mm_per_prompt": limits, "mm_processor_cache_gb": 0}
     found = measure(tiny("smolvlm"), [[path]], "<video>", "video", **arguments)
-    assert found["planned"] < 200 * 3 * 640 * 480
+    assert found["planned"] < 240 * 3 * 640 * 480
 
 
 def test_a_long_recording_takes_no_more_than_a_short_one(tiny, tmp_path):

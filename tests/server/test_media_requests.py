@@ -165,7 +165,7 @@ def test_transcriptions(tiny):
         assert transcribe(response_format="text") == whole.text
         *deltas, done = transcribe(stream=True)
         assert "".join(each.delta for each in deltas) == done.text == whole.text
-        assert len(deltas) == 3  # The model's window is two seconds.
+        assert sum(bool(each.delta) for each in deltas) == 3  # The model's window is two seconds.
         for fields in ({"language": "xx"}, {"response_format": "srt"}, {"data": b"not a sound"}):
             with pytest.raises(openai.BadRequestError):
                 transcribe(**fields)

@@ -22,7 +22,7 @@ _MIB = 1 << 20
 _PILLOW_BYTES = 16 * _MIB
 _FFMPEG_BYTES = 40 * _MIB
 # The decoder process's own interpreter and numpy, whose code it shares with the engine's.
-_PROCESS_BYTES = 20 * _MIB + SPARE_BYTES
+_PROCESS_BYTES = 16 * _MIB + SPARE_BYTES
 _MAX_ENCODER_CACHE_BYTES = 256 * _MIB
 _ENCODER_CACHE_SHARE_OF_BUDGET = 1 / 32
 # Processors work within this many pictures of `frame_size`, at Pillow's 4 bytes a pixel.

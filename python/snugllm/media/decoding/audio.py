@@ -52,7 +52,7 @@ class Stream:
     def __init__(self, data: object, sample_rate: int) -> None:
         if isinstance(data, MediaFile):
             self.chunks: Callable[[], Chunks] = lambda: _file_chunks(data, sample_rate)
-            self._identify = lambda: data.digest
+            self._identify: Callable[[], bytes] = lambda: data.digest
         else:
             samples, rate = _samples(data, sample_rate)
             self.chunks = lambda: _array_chunks(samples, rate, sample_rate)
@@ -208,7 +208,8 @@ def _resample(frames: Iterable[av.AudioFrame], sample_rate: int) -> Iterator[Flo
     resampler, form, mixer = None, None, Mixer()
 
     def push(frame: av.AudioFrame | None) -> Iterator[Floats]:
-        for each in resampler.resample(frame) if resampler else ():
+        blocks: list[av.AudioFrame] = resampler.resample(frame) if resampler else []
+        for each in blocks:
             yield mixer.mix(each.to_ndarray().reshape(each.samples, -1))
 
     for frame in frames:

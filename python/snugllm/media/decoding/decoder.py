@@ -154,7 +154,7 @@ def _memory() -> Array:
         return np.zeros(2, np.int64)
     with open("/proc/self/statm", "rb") as file:
         _, resident, shared, _, _, mapped, _ = map(int, file.read().split())
-    return np.array([resident - shared, mapped]) * mmap.PAGESIZE
+    return np.array([(resident - shared) * mmap.PAGESIZE, mapped * mmap.PAGESIZE])
 
 
 def _limit_memory(data_bytes: int | None) -> None:

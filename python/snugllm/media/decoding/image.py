@@ -227,7 +227,7 @@ def _read_header(file: BinaryIO) -> ImageFile.ImageFile:
         AvifImagePlugin.DEFAULT_MAX_THREADS = 1
         return AvifImagePlugin.AvifImageFile(file)
     if brands & _HEIF_BRANDS:
-        import pi_heif
+        import pi_heif  # type: ignore[import-untyped]
 
         pi_heif.options.DECODE_THREADS = 0
         heif: ImageFile.ImageFile = pi_heif.HeifImageFile(file)

@@ -47,8 +47,8 @@ class FuyuProcessor(Processor):
     def largest(self, modality: Modality, options: Options) -> Header:
         if set(options["patch_size"].values()) != {self._patch}:
             raise bad_option(f"patch_size must be {self._patch} a side, which the weights fix")
-        sides = (whole_option(options["size"], key, _LONGEST_SIDE) for key in ("width", "height"))
-        return Header(modality, *sides)
+        width = whole_option(options["size"], "width", _LONGEST_SIDE)
+        return Header(modality, width, whole_option(options["size"], "height", _LONGEST_SIDE))
 
     def layout(self, header: Header, options: Options) -> Layout:
         most, patch = self.largest("image", options), self._patch

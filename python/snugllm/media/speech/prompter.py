@@ -56,7 +56,10 @@ class Prompter:
         self.languages = {code: each for code, each in found.items() if each is not None}
         self.start_id, self.end_id = self._find("startoftranscript"), self._find("endoftext")
         self.no_speech_id = self._find("nospeech") or self._find("nocaptions")
-        self.first_timestamp_id = (self._find("notimestamps") or self.vocab_size) + 1
+        # They end the vocabulary, but older tokenizers leave them out.
+        following = (self._find("notimestamps") or self.vocab_size) + 1
+        has_timestamps = tokenizer.id_to_token(following) in ("<|0.00|>", None)
+        self.first_timestamp_id = following if has_timestamps else self.vocab_size
         self.timestamp_seconds = _TIMESTAMP_SECONDS
         self.latest_first_timestamp = settings.count("max_initial_timestamp_index", 50, least=0)
         self.never_first = [

@@ -49,10 +49,11 @@ def ask(server, samples, route="transcriptions", **fields):
 
 def test_python_and_the_commands_give_the_whole_greedy_transcript(speech, capsys):
     with LLM(WHISPER) as llm:
+        # Decoded once, this ends after its first two words.
         prompt = {"multi_modal_data": {"audio": np.concatenate([speech, hiss(1), speech])}}
-        found = llm.generate([prompt] * 2, [SamplingParams(), SamplingParams(temperature=0)])
-    assert found[0].outputs == found[1].outputs
-    assert len(found[0].outputs[0].token_ids) > 16 and found[0].outputs[0].finish_reason == "stop"
+        [found] = llm.generate(prompt, SamplingParams(top_k=5))[0].outputs
+    assert found.text.startswith(f" {SPOKEN}") and found.text.count("computer") == 2
+    assert len(found.token_ids) > 16 and found.finish_reason == "stop"
     assert main(["generate", WHISPER, "--audio", str(SPEECH)]) == 0
     assert capsys.readouterr().out.strip() == SPOKEN
     flags = ["--language=en_US.UTF-8", "--output-format=verbose_json"]
@@ -76,7 +77,9 @@ def test_segments_are_those_of_transformers(server, speech):
     assert len(expected) > 1
     for ours, theirs in zip(found.segments, expected, strict=True):
         assert ours.tokens == [each for each in theirs["tokens"].tolist() if each < 50257]
-        assert (ours.start, ours.end) == pytest.approx((theirs["start"], theirs["end"]), abs=0.11)
+        assert (ours.start, ours.end) == pytest.approx(
+            (theirs["start"].item(), theirs["end"].item()), abs=0.11
+        )
     assert (found.language, found.duration) == ("english", pytest.approx(len(samples) / RATE, 1e-3))
     assert found.text == "".join(each.text for each in found.segments).strip()
 

@@ -100,7 +100,8 @@ class Transcriber(Completion):
             following = self._windows.send(self._heard)
         except StopIteration:
             following = None
-        kept, recording = self._transcription.kept, self._recording
+        kept, prompter = self._transcription.kept, self._recording.prompter
+        self.current = Pass(self.current.token_ids)
         if self._holds:
             self.grammar = None
         else:
@@ -108,7 +109,7 @@ class Transcriber(Completion):
         while kept:
             heard = kept.popleft()
             for place, token_id in enumerate(heard.token_ids):
-                if recording.timestamps and token_id >= recording.prompter.first_timestamp_id:
+                if heard.is_timed and token_id >= prompter.first_timestamp_id:
                     continue
                 stops = heard.stopped and place == len(heard.token_ids) - 1
                 if self._put(delta, token_id, heard.logprobs[place], stops):

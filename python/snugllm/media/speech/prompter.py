@@ -37,6 +37,8 @@ class Prompt:
     language: str | None
     language_position: int | None = None
     """Of the token that stands in for a language yet to be detected."""
+    may_be_timed: bool = False
+    """Whether it is ours, and would ask for timestamps without its last token."""
 
 
 class Prompter:
@@ -109,7 +111,8 @@ class Prompter:
             ids += [self.languages[assumed], self._require(self.kind_of(task))]
         if not task.timestamps:
             ids.append(self._require("notimestamps"))
-        return Prompt(ids, language, position)
+        has_timestamps = self.first_timestamp_id < self.vocab_size
+        return Prompt(ids, language, position, has_timestamps and not task.timestamps)
 
     def _defaults(self, settings: Section) -> tuple[str, str | None]:
         """`task` and `language` win over the older `forced_decoder_ids`, as in transformers."""

@@ -28,6 +28,8 @@ _LOOP_RATIO = 2.4
 _UNSURE_LOGPROB = -1.0
 _NO_SPEECH = 0.6
 _SHORTEST_SPEECH_SECONDS = 0.25
+# Speech has about four tokens a second. Far fewer, from enough sound, may be a window left early.
+_SPARSE_TOKENS_PER_SECOND, _SPARSE_SECONDS = 1.5, 3.0
 # A language holds for the rest of the recording once it is this likely, from this much sound.
 _SURE_OF_LANGUAGE, _LANGUAGE_SECONDS = 0.5, 5.0
 
@@ -59,6 +61,7 @@ class Heard:
     logprobs: list[TokenLogprobs] = field(default_factory=list)
     stopped: bool = False
     """Whether its last token ended it, and not the limit on its length."""
+    is_timed: bool = False
 
     @property
     def mean_logprob(self) -> float:
@@ -70,6 +73,8 @@ class _Draft:
     heard: Heard
     temperature: float | None
     compression_ratio: float
+    num_words: int
+    """In tokens."""
 
     @property
     def loops(self) -> bool:
@@ -118,7 +123,7 @@ class Transcription:
             token_id, likelihood = yield from self._ask(piece, sorted(codes))
             token_ids, language = token_ids.copy(), codes[token_id]
             token_ids[recording.prompt.language_position] = token_id
-        draft = yield from self._draft(piece, token_ids, None)
+        draft = yield from self._draft(piece, token_ids, recording.timestamps)
         doubtful = draft.is_unsure or sound.seconds < _SHORTEST_SPEECH_SECONDS
         no_speech, no_speech_id = 0.0, self._prompter.no_speech_id
         if no_speech_id is not None and self._may_skip and (doubtful or recording.timestamps):
@@ -127,6 +132,8 @@ class Transcription:
                 return
         if draft.loops and self._may_retry:
             draft = yield from self._retry(piece, token_ids, draft)
+        elif self._may_retry and recording.prompt.may_be_timed:
+            draft = yield from self._complete(piece, token_ids, draft)
         if language is not None:
             recording.token_ids[:], self._transcript.language = token_ids, language
             is_enough = sound.seconds >= _LANGUAGE_SECONDS
@@ -142,20 +149,33 @@ class Transcription:
         return heard.token_ids[0], math.exp(heard.mean_logprob)
 
     def _draft(
-        self, piece: PromptItem, token_ids: Ints, temperature: float | None
+        self, piece: PromptItem, token_ids: Ints, is_timed: bool, temperature: float | None = None
     ) -> Passes[_Draft]:
         prompter = self._prompter
-        rules = TimestampRules(prompter, piece.header.sound) if self._recording.timestamps else None
+        rules = TimestampRules(prompter, piece.header.sound) if is_timed else None
         heard = yield Attempt(token_ids, piece, None, rules, temperature)
-        words = (each for each in heard.token_ids if each < prompter.first_timestamp_id)
+        heard.is_timed = is_timed
+        words = [each for each in heard.token_ids if each < prompter.first_timestamp_id]
         text = prompter.tokenizer.decode(words, skip_special_tokens=True).strip().encode()
-        return _Draft(heard, temperature, len(text) / len(zlib.compress(text)))
+        return _Draft(heard, temperature, len(text) / len(zlib.compress(text)), len(words))
+
+    def _complete(self, piece: PromptItem, token_ids: Ints, first: _Draft) -> Passes[_Draft]:
+        """Without timestamps Whisper sometimes stops at a pause. With them it keeps its place."""
+        seconds = piece.header.sound.seconds
+        is_sparse = (
+            seconds >= _SPARSE_SECONDS and first.num_words < _SPARSE_TOKENS_PER_SECOND * seconds
+        )
+        if not (is_sparse and first.heard.stopped):
+            return first
+        timed = yield from self._draft(piece, token_ids[:-1], True)
+        is_sound = timed.heard.stopped and not (timed.loops or timed.is_unsure)
+        return timed if is_sound and timed.num_words > first.num_words else first
 
     def _retry(self, piece: PromptItem, token_ids: Ints, first: _Draft) -> Passes[_Draft]:
         """The first sound draft, or else the likeliest, if possible among those with no loop."""
         drafts = [first]
         for temperature in _TEMPERATURES:
-            draft = yield from self._draft(piece, token_ids, temperature)
+            draft = yield from self._draft(piece, token_ids, first.heard.is_timed, temperature)
             if not (draft.loops or draft.is_unsure):
                 return draft
             drafts.append(draft)

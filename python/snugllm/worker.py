@@ -184,14 +184,14 @@ def _serve() -> None:
                     module, _, factory = name.partition(":")
                     target, result = getattr(import_module(module), factory)(*arguments), None
                 else:
-                    _limit_time(limit)
+                    limit_time(limit)
                     result = getattr(target, name)(*arguments)
                 report = ("result", result)
             except MemoryError:
                 raise
             except Exception as error:
                 report = ("error", error.with_traceback(None))
-            _limit_time(0)
+            limit_time(0)
             _send(reports, report)
             arguments = result = report = None
     except MemoryError:
@@ -214,7 +214,7 @@ def _limit_memory(data_bytes: int) -> None:
             resource.setrlimit(kind, (limit, limit))
 
 
-def _limit_time(seconds: float) -> None:
+def limit_time(seconds: float) -> None:
     """Neither way needs the interpreter to be running. 0 lifts the limit."""
     if sys.platform == "win32":
         import faulthandler

@@ -137,7 +137,7 @@ def test_a_long_prompt_keeps_its_end_and_stays_text(start):
 def test_silence_gives_no_words_and_is_not_run(start, monkeypatch):
     llm, quiet = start("whisper"), np.zeros(5 * 16_000, "f4")
     [output] = generate(llm, heard(quiet), None)
-    assert dataclasses.astuple(output.outputs[0]) == (0, "", [END], None, None, "stop", None)
+    assert dataclasses.astuple(output.outputs[0]) == (0, "", [], None, None, "stop", None)
     work, named = count_work(llm, monkeypatch), {"multi_modal_uuids": {"audio": "talk"}}
     [output] = generate(llm, heard(np.concatenate([quiet[:64_000], tone(0.5)])) | named, SHORT)
     assert (len(output.outputs[0].token_ids), work["encoded"]) == (4, 1)

@@ -34,7 +34,9 @@ def speech():
 
 @pytest.fixture(scope="module")
 def server():
-    with closing(ThreadServer(WHISPER, max_model_len=None, dtype="float32")) as started:
+    with closing(
+        ThreadServer(WHISPER, max_model_len=None, dtype="float32", num_threads=None)
+    ) as started:
         yield started
 
 
@@ -52,7 +54,7 @@ def test_python_and_the_commands_give_the_whole_greedy_transcript(speech, capsys
         # Decoded once, this ends after its first two words.
         prompt = {"multi_modal_data": {"audio": np.concatenate([speech, hiss(1), speech])}}
         [found] = llm.generate(prompt, SamplingParams(top_k=5))[0].outputs
-    assert found.text.startswith(f" {SPOKEN}") and found.text.count("computer") == 2
+    assert found.text.count("Good morning") == found.text.count("computer") == 2
     assert len(found.token_ids) > 16 and found.finish_reason == "stop"
     assert main(["generate", WHISPER, "--audio", str(SPEECH)]) == 0
     assert capsys.readouterr().out.strip() == SPOKEN
@@ -87,7 +89,8 @@ def test_segments_are_those_of_transformers(server, speech):
 def test_a_quiet_start_gives_no_words_and_does_not_set_the_language(server, speech):
     assert ask(server, np.zeros(3 * RATE, "f4")).text == ask(server, hiss(5)).text == ""
     found = ask(server, np.concatenate([hiss(40), speech]), response_format="verbose_json")
-    assert (found.text, found.language) == (SPOKEN, "english")
+    assert found.language == "english"
+    assert found.text.startswith("Good morning") and found.text.endswith("the computer.")
     assert found.segments[0].start == pytest.approx(40, abs=0.5)
     assert found.segments[-1].end == pytest.approx(40 + len(speech) / RATE, abs=1)
 

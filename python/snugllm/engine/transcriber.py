@@ -91,9 +91,6 @@ class Transcriber(Completion):
 
     def _begin(self, current: Pass) -> None:
         self.current, self._heard = current, Heard()
-        if self._holds:
-            # The loop asks a grammar only for its masks.
-            self.grammar = cast(Any, current.rules if isinstance(current, Attempt) else None)
 
     def _end_pass(self, delta: Delta) -> Delta:
         try:
@@ -102,9 +99,7 @@ class Transcriber(Completion):
             following = None
         kept, prompter = self._transcription.kept, self._recording.prompter
         self.current = Pass(self.current.token_ids)
-        if self._holds:
-            self.grammar = None
-        else:
+        if not self._holds:
             kept.clear()
         while kept:
             heard = kept.popleft()
@@ -117,9 +112,9 @@ class Transcriber(Completion):
         if following is not None:
             self._begin(following)
             return delta
-        delta.stop_reason = self._stop_reason
-        delta.token_ids = delta.token_ids or (self._eos_token_id or 0,)
-        return self._finish(delta, "length" if self._transcript.is_cut else "stop")
+        is_cut = self._transcript.is_cut
+        delta.stop_reason = self.owner.request.cut_reason if is_cut else self._stop_reason
+        return self._finish(delta, "length" if is_cut else "stop")
 
     def _put(self, delta: Delta, token_id: int, logprobs: TokenLogprobs, stops: bool) -> bool:
         """Adds a token to the output. True if that ends the completion, as a stop string does."""

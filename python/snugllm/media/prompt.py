@@ -62,6 +62,8 @@ class Pass:
     """What cross attention reads."""
     choices: Sequence[int] | None = None
     """If set, it only picks the likeliest of these tokens, and adds nothing to the output."""
+    mask: Callable[[], Ints] | None = None
+    """Gives the tokens that may come next, as `Step.token_masks` holds them."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from snugllm._native import Batch, Scheduler
+from snugllm.arrays import Ints
 from snugllm.backends.cpu import CpuBackend
 from snugllm.backends.interface import Backend, Scoring, Step, StepResult, TokenLogprobs
 from snugllm.engine.request import Delta, Request
@@ -52,6 +53,7 @@ class StepLoop:
         self._requests: dict[str, OpenRequest] = {}
         self._completions: dict[int, Completion] = {}
         self._constrained = Constrained()
+        self._masks: dict[int, Callable[[], Ints]] = {}
         self._in_flight: _Launched | None = None
         self._deltas: list[Delta] = []
         self.step_tokens = 0
@@ -101,11 +103,12 @@ class StepLoop:
 
     def _advance(self) -> None:
         backend, started, self.step_tokens = self._backend, time.monotonic(), 0
-        # A grammar's mask depends on the token before, so such a step cannot run ahead.
-        overlap = backend.overlaps and not self._constrained
+        # A mask depends on the token before, so such a step cannot run ahead.
+        is_masked = bool(self._constrained or self._masks)
+        overlap = backend.overlaps and not is_masked
         if not overlap:
             self._confirm()
-        if isinstance(backend, CpuBackend) and not (overlap or self._constrained):
+        if isinstance(backend, CpuBackend) and not (overlap or is_masked):
             stepped = backend.step(self._scheduler, started)
         else:
             stepped = self._scheduler.schedule()
@@ -130,6 +133,8 @@ class StepLoop:
         media_rows = None if media is None else batch.media_rows
         try:
             masks = self._constrained.masks(batch.sample_sequences)
+            rows = enumerate(batch.sample_sequences) if self._masks else ()
+            masks |= {row: self._masks[each]() for row, each in rows if each in self._masks}
             step = Step(batch, media_rows, media, masks, self._scoring(batch))
             return batch, self._backend.submit(step)
         finally:
@@ -200,10 +205,10 @@ class StepLoop:
         self._pass_on(sequence, self._completions[sequence].settle(delta), ending)
 
     def _pass_on(self, sequence: int, delta: Delta, ending: str | None) -> None:
-        if ending is None and delta.finish_reason is None:
-            self._deltas.append(delta)
-        else:
+        if ending is not None or delta.finish_reason is not None:
             self._report(sequence, delta)
+        elif delta.token_ids:
+            self._deltas.append(delta)
 
     def _scoring(self, batch: Batch) -> Scoring | None:
         if not (runs := batch.score_runs):
@@ -226,6 +231,8 @@ class StepLoop:
         completion = self._completions[sequence]
         request, current = completion.owner.request, completion.current
         options: dict[str, Any] = {"cache_salt": request.cache_salt}
+        if current.mask is not None:
+            self._masks[sequence] = current.mask
         try:
             completion.check_grammar()
             if request.media and self._encoder:
@@ -254,7 +261,7 @@ class StepLoop:
         """Records the last delta of a sequence."""
         completion = self._completions[sequence]
         owner = completion.owner
-        if delta.token_ids or delta.error is not None:
+        if delta.token_ids or delta.finish_reason is not None:
             self._deltas.append(delta)
         if delta.error is not None:
             self.abort(owner.id)
@@ -272,6 +279,7 @@ class StepLoop:
     def _drop(self, sequence: int) -> None:
         self._completions.pop(sequence).owner.sequences.remove(sequence)
         self._constrained.remove(sequence)
+        self._masks.pop(sequence, None)
         self._scheduler.abort(sequence)
         self._backend.remove_sequence(sequence)
         if self._encoder:

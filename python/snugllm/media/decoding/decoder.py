@@ -97,7 +97,7 @@ class Decoder:
         """Renews the job's time. The engine gets a chance to end it, as does the engine's death."""
         if (now := time.monotonic()) >= self._next_heartbeat:
             self._next_heartbeat = now + _HEARTBEAT_SECONDS
-            worker._limit_time(self._cpu_seconds)
+            worker.limit_time(self._cpu_seconds)
             worker.ask((0, 0))
 
     def _errno(self) -> ctypes.c_int:

@@ -39,6 +39,8 @@ class Prompt:
     """Of the token that stands in for a language yet to be detected."""
     may_be_timed: bool = False
     """Whether it is ours, and would ask for timestamps without its last token."""
+    num_context_tokens: int = 0
+    """Those before the start token, in a prompt that is ours."""
 
 
 class Prompter:
@@ -104,6 +106,7 @@ class Prompter:
         if said:
             context = self.tokenizer.encode_end(f" {said}", self._context_tokens, False)
             ids += [self._require("startofprev"), *context]
+        num_context_tokens = len(ids)
         ids.append(self._require("startoftranscript"))
         position = None if language else len(ids)
         if self.languages:
@@ -111,8 +114,8 @@ class Prompter:
             ids += [self.languages[assumed], self._require(self.kind_of(task))]
         if not task.timestamps:
             ids.append(self._require("notimestamps"))
-        has_timestamps = self.first_timestamp_id < self.vocab_size
-        return Prompt(ids, language, position, has_timestamps and not task.timestamps)
+        may_be_timed = self.first_timestamp_id < self.vocab_size and not task.timestamps
+        return Prompt(ids, language, position, may_be_timed, num_context_tokens)
 
     def _defaults(self, settings: Section) -> tuple[str, str | None]:
         """`task` and `language` win over the older `forced_decoder_ids`, as in transformers."""

@@ -30,6 +30,9 @@ _NO_SPEECH = 0.6
 _SHORTEST_SPEECH_SECONDS = 0.25
 # Speech has about four tokens a second. Far fewer, from enough sound, may be a window left early.
 _SPARSE_TOKENS_PER_SECOND, _SPARSE_SECONDS = 1.5, 3.0
+# Where nothing stands out from the background, whisper-tiny and -base put "no speech" above this
+# for noise, and below it for speech at half the noise's level.
+_NO_SPEECH_IN_NOISE = 0.3
 # A language holds for the rest of the recording once it is this likely, from this much sound.
 _SURE_OF_LANGUAGE, _LANGUAGE_SECONDS = 0.5, 5.0
 
@@ -72,6 +75,7 @@ class Heard:
 class _Draft:
     heard: Heard
     temperature: float | None
+    text: str
     compression_ratio: float
     num_words: int
     """In tokens."""
@@ -118,30 +122,38 @@ class Transcription:
     def _window(self, piece: PromptItem, offset: float) -> Passes[None]:
         recording, sound = self._recording, piece.header.sound
         token_ids, language, likelihood = recording.token_ids, None, 0.0
+        no_speech = None
+        if not sound.seconds:
+            no_speech = yield from self._no_speech(piece)
+            if no_speech > _NO_SPEECH_IN_NOISE:
+                return
         if not self._is_sure_of_language:
             codes = {token_id: code for code, token_id in self._prompter.languages.items()}
             token_id, likelihood = yield from self._ask(piece, sorted(codes))
             token_ids, language = token_ids.copy(), codes[token_id]
             token_ids[recording.prompt.language_position] = token_id
         draft = yield from self._draft(piece, token_ids, recording.timestamps)
-        doubtful = draft.is_unsure or sound.seconds < _SHORTEST_SPEECH_SECONDS
-        no_speech, no_speech_id = 0.0, self._prompter.no_speech_id
-        if no_speech_id is not None and self._may_skip and (doubtful or recording.timestamps):
-            _, no_speech = yield from self._ask(piece, [no_speech_id])
-            if doubtful and no_speech > _NO_SPEECH:
+        is_doubtful = draft.is_unsure or sound.seconds < _SHORTEST_SPEECH_SECONDS
+        if no_speech is None and (is_doubtful or recording.timestamps):
+            no_speech = yield from self._no_speech(piece)
+            if is_doubtful and no_speech > _NO_SPEECH:
                 return
-        if draft.loops and self._may_retry:
-            draft = yield from self._retry(piece, token_ids, draft)
-        elif self._may_retry and recording.prompt.may_be_timed:
-            draft = yield from self._complete(piece, token_ids, draft)
+        if self._may_retry:
+            draft = yield from self._mend(piece, token_ids, draft)
         if language is not None:
             recording.token_ids[:], self._transcript.language = token_ids, language
             is_enough = sound.seconds >= _LANGUAGE_SECONDS
             self._is_sure_of_language = is_enough and likelihood >= _SURE_OF_LANGUAGE
         self._transcript.is_cut |= not draft.heard.stopped
         if recording.timestamps:
-            self._add_segments(piece, offset, draft, no_speech)
+            self._add_segments(piece, offset, draft, no_speech or 0.0)
         self.kept.append(draft.heard)
+
+    def _no_speech(self, piece: PromptItem) -> Passes[float]:
+        if self._prompter.no_speech_id is None or not self._may_skip:
+            return 0.0
+        _, likelihood = yield from self._ask(piece, [self._prompter.no_speech_id])
+        return likelihood
 
     def _ask(self, piece: PromptItem, choices: list[int]) -> Passes[tuple[int, float]]:
         """The first token after the start token names the language, or says that nobody speaks."""
@@ -153,11 +165,26 @@ class Transcription:
     ) -> Passes[_Draft]:
         prompter = self._prompter
         rules = TimestampRules(prompter, piece.header.sound) if is_timed else None
-        heard = yield Attempt(token_ids, piece, None, rules, temperature)
+        heard = yield Attempt(token_ids, piece, None, rules and rules.mask, rules, temperature)
         heard.is_timed = is_timed
         words = [each for each in heard.token_ids if each < prompter.first_timestamp_id]
-        text = prompter.tokenizer.decode(words, skip_special_tokens=True).strip().encode()
-        return _Draft(heard, temperature, len(text) / len(zlib.compress(text)), len(words))
+        text = prompter.tokenizer.decode(words, skip_special_tokens=True).strip()
+        return _Draft(heard, temperature, text, _compression_ratio(text), len(words))
+
+    def _mend(self, piece: PromptItem, token_ids: Ints, draft: _Draft) -> Passes[_Draft]:
+        prompt = self._recording.prompt
+        if prompt.num_context_tokens:
+            said = self._prompter.tokenizer.decode(token_ids[1 : prompt.num_context_tokens])
+            # The model may only go on with a context that repeats itself, or find no room after it.
+            is_echo = draft.text in said and _compression_ratio(said) > _LOOP_RATIO
+            if is_echo or draft.loops or not (draft.text and draft.heard.stopped):
+                token_ids = token_ids[prompt.num_context_tokens :]
+                draft = yield from self._draft(piece, token_ids, draft.heard.is_timed)
+        if draft.loops:
+            return (yield from self._retry(piece, token_ids, draft))
+        if prompt.may_be_timed:
+            return (yield from self._complete(piece, token_ids, draft))
+        return draft
 
     def _complete(self, piece: PromptItem, token_ids: Ints, first: _Draft) -> Passes[_Draft]:
         """Without timestamps Whisper sometimes stops at a pause. With them it keeps its place."""
@@ -208,3 +235,8 @@ class Transcription:
                     no_speech_prob=no_speech,
                 )
             )
+
+
+def _compression_ratio(text: str) -> float:
+    data = text.encode()
+    return len(data) / len(zlib.compress(data))

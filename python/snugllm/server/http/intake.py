@@ -114,6 +114,9 @@ class _QueuedRequest(Request):
                 for name, value in form.items()
                 if value
             }
+            # A list comes as one field for each item, with brackets after its name.
+            for name in [each for each in fields if each.endswith("[]")]:
+                fields[name] = ",".join(map(str, form.getlist(name)))
             return FormData(fields)
         finally:
             await form.close()

@@ -6,10 +6,12 @@
 #![allow(clippy::needless_range_loop)] // Index loops over register tiles read like the maths.
 
 mod expanded_tile;
+pub(crate) mod experts;
 pub(crate) mod float_tile;
 mod integer_tile;
 pub(crate) mod linear;
 mod prepare;
+pub(crate) mod route;
 pub(crate) mod rows;
 mod tile;
 

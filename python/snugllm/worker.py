@@ -26,7 +26,7 @@ _BOOTSTRAP = (
     "from snugllm.worker import _serve; _serve()"
 )
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1", "RUST_BACKTRACE": "0"}
-_STACK_BYTES = 2 << 20
+_LEAST_STACK_BYTES, _MOST_STACK_BYTES = 2 << 20, 8 << 20
 _EXIT_SECONDS = 5
 _OUT_OF_MEMORY_STATUS = 3
 _running: set[Worker] = set()
@@ -206,8 +206,9 @@ def _limit_memory(data_bytes: int) -> None:
 
         limits = {resource.RLIMIT_CORE: 0}
         if sys.platform == "linux":
-            limits[resource.RLIMIT_STACK] = _STACK_BYTES
-            limits[resource.RLIMIT_DATA] = data_bytes - _STACK_BYTES
+            stack_bytes = min(max(_LEAST_STACK_BYTES, data_bytes // 16), _MOST_STACK_BYTES)
+            limits[resource.RLIMIT_STACK] = stack_bytes
+            limits[resource.RLIMIT_DATA] = data_bytes - stack_bytes
         for kind, limit in limits.items():
             hard = resource.getrlimit(kind)[1]
             limit = limit if hard == resource.RLIM_INFINITY else min(limit, hard)

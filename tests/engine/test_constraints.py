@@ -51,7 +51,7 @@ def test_a_worker_that_is_killed_or_has_no_room_changes_no_token(start, monkeypa
     monkeypatch.setattr(grammar.Worker, "call", killing)
     assert texts(llm) == expected and len(calls) > 25
     arguments = worker._arguments()
-    llm._engine.preparer.release()
+    llm.reset_prefix_cache()
     assert worker.pid is None
     monkeypatch.setattr(worker, "_arguments", lambda: (*arguments[:-1], 0))
     assert texts(llm) == expected

@@ -146,6 +146,7 @@ class Engine:
             self._loop.drain()
             self.is_sleeping = True
             self._scheduler.restart()
+            self.preparer.release()
             self.media.release()
             self._backend.unload()
             trim_heap()
@@ -195,6 +196,7 @@ class Engine:
 
     def close(self) -> None:
         self.refuse_requests("The engine is closed. Create a new one.")
+        self.preparer.release()
         self.media.close()
         self._backend.close()
 
@@ -253,5 +255,6 @@ class Engine:
 
     def _trim(self) -> None:
         self._last_step = None
+        self.preparer.release()
         self._backend.trim()
         trim_heap()

@@ -47,16 +47,16 @@ class Completion:
         self.index = index
         decoding = owner.request.decoding
         self.params = params = decoding.params
-        self.grammar = decoding.grammar and decoding.grammar.fork()
+        self.grammar = None if decoding.grammar is None else decoding.grammar.fork()
         media = owner.request.media
         self._passes = None if media is None else media.passes()
         self.current = next(self._passes) if self._passes else Pass(owner.request.prompt_token_ids)
         self.scores_prompt = index == 0 and params.prompt_logprobs is not None
         self._prompt_logprobs: list[Logprobs | None] | None = [None] if self.scores_prompt else None
         self._tokenizer = tokenizer if params.detokenize else None
-        self._detokenizer = (
-            None if self._tokenizer is None else Detokenizer(self._tokenizer, params)
-        )
+        self._detokenizer = None
+        if self._tokenizer is not None:
+            self._detokenizer = Detokenizer(self._tokenizer, params, decoding.kept_token_ids)
         self._eos_token_id = eos_token_id
         self._num_tokens = 0
         self._was_cut = False

@@ -1,12 +1,11 @@
 """Routing on the torch backend, and that the grouped product compiles."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
 
 from snugllm.backends import create_backend
+from snugllm.backends.interface import Step
 from snugllm.backends.torch.kernels.grouped_matmul import grouped_matmul
 from snugllm.backends.torch.ops.experts import Groups
 from snugllm.config.section import Section
@@ -18,7 +17,7 @@ from snugllm.layers.scope import Scope
 from snugllm.models import llama
 from tests.checkpoints.text import SIZES
 from tests.torch_backend.banks import expert_bank
-from tests.torch_backend.rig import dummy_weights, generate, prompts_of, settings_for
+from tests.torch_backend.rig import batch, dummy_weights, prompts_of, sampling, settings_for
 from tests.torch_backend.test_ahead_of_time import compiled  # noqa: F401
 
 
@@ -29,10 +28,12 @@ def test_every_option_of_a_router_means_the_same_on_both_backends():
     model = trace_model(Scope(Shard()), with_ffn(llama.llama(Section(SIZES)), ffn))
     results = []
     for name in ("native", "torch"):
-        backend = create_backend(model, replace(settings_for(model), backend=name))
+        backend = create_backend(model, settings_for(model, backend=name, block_size=16))
         backend.load(dummy_weights(model))
-        results.append(generate(backend, model, prompts_of(30, 5), [4, 4]))
-    assert results[0][0] == results[1][0]
+        backend.add_sequence(0, sampling(num_logprobs=20))
+        step = Step(batch({0: (0, *prompts_of(30))}, model.kv_groups, block_size=16))
+        results.append(backend.submit(step)().logprobs[0])
+    assert results[0][0].tolist() == results[1][0].tolist()
     np.testing.assert_allclose(results[0][1], results[1][1], atol=1e-4)
 
 

@@ -14,7 +14,12 @@ fn sigmoid(x: f64) -> f64 {
 }
 
 /// Renormalises if given an `eps`. The vectors are the bias and the experts' scales.
-fn route(logits: &[f32], scoring: Scoring, eps: Option<f32>, vectors: Option<[&[f32]; 2]>) -> Vec<f32> {
+fn route(
+    logits: &[f32],
+    scoring: Scoring,
+    eps: Option<f32>,
+    vectors: Option<[&[f32]; 2]>,
+) -> Vec<f32> {
     let (mut executor, mut rig) = (executor(Isa::best(), 2, &[]), Rig::default());
     let [bias, expert_scales] =
         [0, 1].map(|at| vectors.map(|vectors| executor.add_vector(vectors[at].to_vec())));
@@ -117,7 +122,9 @@ fn a_row_has_the_same_bits_alone_and_among_others() {
             add_experts(&mut threaded, first_case, step);
             let whole = mix(&mut threaded, (&experts, 0), None, &x, &routes).unwrap();
             for (first, count) in [(0, 1), (299, 1), (150, 2), (20, 9)] {
-                let rows = |all: &[f32]| all[first * all.len() / 300..][..count * all.len() / 300].to_vec();
+                let rows = |all: &[f32]| {
+                    all[first * all.len() / 300..][..count * all.len() / 300].to_vec()
+                };
                 let part = mix(&mut alone, (&experts, 0), None, &rows(&x), &rows(&routes));
                 assert_eq!(part.unwrap(), rows(&whole), "{isa:?} {first_case} {first}");
             }

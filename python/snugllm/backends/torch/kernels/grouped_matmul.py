@@ -39,6 +39,7 @@ def grouped_matmul(x: Tensor, bank: Bank, groups: Groups, out: Tensor) -> None:
         INPUTS=inputs,
         num_warps=4,
         num_stages=3,
+        enable_fp_fusion=True,
     )
 
 

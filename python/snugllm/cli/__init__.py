@@ -14,8 +14,9 @@ COMMANDS = {
     "generate": "Complete a prompt, and stream the text to stdout.",
     "chat": "Talk to a model in the terminal.",
     "transcribe": "Turn recordings into text or subtitles.",
-    "plan": "Show the memory that a model needs, without loading it.",
-    "serve": "Serve a model over an OpenAI-compatible API.",
+    "plan": "Show the memory that a model needs and its likely speed, without loading it.",
+    "bench": "Measure a model's speed and peak memory on this machine.",
+    "serve": "Serve a model over OpenAI's and Anthropic's APIs.",
     "run-batch": "Answer a file of requests in OpenAI's batch format.",
     "shard": "Write a checkpoint that is already split over ranks, or quantized.",
 }

@@ -1,10 +1,11 @@
-"""`snugllm plan`: what a model would take, before any weight is downloaded."""
+"""`snugllm plan`: a model's memory and likely speed, before any weight is downloaded."""
 
 import argparse
 import json
 import sys
 
 from snugllm.cli.engine_flags import add_engine_flags, engine_arguments
+from snugllm.config.kinds import Size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,7 +13,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--serving", action="store_true", help="Plan for `serve` or `run-batch`, with their queue."
     )
+    parser.add_argument(
+        "--memory-bandwidth",
+        type=_bandwidth,
+        metavar="SIZE",
+        help="The bytes a second that the device reads, such as 300GB, for the expected speed. "
+        "Unset is measured, on this machine's CPU.",
+    )
     add_engine_flags(parser)
+
+
+def _bandwidth(text: str) -> int:
+    try:
+        return Size(minimum=1 << 20)(text.removesuffix("/s"))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def run(options: argparse.Namespace) -> int:
@@ -25,5 +40,6 @@ def run(options: argparse.Namespace) -> int:
         print(json.dumps(result.to_dict(), indent=2))
     else:
         unicode = (sys.stdout.encoding or "").lower().startswith("utf")
-        print(draw_table(result, blocks=unicode, flags=True))
+        speed = result.tokens_per_second(options.memory_bandwidth) if result.fits else None
+        print(draw_table(result, blocks=unicode, flags=True, speed=speed))
     return 0 if result.fits else 1

@@ -22,6 +22,25 @@ _GIB = 1 << 30
 # Free memory moves, and advice must still hold when it is followed a minute later.
 _DEPENDABLE_SHARE = 0.97
 _MOST_RANKS = 8
+# By the setting, or by the setting and its value. docs/quantization.md has the measurements.
+_PRICES = {
+    "quantization=int8": "8-bit weights lose almost no quality",
+    "quantization=int4": "4-bit weights lose some quality",
+    "kv_cache_dtype=int8": "an int8 cache loses almost no quality",
+    "kv_cache_dtype=fp8": "an fp8 cache loses a little quality",
+    "kv_cache_dtype": "slightly other logprobs",
+    "dtype": "slightly other logprobs",
+    "max_num_seqs": "fewer requests at once",
+    "max_num_batched_tokens": "long prompts are read more slowly",
+    "max_queued_bytes": "a shorter queue, and smaller requests",
+    "mm_processor_cache_gb": "repeated media are decoded again",
+    "limit_mm_per_prompt": "fewer or smaller media",
+    "mm_processor_kwargs": "less detail in media",
+    "language_model_only": "no media",
+    "compilation_config": "large batches are slower",
+    "enforce_eager": "every step is slower",
+    "cpu_offload_gb": "every step is much slower",
+}
 
 
 @dataclass(frozen=True)
@@ -32,6 +51,10 @@ class Advice:
     """Engine arguments to lay over the present ones."""
     saves_bytes: int
     """How much less it needs at the least. 0 for a change that allows more memory instead."""
+    max_model_len: int = 0
+    """The context that the engine then has."""
+    cost: str = ""
+    """What is given up, in words."""
 
     def __getitem__(self, key: str) -> Any:
         """Reads like its entry in the plan's JSON."""
@@ -59,15 +82,25 @@ class _Adviser:
         if not any(found):
             found.append(self._combine({}, [*limits, *trades]))
         found += [self._first(ladder) for ladder in self._allowances()]
-        return tuple(each for i, each in enumerate(found) if each and each not in found[:i])
+        distinct = (each for i, each in enumerate(found) if each and each not in found[:i])
+        return tuple(map(self._priced, distinct))
+
+    def _priced(self, advice: Advice) -> Advice:
+        """A change that only just fits leaves a short context, whatever else it costs."""
+        length = Fitter(self._costs_with(advice.args)).fit().max_model_len
+        prices = [_PRICES.get(f"{n}={v}", _PRICES.get(n)) for n, v in advice.args.items()]
+        cost = "; ".join([f"a context of {length:,} tokens", *dict.fromkeys(filter(None, prices))])
+        return replace(advice, max_model_len=length, cost=cost)
+
+    def _costs_with(self, change: Mapping[str, Any]) -> Costs:
+        before, args = self._costs, self._args.replace(**change)
+        config = load_model_config(args) if "dtype" in change else before.config
+        return Costs(args, config, before.site, before.serving, before.traces)
 
     def _try(self, change: Change) -> Advice | None:
         """Plans again with a change. One that this model or device refuses is no advice."""
-        before = self._costs
         try:
-            args = self._args.replace(**change)
-            config = load_model_config(args) if "dtype" in change else before.config
-            costs = Costs(args, config, before.site, before.serving, before.traces)
+            costs = self._costs_with(change)
             target = costs.target
             if target.available_bytes is not None:
                 dependable = int(target.available_bytes * _DEPENDABLE_SHARE)

@@ -9,6 +9,8 @@ from snugllm._native import Ledger
 from snugllm.config.sizes import format_size
 from snugllm.errors import ConfigError, RequestError
 from snugllm.memory.pricing.runtime import stored_response_bytes
+from snugllm.memory.probe.machine import probe_machine
+from snugllm.memory.speed import Reads, measure_bandwidth
 
 if TYPE_CHECKING:
     from snugllm.backends.interface import BackendSettings
@@ -55,6 +57,13 @@ class MemoryPlan:
     """RAM beside a GPU. 0 on a CPU."""
     structured_outputs_bytes: int
     """The most that using them adds to the peak. Fitting leaves room for it where it can."""
+    start_bytes: int
+    """The lowest limit under which these arguments start, with the unset sizes at their least."""
+    chat_bytes: int
+    """What is in use while one chat of `chat_tokens` runs. A GPU gives all its peak at once."""
+    chat_tokens: int
+    token_read_bytes: int
+    """The weights and KV cache that one rank reads for each token, halfway through that chat."""
     needed_bytes: int
     """What the limit applies to: the peak, or the sum of the peaks of local ranks on a CPU."""
     limit_bytes: int
@@ -87,6 +96,7 @@ class MemoryPlan:
     _context_is_fitted: bool
     _grammar_shortfall: int
     _sequence_pool_bytes: int
+    _reads: Reads = field(compare=False)
     _footprints: tuple[Footprint, ...] = field(compare=False)
     _settings: tuple[BackendSettings, ...] = field(compare=False)
 
@@ -103,6 +113,19 @@ class MemoryPlan:
             "media": [asdict(each) for each in self.media.limits] if self.media else [],
             "ranks": [{"peak_bytes": each.peak_bytes, **asdict(each)} for each in self.ranks],
         }
+
+    def tokens_per_second(
+        self, bandwidth: float | None = None, num_context_tokens: int | None = None
+    ) -> float | None:
+        """The speed to expect of one chat, from the bytes a second that a rank can read.
+
+        Unset, that is measured here. None on a GPU or several ranks, where it cannot be.
+        """
+        if bandwidth is None:
+            if self.device != "cpu" or self.tensor_parallel_size > 1:
+                return None
+            bandwidth = measure_bandwidth(self.num_threads, probe_machine().available_bytes)
+        return self._reads.tokens_per_second(num_context_tokens or self.chat_tokens // 2, bandwidth)
 
     def require_fit(self) -> None:
         """Raises a `ConfigError` that lists the advice, unless the plan fits."""

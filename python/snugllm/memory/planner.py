@@ -1,14 +1,14 @@
 """Makes a `MemoryPlan`, from config.json and the small files beside it."""
 
 import os
-from collections.abc import Iterator
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 from snugllm.config import EngineArgs, ModelConfig, load_model_config
 from snugllm.config.sizes import format_size
 from snugllm.memory.advice import find_advice
-from snugllm.memory.estimate import Sizes
+from snugllm.memory.estimate import Estimate, Sizes
 from snugllm.memory.fitting import Fitter
 from snugllm.memory.memory_plan import MemoryPlan
 from snugllm.memory.pricing import runtime
@@ -16,6 +16,7 @@ from snugllm.memory.pricing.costs import Costs, Traces
 from snugllm.memory.pricing.kv_pools import KV_SPACE, Pools
 from snugllm.memory.probe.machine import Machine, probe_machine
 from snugllm.memory.probe.target import Site
+from snugllm.memory.speed import CHAT_TOKENS, Reads
 
 _TORCH_ESTIMATES = (
     "runtime_bytes",
@@ -61,6 +62,7 @@ def make_plan(
     own = [index for index, group in enumerate(groups) if not group.cross_tokens]
     unbounded = [index for index in own if not groups[index].window] or own
     queued = args.max_queued_requests
+    reads, chat_tokens = Reads.of(costs, largest), min(CHAT_TOKENS, sizes.max_model_len)
     return MemoryPlan(
         model_name=args.model,
         fits=problem is None,
@@ -76,6 +78,10 @@ def make_plan(
         active_weights_bytes=ranks[largest].weights_bytes - costs.footprints[largest].idle_bytes,
         estimates=_estimates(costs),
         structured_outputs_bytes=fitter.grammar_bytes(sizes),
+        start_bytes=target.needed_bytes(costs.estimates(fitter.least())),
+        chat_bytes=_chat_bytes(costs, sizes, ranks, chat_tokens),
+        chat_tokens=chat_tokens,
+        token_read_bytes=reads.total_bytes(chat_tokens // 2),
         needed_bytes=target.needed_bytes(ranks),
         limit_bytes=target.limit_bytes,
         limit_source=target.limit_source,
@@ -103,6 +109,7 @@ def make_plan(
         _sequence_pool_bytes=runtime.sequence_pool_bytes(sizes, costs.block_size),
         _context_is_fitted=_context_is_fitted(costs, sizes),
         _grammar_shortfall=fitter.grammar_shortfall(sizes),
+        _reads=reads,
         _footprints=tuple(costs.footprints),
         _settings=settings,
     )
@@ -135,6 +142,18 @@ def budget_for_context(
 
 def _context_is_fitted(costs: Costs, sizes: Sizes) -> bool:
     return (costs.args.max_model_len or -1) < 0 and sizes.max_model_len < costs.config.max_position
+
+
+def _chat_bytes(costs: Costs, sizes: Sizes, ranks: Sequence[Estimate], num_tokens: int) -> int:
+    """Pages are committed on use, so the rest of each ceiling costs nothing yet."""
+    if not costs.target.on_cuda:
+        kv_bytes = costs.kv_bytes(Pools(costs, replace(sizes, max_model_len=num_tokens)).at(0))
+        unused = dict.fromkeys(("logits_bytes", "media_bytes", "request_bytes", "loading_bytes"), 0)
+        ranks = [
+            replace(rank, kv_cache_bytes=each, **unused)
+            for rank, each in zip(ranks, kv_bytes, strict=True)
+        ]
+    return costs.target.needed_bytes(ranks)
 
 
 def _estimates(costs: Costs) -> tuple[str, ...]:

@@ -26,9 +26,11 @@ _ROWS = {
 _HIDDEN_WHEN_EMPTY = ("request_bytes", "loading_bytes")
 
 
-def draw_table(plan: MemoryPlan, *, blocks: bool = False, flags: bool = False) -> str:
+def draw_table(
+    plan: MemoryPlan, *, blocks: bool = False, flags: bool = False, speed: float | None = None
+) -> str:
     """`blocks` draws bars in eighths of a cell, not ASCII. `flags` spells advice for a shell."""
-    lines = [_title(plan), ""]
+    lines = [f"Memory plan for {describe_run(plan)}", "", *_headline(plan, speed), ""]
     for name, label in _ROWS.items():
         num_bytes = getattr(plan, name)
         if num_bytes or name not in _HIDDEN_WHEN_EMPTY:
@@ -37,7 +39,7 @@ def draw_table(plan: MemoryPlan, *, blocks: bool = False, flags: bool = False) -
             if name == "weights_bytes" and plan.active_weights_bytes < num_bytes:
                 remark = f"({format_size(plan.active_weights_bytes)} active)"
             lines.append(_row(label, num_bytes, f"{bar} {remark}".strip()))
-    lines.append(_row("peak", plan.peak_bytes, "the worst case"))
+    lines.append(_row("peak", plan.peak_bytes, ""))
     if plan.needed_bytes != plan.peak_bytes:
         lines.append(_row("all ranks", plan.needed_bytes, ""))
     lines.append(_row("limit", plan.limit_bytes, plan.limit_source))
@@ -60,8 +62,8 @@ def explain_misfit(plan: MemoryPlan, *, flags: bool = False) -> str:
             change = " ".join(_flag(name, value) for name, value in advice.args.items())
         else:
             change = ", ".join(f"{name}={value!r}" for name, value in advice.args.items())
-        saving = f"  (saves {format_size(advice.saves_bytes)})" if advice.saves_bytes else ""
-        lines.append(f"  {change}{saving}")
+        saving = format_size(advice.saves_bytes) if advice.saves_bytes else "nothing"
+        lines.append(f"  {change}  (saves {saving})  {advice.cost}")
     return "\n".join(lines)
 
 
@@ -74,14 +76,33 @@ def _flag(name: str, value: object) -> str:
     return f"{flag} {shlex.quote(value if isinstance(value, str) else json.dumps(value))}"
 
 
-def _title(plan: MemoryPlan) -> str:
+def _headline(plan: MemoryPlan, speed: float | None) -> list[str]:
+    rows = [_row("to start", plan.start_bytes, "the smallest budget that these settings run in")]
+    if plan.fits and plan.device == "cpu":
+        rows += [
+            _row("a chat", plan.chat_bytes, f"in use with {plan.chat_tokens:,} tokens of context"),
+            _row(
+                "at most",
+                plan.needed_bytes,
+                "with every cache full. They fill as they are used.",
+            ),
+        ]
+    elif plan.fits:
+        rows.append(_row("it takes", plan.needed_bytes, "from the start, and never more"))
+    if speed is not None:
+        rate, read = f"{float(f'{speed:.2g}'):g}", format_size(plan.token_read_bytes)
+        rows.append(f"  {'speed':<12}{rate:>9}  tokens/s or so in one chat: each reads {read}")
+    return rows
+
+
+def describe_run(plan: MemoryPlan) -> str:
     where = plan.device
     if plan.device == "cpu":
         where += " through torch" * (plan.backend == "torch")
         where += f", {plan.num_threads} thread" + "s" * (plan.num_threads > 1)
     if plan.tensor_parallel_size > 1:
         where += f", for the largest of {plan.tensor_parallel_size} ranks"
-    return f"Memory plan for {plan.model_name} on {where}"
+    return f"{plan.model_name} on {where}"
 
 
 def _row(label: str, num_bytes: int, remark: str) -> str:

@@ -33,6 +33,7 @@ class Workspace:
 
 class Footprint(Protocol):
     model: Model
+    formats: Mapping[str, WeightFormat]
     weights_bytes: int
     idle_bytes: int
     """The part of the weights that belongs to experts which one token does not choose."""
@@ -48,7 +49,7 @@ class NativeFootprint:
     spare_blocks = 0
 
     def __init__(self, model: Model, formats: Mapping[str, WeightFormat]) -> None:
-        self.model = model
+        self.model, self.formats = model, formats
         self.weights_bytes = sum(
             footprint.weight_bytes(spec, formats.get(name)) for name, spec in model.weights.items()
         )
@@ -107,7 +108,7 @@ class TorchFootprint:
     ) -> None:
         from snugllm.backends.torch.footprint import weight_bytes
 
-        self.model = model
+        self.model, self.formats = model, formats
         weights = weight_bytes(model, formats, dtype, offload_bytes)
         self.weights_bytes = weights.resident
         self.idle_bytes = weights.idle

@@ -1,0 +1,64 @@
+"""The figures that lead a plan: to start, a chat, and the bytes behind the expected speed."""
+
+import pytest
+
+import snugllm
+from snugllm.cli import main
+from tests.checkpoints import FULL_SIZE
+from tests.memory.machines import GIB, plan_for
+
+LLAMA = FULL_SIZE / "Llama-3.1-8B-Instruct"
+
+
+@pytest.mark.parametrize("given", [{}, {"max_model_len": 8192}, {"serving": True}])
+def test_to_start_is_the_smallest_budget_that_fits(given):
+    least = plan_for(LLAMA, **given).start_bytes
+    assert plan_for(LLAMA, memory_budget=least, **given).fits
+    assert not plan_for(LLAMA, memory_budget=least - 1, **given).fits
+
+
+def test_a_chat_uses_the_cache_of_its_own_tokens():
+    plan = plan_for(LLAMA)
+    fixed = plan.runtime_bytes + plan.weights_bytes + plan.activation_bytes
+    assert plan.chat_bytes == fixed + 2048 * plan.kv_bytes_per_token < plan.peak_bytes - 3 * GIB
+
+
+def test_a_token_reads_the_matrices_and_its_context_but_not_the_embedding():
+    plan = plan_for(LLAMA)
+    layer = 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336)
+    assert plan.token_read_bytes == 2 * (32 * layer + 128256 * 4096) + 1024 * 131072
+    assert plan.tokens_per_second(100e9, 8192) < plan.tokens_per_second(100e9) < 7
+
+
+def test_a_token_reads_no_encoder_and_only_a_window_of_its_context():
+    gemma = FULL_SIZE / "gemma-3-27b-it"
+    plan = plan_for(gemma, memory_budget="80GiB")
+    assert plan._reads == plan_for(gemma, memory_budget="80GiB", language_model_only=True)._reads
+    growth = plan._reads.total_bytes(3024) - plan._reads.total_bytes(2024)
+    assert growth == 1000 * plan.kv_bytes_per_token * 10 // 62
+
+
+def test_a_token_reads_only_the_experts_that_it_chooses(tiny):
+    one, two = (
+        snugllm.plan(str(tiny("mixtral")), device="cpu", hf_overrides={"num_experts_per_tok": k})
+        for k in (1, 2)
+    )
+    more = two.active_weights_bytes - one.active_weights_bytes
+    assert two.token_read_bytes - one.token_read_bytes == pytest.approx(more, abs=2) and more > 0
+
+
+def test_advice_owns_up_to_a_short_context():
+    budget = plan_for(LLAMA, quantization="int4").start_bytes
+    (advice, *_) = plan_for(LLAMA, memory_budget=budget).advice
+    assert (advice.args, advice.max_model_len) == ({"quantization": "int4"}, 128)
+    assert advice.cost == "a context of 128 tokens; 4-bit weights lose some quality"
+
+
+def test_the_speed_is_shown_where_the_bandwidth_is_known(capsys):
+    def headline(*flags):
+        assert main(["plan", str(LLAMA), "--memory-budget=24GiB", *flags]) == 0
+        return [line[:14].strip() for line in capsys.readouterr().out.split("\n\n")[1].splitlines()]
+
+    assert headline("--device=cpu") == ["to start", "a chat", "at most", "speed"]
+    assert headline("--device=cuda") == ["to start", "it takes"]
+    assert headline("--device=cuda", "--memory-bandwidth=900GB/s")[-1] == "speed"

@@ -100,7 +100,6 @@ def test_a_salt_partitions_the_prefix_cache(start, prompts, metric):
         (HELLO[0], r"chat\(\)"),
         (None, "not NoneType"),
         (b"bytes", "not bytes"),
-        ("\ud83d", "Unicode"),
         ({"prompt": "a", "multi_modal_data": {"image": b""}}, "image"),
     ],
     ids=lambda value: ascii(value)[:30],

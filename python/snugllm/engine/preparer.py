@@ -12,12 +12,14 @@ import numpy as np
 
 from snugllm.arrays import Ints
 from snugllm.config import EngineArgs, ModelConfig
+from snugllm.engine.chat import chat_prompt
 from snugllm.engine.request import FITTED_CONTEXT, Decoding, Request
 from snugllm.errors import RequestError
 from snugllm.memory.pricing.runtime import grammar_shares, settings_bytes
 from snugllm.sampling_params import SamplingParams
 from snugllm.scope import scope_of
-from snugllm.text.chat_template import Message, check_messages
+from snugllm.text.control_tokens import unguarded
+from snugllm.text.messages import Message
 from snugllm.text.prompts import Prompt, check_keys, prompt_fields
 from snugllm.text.tokenizer import Tokenizer
 
@@ -72,39 +74,10 @@ class Preparer:
             )
         return self._tokenizer
 
-    def chat(
-        self,
-        messages: Sequence[Message],
-        *,
-        chat_template: str | None = None,
-        content_format: str = "auto",
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-    ) -> tuple[dict[str, Any], bool]:
-        """A conversation's prompt, and whether the tokenizer should add its special tokens.
-
-        `chat_template` is a template's text, never a path.
-        """
+    def chat(self, messages: Sequence[Message], **options: Any) -> tuple[dict[str, Any], bool]:
+        """As `chat_prompt`."""
         template = self.require_tokenizer("Chat", "messages").template
-        check_messages(messages)
-        if chat_template is None and template.source(bool(tools)) is None:
-            plain, fields = self._media.split_chat(messages, as_text=False)
-            if (text := self._media.plain_prompt(plain)) is not None:
-                return {"prompt": text, **fields}, True
-        as_parts = template.takes_parts(chat_template, bool(tools), content_format)
-        messages, fields = self._media.split_chat(messages, as_text=not as_parts)
-        text = template.render(
-            messages,
-            source=chat_template,
-            tools=tools,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-            content_format=content_format,
-            variables=chat_template_kwargs,
-        )
-        return {"prompt": text, **fields}, False
+        return chat_prompt(template, self._media, messages, **options)
 
     def decoding(self, params: SamplingParams) -> Decoding:
         if not isinstance(params, SamplingParams):
@@ -176,7 +149,9 @@ class Preparer:
         max_tokens = min(decoding.params.max_tokens or room, room)
         is_cut = self._plan.context_is_fitted and max_tokens != decoding.params.max_tokens
         cut = f"{FITTED_CONTEXT}: max_model_len={self._max_model_len}" if is_cut else None
-        return Request(text, ids, decoding, max_tokens, int(priority), scope, media, cut)
+        return Request(
+            text and unguarded(text), ids, decoding, max_tokens, int(priority), scope, media, cut
+        )
 
     def _encode(self, text: str, add_special_tokens: bool, keep: int | None) -> Ints:
         tokenizer = self.require_tokenizer("A text prompt", "prompt")

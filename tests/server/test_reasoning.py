@@ -52,6 +52,12 @@ FAMILIES = {
         "",
         f'<|tool_call|>[{{"name": "f", "arguments": {OSLO}}}]',
     ),
+    "granite, with a plain tag": (
+        "{# <|tool_call|> #}",
+        "",
+        "",
+        f'<tool_call>[{{"name": "f", "arguments": {OSLO}}}]',
+    ),
     "llama": ("{# ipython parameters #}", "", "", f'{{"name": "f", "parameters": {OSLO}}}'),
     "unmarked": ("", "", "", HERMES),
     "unmarked reasoning": ("{# <seed:think> #}", "<seed:think>Hm.</seed:think>", "", HERMES),

@@ -56,7 +56,7 @@ class CallParser:
 
     def _calls(self, opener: str) -> Reading[None]:
         text, syntax = self._text, self._form.syntax
-        if opener == "<function=":
+        if opener == "<function=" and (yield from text.peek_after_blanks()) != "{":
             return (yield from self._xml_call(known_only=True))
         listed = yield from text.after_blanks("[")
         while True:

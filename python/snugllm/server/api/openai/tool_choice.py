@@ -73,16 +73,24 @@ def calls_constraint(
         return "\n    | ".join(ways)
 
     more = f"({lark(form.between)} call)*" if shape.parallel and form.between is not None else ""
-    rules = {"start": f"{lark(form.start)} call {more} {lark(form.end)}", "call": calls()}
-    if or_text and form.bare:
-        rules["start"] += r" | /\s*([^{\[\s](?s:.*))?/"
-    elif or_text:
-        opener = form.openers[0]
-        rest = lark(form.start.removeprefix(opener))
-        rules["start"] = f"TEXT | opened {rest} first {more} {lark(form.end)}"
-        rules["first"] = "call" if form.start else calls(opener)
-        rules["opened" if opener in special else "opened[lazy]"] = f"TEXT {lark(opener)}"
-        rules["TEXT"] = "/(?s:.*)/"
+    rules = {"call": calls()}
+    if form.bare or not form.openers:
+        tag = "".join(f"{lark(each)}? " for each in form.openers)
+        rules["start"] = f"{tag}{lark(form.start)} call {more} {lark(form.end)}"
+        if or_text:
+            rules["start"] += r" | /\s*([^{\[<\s](?s:.*)|<[^|](?s:.*))?/"
+    else:
+        # Any of the openers may stand for the usual one.
+        usual, text = form.openers[0], "TEXT" if or_text else ""
+        for index, each in enumerate(form.openers):
+            lazy = "[lazy]" if or_text and each not in special else ""
+            rules[f"opener{index}{lazy}"] = f"{text} {lark(each)}"
+        opener = " | ".join(f"opener{index}" for index in range(len(form.openers)))
+        rest = lark(form.start.removeprefix(usual))
+        rules["start"] = f"({opener}) {rest} first {more} {lark(form.end)}"
+        rules["first"] = "call" if form.start else calls(usual)
+        if or_text:
+            rules |= {"start": f"{rules['start']} | TEXT", "TEXT": "/(?s:.*)/"}
     return StructuredOutputsParams(grammar="\n".join(map(": ".join, rules.items())))
 
 

@@ -107,14 +107,14 @@ def serve(folder, scenario, **arguments):
     return asyncio.run(run())
 
 
-@pytest.mark.parametrize("family", [*PLACEHOLDERS, "whisper"])
+@pytest.mark.parametrize("family", sorted({*PLACEHOLDERS, "qwen3_vl", "whisper"}))
 def test_stages_between_steps_give_the_same_bits(start, tiny, family):
     if family == "whisper":
         prompts = [{"multi_modal_data": {"audio": wav(tone(5, pitch=300 * n))}} for n in (1, 2, 1)]
     else:
         images = [saved(noise(seed, 300, 200)) for seed in range(2)]
         groups = [images[:1], images[1:]] if family == "fuyu" else [images, images[1:] * 2]
-        prompts = [*(prompt(family, *each) for each in groups * 2), "Only text"]
+        prompts = [*(prompt(family.replace("qwen3_vl", QWEN), *each) for each in groups * 2), "Only text"]
 
     async def scenario(llm):
         return await asyncio.gather(*(last(llm.generate(each, EXACT)) for each in prompts))

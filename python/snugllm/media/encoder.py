@@ -11,7 +11,7 @@ import numpy as np
 
 from snugllm.arrays import Array, Floats, Ints
 from snugllm.errors import RequestError
-from snugllm.graph.stages import CARRIED, find_encoder, stages_of
+from snugllm.graph.stages import find_encoder, stages_of
 from snugllm.heap import trim_heap
 from snugllm.media.loading import Loading
 from snugllm.media.prompt import MediaPrompt, PromptItem
@@ -210,10 +210,13 @@ class MediaEncoder:
             declared = find_encoder(model, name).inputs
             return backend.encode(name, {key: given[key] for key in declared})
 
-        for name in earlier:
+        for place, name in enumerate(earlier):
             carried = encode(name, {})
             assert carried is not None
-            inputs[CARRIED] = carried
+            later = [find_encoder(model, each).inputs for each in (*earlier[place + 1 :], last)]
+            needed = (key for key in inputs if any(key in each for each in later))
+            inputs = {key: inputs[key] for key in needed} | {name: carried}
+            del carried
             yield
         if find_encoder(model, last).output is None:
             return lambda slots: encode(last, slots)

@@ -159,10 +159,10 @@ def item_bytes(model: Model, layout: Layout, decode_bytes: int, source_height: i
         program = model.encoders[name]
         floats = sum(rows[each.rows.name] * each.width for each in program.float_inputs.values())
         output = rows[program.output.rows.name] * program.output.width if program.output else 0
-        # Between stages, the residual stream is held as one's output and the next one's input.
+        # Stages pass on the residual stream, and parts of the output that are ready early.
         first = next(iter(stages_of(model, name).values())).output
         carried = rows[first.rows.name] * first.width if first else 0
-        running = max(running, 4 * (2 * floats + max(output + carried, 2 * carried)))
+        running = max(running, 8 * (floats + output + carried))
     return payload_bytes(layout) + max(decode_bytes + resizing, running)
 
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from snugllm._native import Scheduler
 from snugllm.backends import create_backend
 from snugllm.backends.interface import Backend
-from snugllm.config import EngineArgs, load_model_config
+from snugllm.config import EngineArgs, ModelConfig, load_model_config
 from snugllm.engine.defaults import load_sampling_defaults
 from snugllm.engine.preparer import Preparer
 from snugllm.engine.request import Delta, Request
@@ -26,9 +26,10 @@ from snugllm.errors import ConfigError, EngineError
 from snugllm.heap import resident_bytes, trim_heap
 from snugllm.logs import configure_logging
 from snugllm.media.pipeline import Media
-from snugllm.memory import make_plan
+from snugllm.memory import MemoryPlan, make_plan
 from snugllm.text.tokenizer import load_tokenizer
 from snugllm.weights import open_weights
+from snugllm.weights.tied_head import untie_trained_head
 
 if TYPE_CHECKING:
     from snugllm._native import Released
@@ -47,17 +48,24 @@ class Engine:
     def __init__(self, args: EngineArgs, serving: bool = False) -> None:
         started = time.monotonic()
         configure_logging()
-        self.args = args
-        self.config = config = load_model_config(args)
+        config = load_model_config(args)
         self.defaults = load_sampling_defaults(args, config)
-        self.plan = plan = make_plan(args, config, serving=serving)
-        plan.require_fit()
-        logger.info("%s", plan)
+        plan = _fitting_plan(args, config, serving)
+        was_complete = config.files.is_complete
         if args.trust_remote_code:
             logger.info("trust_remote_code has no effect: a repository's code is never run.")
         self.tokenizer = None if args.skip_tokenizer_init else load_tokenizer(args, config)
         # What parsing the tokenizer freed must be gone before the weights arrive.
         trim_heap()
+        # The plan knew neither of a head that was trained apart, nor that the hub would be asked.
+        untied = untie_trained_head(args, config, plan.model())
+        if untied is not args or config.files.is_complete != was_complete:
+            args, config = (
+                untied,
+                dataclasses.replace(load_model_config(untied), files=config.files),
+            )
+            plan = _fitting_plan(args, config, serving)
+        self.args, self.config, self.plan = args, config, plan
         self.media = Media(args, config, plan, self.tokenizer, serving=serving)
         defaults = self.media.sampling_defaults | self.defaults.values
         self.defaults = dataclasses.replace(self.defaults, values=defaults)
@@ -255,3 +263,10 @@ class Engine:
         self._last_step = None
         self._backend.trim()
         trim_heap()
+
+
+def _fitting_plan(args: EngineArgs, config: ModelConfig, serving: bool) -> MemoryPlan:
+    plan = make_plan(args, config, serving=serving)
+    plan.require_fit()
+    logger.info("%s", plan)
+    return plan

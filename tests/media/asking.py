@@ -8,6 +8,7 @@ from snugllm.media.loading import Loading
 EXACT = SamplingParams(temperature=0, max_tokens=3, logprobs=0, ignore_eos=True)
 PLACEHOLDERS = {
     "qwen2_5_vl": "<|vision_start|><|image_pad|><|vision_end|>",
+    "qwen3_vl": "<|vision_start|><|image_pad|><|vision_end|>",
     "gemma3": "<start_of_image>",
     "internvl": "<image>",
     "smolvlm": "<image>",

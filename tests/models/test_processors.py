@@ -17,7 +17,7 @@ from tests.models.oracle import reference_processor
 from tests.models.samples import clip, picture, sound
 
 SIZES = [(1, 1), (64, 64), (97, 61), (61, 97), (333, 250), (40, 700), (513, 3)]
-IMAGE_FAMILIES = ["smolvlm", "gemma3", "qwen2_5_vl", "internvl", "fuyu"]
+IMAGE_FAMILIES = ["smolvlm", "gemma3", "qwen2_5_vl", "qwen3_vl", "internvl", "fuyu"]
 PAN_AND_SCAN = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 30}
 
 

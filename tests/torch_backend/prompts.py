@@ -15,6 +15,9 @@ IMAGE_TEXTS = {
     "smolvlm": "See <image> here.",
     "idefics3": "See <image> here.",
     "qwen2_5_vl": "See <|vision_start|><|image_pad|><|vision_end|> here.",
+    **dict.fromkeys(
+        ["qwen3_vl", "qwen3_vl_moe"], "See <|vision_start|><|image_pad|><|vision_end|> here."
+    ),
     "internvl": "See <image> here.",
     "fuyu": "What is this?\n",
 }

@@ -16,6 +16,8 @@ _FAMILIES = {
     "Idefics3ForConditionalGeneration": ("smolvlm", "Idefics3Processor"),
     "InternVLChatModel": ("internvl", "InternVLProcessor"),
     "Qwen2_5_VLForConditionalGeneration": ("qwen2_5_vl", "QwenProcessor"),
+    "Qwen3VLForConditionalGeneration": ("qwen3_vl", "Qwen3Processor"),
+    "Qwen3VLMoeForConditionalGeneration": ("qwen3_vl", "Qwen3Processor"),
     "SmolVLMForConditionalGeneration": ("smolvlm", "SmolVLMProcessor"),
     "WhisperForConditionalGeneration": ("whisper", "WhisperProcessor"),
 }

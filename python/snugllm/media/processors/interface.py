@@ -86,7 +86,10 @@ class Layout:
     frames: tuple[int, ...] = (0,)
     """Which of a clip's frames are used, in rising order. One may be repeated."""
     positions: Ints | None = None
-    """`[embeddings, axes]` rotary positions, from 0. The text after resumes past the largest."""
+    """`[embeddings, axes]` rotary positions, from 0. The text after resumes past the largest.
+
+    With fewer rows, they serve each run of so many embeddings, and text may lie between the runs.
+    """
 
     @property
     def num_embeddings(self) -> int:

@@ -154,6 +154,7 @@ class Engine:
             self._loop.drain()
             self.is_sleeping = True
             self._scheduler.restart()
+            self.preparer.release()
             self.media.release()
             self._backend.unload()
             trim_heap()
@@ -203,6 +204,7 @@ class Engine:
 
     def close(self) -> None:
         self.refuse_requests("The engine is closed. Create a new one.")
+        self.preparer.release()
         self.media.close()
         self._backend.close()
 
@@ -261,6 +263,7 @@ class Engine:
 
     def _trim(self) -> None:
         self._last_step = None
+        self.preparer.release()
         self._backend.trim()
         trim_heap()
 

@@ -12,6 +12,7 @@ from snugllm.arrays import Ints
 
 if TYPE_CHECKING:
     from snugllm.text.grammar import Grammar
+    from snugllm.text.replies.preamble import PreambleGrammar
 
 # Most masks come within this, and their sequences then stay in one batch.
 _PATIENCE_SECONDS = 0.02
@@ -19,7 +20,7 @@ _PATIENCE_SECONDS = 0.02
 
 class Constrained:
     def __init__(self) -> None:
-        self._grammars: dict[int, Grammar] = {}
+        self._grammars: dict[int, Grammar | PreambleGrammar] = {}
         self._waiting: dict[int, Callable[[], None]] = {}
         self._recent: set[int] = set()
         self._answered: queue.SimpleQueue[int] = queue.SimpleQueue()
@@ -30,7 +31,7 @@ class Constrained:
     def __contains__(self, sequence: int) -> bool:
         return sequence in self._grammars
 
-    def add(self, sequence: int, grammar: Grammar) -> None:
+    def add(self, sequence: int, grammar: Grammar | PreambleGrammar) -> None:
         self._grammars[sequence] = grammar
 
     def remove(self, sequence: int) -> None:

@@ -114,7 +114,10 @@ def test_stages_between_steps_give_the_same_bits(start, tiny, family):
     else:
         images = [saved(noise(seed, 300, 200)) for seed in range(2)]
         groups = [images[:1], images[1:]] if family == "fuyu" else [images, images[1:] * 2]
-        prompts = [*(prompt(family.replace("qwen3_vl", QWEN), *each) for each in groups * 2), "Only text"]
+        prompts = [
+            *(prompt(family.replace("qwen3_vl", QWEN), *each) for each in groups * 2),
+            "Only text",
+        ]
 
     async def scenario(llm):
         return await asyncio.gather(*(last(llm.generate(each, EXACT)) for each in prompts))

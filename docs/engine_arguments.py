@@ -43,7 +43,8 @@ ENVIRONMENT = """\
 | `SNUGLLM_LOGGING_LEVEL`, `VLLM_LOGGING_LEVEL` | `DEBUG`, `INFO` (the default), `WARNING` or `ERROR`. Logs go to stderr. |
 | `HF_TOKEN`, `HF_HOME`, `HF_HUB_CACHE`, `HF_ENDPOINT` | As in huggingface_hub. |
 | `HF_HUB_DISABLE_XET` | Unset, downloads use plain HTTP, which needs little memory. `0` allows the faster Xet protocol. |
-| `HF_HUB_OFFLINE` | `1` forbids downloads. A cached model needs no network either way. |
+| `HF_HUB_OFFLINE` | `1` forbids downloads. A model that has started once needs no network either way. |
+| `SNUGLLM_HUB_TIMEOUT` | The seconds after which a silent hub counts as down. The default is 3. |
 """
 
 

@@ -10,7 +10,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from snugllm import SamplingParams
+from snugllm.errors import RequestError
 from tests.models.oracle import assert_agrees, engine, greedy, reference_logprobs, reference_model
+from tests.models.samples import picture
 
 TOKENS = np.random.default_rng(0).integers(7, 512, 110).tolist()
 LARGE_GEMMA = {
@@ -72,6 +74,7 @@ def test_matches_transformers_in_both_layouts(tiny, tmp_path, case):
     [
         ("mistral3", {}, True),
         ("mistral3", {}, False),
+        ("mistral3", {"text_config": {"model_type": "mistral", "sliding_window": None}}, True),
         ("gemma4", {}, True),
         (
             "gemma4",
@@ -91,6 +94,14 @@ def test_the_text_side_runs_without_its_towers(tiny, tmp_path, family, changes, 
     )
     assert not [name for name in report["missing_keys"] if "language_model" in name]
     check_layouts(folder, model.eval(), tmp_path, save_original_format=original_format)
+
+
+def test_media_for_a_tower_that_we_lack_is_refused_by_name(tiny):
+    with (
+        engine(tiny("mistral3")) as llm,
+        pytest.raises(RequestError, match=r"text side.*has image"),
+    ):
+        llm.generate({"prompt": "See", "multi_modal_data": {"image": picture(30, 30)}})
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,7 @@ class Media:
         serving: bool = False,
     ) -> None:
         self._name = config.name
+        self._has_towers = any(config.hf.get(key) for key in ("vision_config", "audio_config"))
         self._cache = MediaCache(plan.mm_processor_cache_bytes)
         self._workshop = Workshop(self._cache, plan.media.item_bytes if plan.media else 0)
         self.encoder_cache_rows = plan.media.encoder_cache_rows if plan.media else 0
@@ -138,7 +139,8 @@ class Media:
         }
 
     def _text_only(self, param: str) -> RequestError:
-        return RequestError(
-            f"{self._name} takes only text, and this request has {param}. Use a multimodal model.",
-            param,
-        )
+        problem, cure = f"{self._name} takes only text", "Use a multimodal model"
+        if self._has_towers:
+            problem = f"snugllm runs only the text side of {self._name}"
+            cure = "Send text alone, or use a family whose media are supported, such as Qwen3-VL"
+        return RequestError(f"{problem}, and this request has {param}. {cure}.", param)

@@ -167,7 +167,7 @@ def _mixers(config: Section, norm: Norm) -> Iterator[Attention]:
             continue
         kind = "sliding_attention" if windowed else "full_attention"
         rope = config.child("rope_parameters").child(kind)
-        inputs = ("q_proj", "k_proj", "v_proj")
+        inputs: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
         inputs = inputs[: 2 if config.flag("attention_k_eq_v") and not windowed else 3]
         latest[windowed] = known or Attention(
             heads,

@@ -55,6 +55,6 @@ def _differ(head: StoredTensor, table: StoredTensor) -> bool:
         pair = [head.read(rows), table.read(rows)]
         if len(kinds) > 1:
             pair = [convert(it, "bfloat16") if "BF16" in kinds else widen(it) for it in pair]
-        if not np.array_equal(*(it.view(np.uint8) for it in pair)):
+        if not np.array_equal(pair[0].view(np.uint8), pair[1].view(np.uint8)):
             return True
     return False

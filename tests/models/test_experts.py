@@ -13,7 +13,6 @@ from tests.models.oracle import (
     assert_agrees,
     engine,
     greedy,
-    largest_error,
     reference_logprobs,
     reference_model,
 )
@@ -146,5 +145,4 @@ def test_real_granite_moe_in_float32():
         output = greedy(llm, "The capital of France is", max_tokens=32, prompt_logprobs=5)
     assert "Paris" in output.outputs[0].text
     expected = reference_logprobs(reference_model(name), output)
-    print("largest error", largest_error(output, expected))
     assert_agrees(output, expected)

@@ -15,6 +15,7 @@ mod pages;
 mod pool;
 pub mod program;
 pub mod quantize;
+mod recurrent;
 mod sampler;
 mod simd;
 mod view;

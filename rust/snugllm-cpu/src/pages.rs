@@ -41,6 +41,25 @@ impl Pages {
         self.map.as_mut_ptr().wrapping_add(self.start)
     }
 
+    /// Marks `units` of `unit_bytes` each as no longer `written`, and gives their pages back.
+    pub fn release_units(&mut self, unit_bytes: usize, written: &mut [bool], units: &[i32]) {
+        for &unit in units {
+            if let Some(written) = written.get_mut(unit as usize) {
+                *written = false;
+            }
+        }
+        // Whole idle runs are released, since a page can straddle units that left at different times.
+        let mut first = 0;
+        for run in written.chunk_by(|a, b| a == b) {
+            let end = first + run.len();
+            if !run[0] {
+                let end_byte = if end == written.len() { usize::MAX } else { end * unit_bytes };
+                self.release(first * unit_bytes..end_byte);
+            }
+            first = end;
+        }
+    }
+
     /// Gives the pages that lie wholly within `bytes` back. Their contents become unspecified.
     #[cfg(unix)]
     pub fn release(&mut self, bytes: Range<usize>) {

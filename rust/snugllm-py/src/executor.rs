@@ -259,6 +259,16 @@ impl Executor {
         detached(py, || self.0.release_blocks(group, blocks))
     }
 
+    fn reserve_states(&mut self, num_slots: usize, slot_floats: usize) -> PyResult<()> {
+        self.0.reserve_states(num_slots, slot_floats).map_err(exception)
+    }
+
+    fn release_states(&mut self, py: Python, slots: Ints) -> PyResult<()> {
+        let slots = flat(&slots)?;
+        py.detach(|| self.0.release_states(slots));
+        Ok(())
+    }
+
     fn trim(&mut self) {
         self.0.trim();
     }

@@ -141,22 +141,7 @@ impl KvCache {
     }
 
     pub fn release(&mut self, blocks: &[i32]) {
-        for &block in blocks {
-            if let Some(written) = self.written.get_mut(block as usize) {
-                *written = false;
-            }
-        }
-        // Whole idle runs are released, since a page can straddle blocks that left at different times.
-        let mut first = 0;
-        for run in self.written.chunk_by(|a, b| a == b) {
-            let end = first + run.len();
-            if !run[0] {
-                let end_byte =
-                    if end == self.written.len() { usize::MAX } else { end * self.block_bytes };
-                self.pages.release(first * self.block_bytes..end_byte);
-            }
-            first = end;
-        }
+        self.pages.release_units(self.block_bytes, &mut self.written, blocks);
     }
 
     pub fn committed_bytes(&self) -> usize {

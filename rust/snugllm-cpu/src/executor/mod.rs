@@ -14,6 +14,7 @@ use crate::attention::cache::KvCache;
 use crate::error::ensure;
 use crate::pages::Pages;
 use crate::program::{Checked, Program};
+use crate::recurrent::slots::StateSlots;
 use crate::weights::Weights;
 use crate::{Error, Format, Isa, KvGroup, Pool, Result, Slab};
 
@@ -50,6 +51,7 @@ impl Hooks for () {}
 #[derive(Clone, Copy, Debug)]
 pub struct Usage {
     pub weights_bytes: usize,
+    /// With the slots of recurrent state.
     pub kv_cache_bytes: usize,
     /// The most that a run has laid out since the last `trim`.
     pub arena_bytes: usize,
@@ -60,6 +62,7 @@ pub struct Executor {
     pool: Pool,
     weights: Weights,
     caches: Vec<KvCache>,
+    states: StateSlots,
     programs: Vec<Checked>,
     arena: Option<Pages>,
     arena_bytes: usize,
@@ -74,10 +77,17 @@ impl Executor {
             pool,
             weights: Weights::reserve(matrix_bytes)?,
             caches,
+            states: StateSlots::reserve(0, 0)?,
             programs: Vec::new(),
             arena: None,
             arena_bytes: 0,
         })
+    }
+
+    /// Reserves room for recurrent state, in place of any before. Commits none.
+    pub fn reserve_states(&mut self, num_slots: usize, slot_floats: usize) -> Result<()> {
+        self.states = StateSlots::reserve(num_slots, slot_floats)?;
+        Ok(())
     }
 
     pub fn isa(&self) -> Isa {
@@ -141,7 +151,8 @@ impl Executor {
         let (views, private, shared) = frame.bind(arena);
         let context =
             crate::kernels::Context { isa: self.isa, pool: &mut self.pool, private, shared };
-        let mut run = Run::new(context, &self.weights, &mut self.caches, views, inputs);
+        let mut run =
+            Run::new(context, &self.weights, &mut self.caches, &mut self.states, views, inputs);
         let observing = hooks.observing();
         for (index, needs) in program.needs.iter().enumerate() {
             let started = observing.then(Instant::now);
@@ -161,6 +172,11 @@ impl Executor {
         Ok(())
     }
 
+    /// The same for slots of recurrent state.
+    pub fn release_states(&mut self, slots: &[i32]) {
+        self.states.release(slots);
+    }
+
     /// Gives the arena back until the next run.
     pub fn trim(&mut self) {
         (self.arena, self.arena_bytes) = (None, 0);
@@ -169,7 +185,8 @@ impl Executor {
     pub fn usage(&self) -> Usage {
         Usage {
             weights_bytes: self.weights.bytes(),
-            kv_cache_bytes: self.caches.iter().map(KvCache::committed_bytes).sum(),
+            kv_cache_bytes: self.caches.iter().map(KvCache::committed_bytes).sum::<usize>()
+                + self.states.committed_bytes(),
             arena_bytes: self.arena_bytes,
         }
     }

@@ -15,6 +15,9 @@ use crate::kernels::linear::{self, Part};
 use crate::kernels::route::Router;
 use crate::kernels::rows::{self, for_each_row};
 use crate::program::{Checked, Expert, Norm, Op, Projection, Value};
+use crate::recurrent::conv::CausalConv;
+use crate::recurrent::delta::GatedDelta;
+use crate::recurrent::slots::StateSlots;
 use crate::simd::dispatch;
 use crate::view::View;
 use crate::weights::Weights;
@@ -24,6 +27,7 @@ pub(super) struct Run<'a> {
     context: Context<'a>,
     weights: &'a Weights,
     caches: &'a mut [KvCache],
+    states: &'a mut StateSlots,
     buffers: Vec<View>,
     inputs: Inputs<'a>,
     /// For each KV group, from the first layer that needs it.
@@ -57,11 +61,12 @@ impl<'a> Run<'a> {
         context: Context<'a>,
         weights: &'a Weights,
         caches: &'a mut [KvCache],
+        states: &'a mut StateSlots,
         buffers: Vec<View>,
         inputs: Inputs<'a>,
     ) -> Self {
         let visibilities = caches.iter().map(|_| None).collect();
-        Self { context, weights, caches, buffers, inputs, visibilities }
+        Self { context, weights, caches, states, buffers, inputs, visibilities }
     }
 
     fn views<const N: usize>(&self, values: [Value; N]) -> [View; N] {
@@ -218,6 +223,19 @@ impl<'a> Run<'a> {
                 let segments = runs(self.inputs.indices[segments], queries.rows)?;
                 Packed { queries, keys, values, head_size, scale, out }
                     .run(&mut self.context, segments);
+            }
+            Op::CausalConv { out, x, state, weight, bias, taps, activation } => {
+                let ([out, x], slots) = (self.views([out, x]), self.inputs.indices);
+                let states = self.states.claim(state, (taps - 1) * x.width, slots)?;
+                let (weight, bias) = (&weights.vectors[weight], weights.vector(bias));
+                CausalConv { x, weight, bias, activation, states, out }.run(&mut self.context);
+            }
+            Op::GatedDelta { out, x, state, gates, log_rates, step_bias, heads } => {
+                let [out, x, gates] = self.views([out, x, gates]);
+                let states = self.states.claim(state, heads.state_floats(), self.inputs.indices)?;
+                let [log_rates, step_bias] = [log_rates, step_bias].map(|at| &weights.vectors[at]);
+                GatedDelta { heads, x, gates, log_rates, step_bias, states, out }
+                    .run(&mut self.context);
             }
             Op::TakeRows { out, x, indices } | Op::MeanRows { out, x, indices } => {
                 let ([out, x], taking) = (self.views([out, x]), matches!(op, Op::TakeRows { .. }));

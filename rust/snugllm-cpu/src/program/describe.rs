@@ -6,6 +6,8 @@ use crate::Result;
 use crate::attention::cache::{LARGEST_HEAD, Tiles};
 use crate::error::ensure;
 use crate::kernels::experts;
+use crate::recurrent::conv::MOST_TAPS;
+use crate::recurrent::delta::{DeltaHeads, LARGEST_KEY};
 
 /// An expert's number passes from op to op as a float.
 const MOST_EXPERTS: usize = 1 << 24;
@@ -120,6 +122,33 @@ impl Op {
                 it.list(segments)?;
                 it.needs_scratch(Tiles::bytes_in_scratch, shape);
                 it.writes(out, shape)
+            }
+            Self::CausalConv { out, x, state, weight, bias, taps, .. } => {
+                let (_, width) = it.reads(&[x])?;
+                ensure!((1..=MOST_TAPS).contains(&taps), "a filter has 1 to {MOST_TAPS} taps");
+                it.vector(Some(weight), width * taps)?;
+                it.vector(bias, width)?;
+                it.expect(x, (it.list(state.reads)?, width))?;
+                it.writes(out, it.shape(x)?)?;
+                it.expect(out, (it.list(state.writes)?, width))
+            }
+            Self::GatedDelta { out, x, state, gates, log_rates, step_bias, heads } => {
+                let DeltaHeads { num_key_heads, key_size, num_value_heads, value_size } = heads;
+                let ((rows, width), _) = (it.reads(&[x])?, it.reads(&[gates])?);
+                let sizes = [num_key_heads, num_value_heads, value_size];
+                ensure!(
+                    sizes.iter().all(|size| (1..=width).contains(size))
+                        && num_value_heads.is_multiple_of(num_key_heads)
+                        && (1..=LARGEST_KEY).contains(&key_size),
+                    "{heads:?} are not supported; the largest key has {LARGEST_KEY} columns"
+                );
+                let num_values = num_value_heads * value_size;
+                it.expect(x, (it.list(state.reads)?, 2 * num_key_heads * key_size + num_values))?;
+                it.expect(x, (it.list(state.writes)?, width))?;
+                it.expect(gates, (rows, 2 * num_value_heads))?;
+                it.vector(Some(log_rates), num_value_heads)?;
+                it.vector(Some(step_bias), num_value_heads)?;
+                it.writes(out, (rows, num_values))
             }
             Self::TakeRows { out, x, indices } => {
                 let ((_, width), indices) = (it.reads(&[x])?, it.indices(indices)?);

@@ -13,6 +13,7 @@ use serde::Deserialize;
 use crate::Activation;
 pub use crate::kernels::linear::Clamp;
 pub use crate::kernels::route::Scoring;
+pub use crate::recurrent::delta::DeltaHeads;
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(from = "Option<(usize, usize)>")]
@@ -72,6 +73,15 @@ pub struct Norm {
     pub weight: usize,
     pub bias: Option<usize>,
     pub eps: f32,
+}
+
+/// A recurrent op's state: the index inputs that name each row's slots, and its place in a slot.
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct State {
+    pub reads: usize,
+    pub writes: usize,
+    /// In floats.
+    pub offset: usize,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -190,6 +200,24 @@ pub enum Op {
         segments: usize,
         head_size: usize,
         scale: f32,
+    },
+    CausalConv {
+        out: Value,
+        x: Value,
+        state: State,
+        weight: usize,
+        bias: Option<usize>,
+        taps: usize,
+        activation: Option<Activation>,
+    },
+    GatedDelta {
+        out: Value,
+        x: Value,
+        state: State,
+        gates: Value,
+        log_rates: usize,
+        step_bias: usize,
+        heads: DeltaHeads,
     },
     TakeRows {
         out: Value,

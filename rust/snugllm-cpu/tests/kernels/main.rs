@@ -5,5 +5,6 @@ mod experts;
 mod guards;
 mod integers;
 mod linear;
+mod recurrent;
 mod rig;
 mod rows;

@@ -51,6 +51,8 @@ class Scheduler:
         enable_chunked_prefill: bool = True,
         enable_prefix_caching: bool = True,
         max_cached_blocks: Sequence[int] | None = None,
+        state_slots: int = 0,
+        max_snapshots: int | None = None,
         encoder_cache_rows: int = 0,
         num_position_axes: int = 1,
         long_after: int | None = None,
@@ -58,6 +60,7 @@ class Scheduler:
         """`max_cached_blocks` bounds, for each group, the blocks that only the prefix cache holds.
 
         `mixed_prefill_tokens` bounds the prefill in a step that also decodes, if it can be split.
+        `state_slots` hold recurrent state, of which the cache alone keeps `max_snapshots` at most.
         `encoder_cache_rows` bounds the rows of all encoder outputs held at once.
         A sequence that grows past `long_after` tokens is computed again, with LongRoPE's rotations.
         """
@@ -150,7 +153,7 @@ class Scheduler:
 
 @final
 class Batch:
-    """One step. The first eight fields and `sample_sequences` are those that a backend reads.
+    """One step. The fields up to `sample_sequences` are those that a backend reads.
 
     Before running it: drop `evicted_outputs`, then run `encoder_runs` and `cross_runs`.
     """
@@ -162,6 +165,8 @@ class Batch:
     query_starts: Ints
     slots: list[Ints]
     block_tables: list[Ints]
+    state_reads: Ints
+    state_writes: Ints
     sample_rows: Ints
     sample_sequences: list[int]
     sequences: list[int]
@@ -188,6 +193,7 @@ class Batch:
 class Released:
     blocks: list[Ints]
     """For each KV group, in rising order: blocks whose pages can go back to the OS."""
+    state_slots: Ints
     evicted_outputs: list[int]
 
 @final
@@ -201,7 +207,7 @@ class SchedulerStats:
     resident_blocks: list[int]
     """Written and not released since: used, cached or free."""
     kv_cache_usage: float
-    """The used share of the fullest group, from 0 to 1."""
+    """The used share of the fullest group, or of the state slots, from 0 to 1."""
     encoder_cache_rows: int
     num_preemptions: int
     """This and the rest count from the start."""
@@ -370,6 +376,8 @@ class Executor:
     ) -> None:
         """`exchange` performs a collective op. `observe` gets each op's seconds and result."""
     def release_blocks(self, group: int, blocks: Ints) -> None: ...
+    def reserve_states(self, num_slots: int, slot_floats: int) -> None: ...
+    def release_states(self, slots: Ints) -> None: ...
     def trim(self) -> None: ...
     def usage(self) -> tuple[int, int, int]:
         """The committed bytes of the weights, the KV cache and the arena."""

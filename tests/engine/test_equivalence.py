@@ -19,9 +19,9 @@ def answers(outputs):
     return [(each.prompt_logprobs, each.outputs) for each in outputs]
 
 
-@pytest.fixture(params=["llama", "mistral"])
+@pytest.fixture(params=["llama", "mistral", "qwen3_5_text", "lfm2"])
 def model(request, tiny):
-    """Mistral's layers see only a sliding window."""
+    """Mistral's layers see only a sliding window, and the hybrids keep recurrent state."""
     return tiny(request.param)
 
 
@@ -56,7 +56,7 @@ def test_cached_against_cold(start, model, work, expected):
     llm.generate(*work)
     again = llm.generate(*work)
     assert answers(again) == expected
-    assert again[7].num_cached_tokens == 144
+    assert again[7].num_cached_tokens == (128 if llm.memory_plan.state_slots else 144)
 
 
 def test_preempted_against_undisturbed(start, model, work, expected, metric):

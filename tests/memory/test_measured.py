@@ -46,6 +46,16 @@ def test_a_filled_engine_peaks_just_under_its_plan(tiny, family, arguments):
     assert result["usage"]["kv_cache_bytes"] <= result["plan"]["kv_cache_bytes"]
 
 
+def test_a_filled_hybrid_peaks_just_under_its_plan(tiny):
+    heads = {"linear_num_value_heads": 8, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    layers = {"layer_types": ["linear_attention", "full_attention"] * 4}
+    arguments = DUMMY | {"hf_overrides": WIDE | heads | layers, "memory_budget": "200MiB"}
+    result = measure("fill", tiny("qwen3_5_text"), **arguments, max_model_len=512)
+    plan = result["plan"]
+    assert plan["state_slots"] * plan["state_bytes_per_slot"] > plan["peak_bytes"] / 5
+    assert 0.9 * plan["peak_bytes"] <= result["peak_rss_bytes"] <= plan["peak_bytes"]
+
+
 def test_long_prompt_logprobs_over_a_large_vocabulary_keep_to_the_budget(tiny):
     overrides = {
         "vocab_size": 150_000,

@@ -32,6 +32,7 @@ def build(folder, modalities=EVERY_MODALITY, **overrides):
         ("Qwen2.5-VL-3B-Instruct", 3.75, [36]),
         ("gemma-3-27b-it", 27.43, [80, 416]),
         ("InternVL2-2B", 2.21, [96]),
+        ("Qwen3.5-0.8B", 0.75, [12]),
     ],
 )
 def test_full_size_models_have_their_published_sizes(name, billions, kv_kib):

@@ -67,7 +67,7 @@ def prompt_logprobs(folder, shard, collectives=None):
     model = build_model(config, shard, frozenset({"image", "audio"}))
     groups, rows = model.kv_groups, np.arange(NUM_TOKENS, dtype=np.int32)
     sizes = (BLOCK_SIZE, (NUM_BLOCKS,) * len(groups), 128, 1, NUM_TOKENS, NUM_TOKENS, 1)
-    settings = BackendSettings("native", "cpu", "float32", "float32", *sizes)
+    settings = BackendSettings("native", "cpu", "float32", "float32", *sizes, state_slots=1)
     backend = create_backend(model, settings, collectives)
     with open_weights(model, config, args, 1) as weights:
         backend.load(weights)
@@ -82,6 +82,8 @@ def prompt_logprobs(folder, shard, collectives=None):
         query_starts=np.array([0, NUM_TOKENS], np.int32),
         slots=[rows[:0] if group.cross_tokens else rows for group in groups],
         block_tables=[np.arange(NUM_BLOCKS, dtype=np.int32)[None]] * len(groups),
+        state_reads=np.where(rows == 0, -2, -1).astype(np.int32),
+        state_writes=np.where(rows == NUM_TOKENS - 1, 0, -1).astype(np.int32),
         sample_rows=rows[:0],
         sample_sequences=[],
     )

@@ -12,10 +12,18 @@ import torch
 import triton
 import triton.language as tl
 
-from snugllm.backends.torch.kernels import fp8, kv_write, paged_attention, quantized_matmul
-from snugllm.backends.torch.ops import attention
+from snugllm.backends.torch.kernels import (
+    fp8,
+    gated_delta,
+    kv_write,
+    paged_attention,
+    quantized_matmul,
+)
+from snugllm.backends.torch.ops import attention, recurrent
 from snugllm.backends.torch.storage import matrix
 from snugllm.graph.model import KVGroup
+from snugllm.graph.recurrent import DeltaHeads
+from tests.torch_backend.delta_operands import delta_operands
 from tests.torch_backend.operands import attention_operands, quantized_matrix
 from tests.torch_backend.rig import FORMATS
 
@@ -128,3 +136,14 @@ def test_quantized_matmul(name, num_rows, num_inputs, dtype):
     found = quantized_matmul.quantized_matmul(wider.to(DEVICE)[:, 3:], on_device)
     assert found.dtype == wider.dtype
     torch.testing.assert_close(found.cpu().float(), expected, rtol=0, atol=TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize(
+    ("heads", "dtype"), [(DeltaHeads(2, 20, 4, 40), "float32"), (DeltaHeads(1, 32, 1, 32), HALF)]
+)
+def test_the_delta_rule_row_by_row_equals_the_chunked_one(heads, dtype):
+    plain, operands = (delta_operands(heads, getattr(torch, dtype), at) for at in ("cpu", DEVICE))
+    close = {"atol": TOLERANCE[dtype], "rtol": 0, "check_device": False}
+    expected = recurrent.gated_delta(*plain)
+    torch.testing.assert_close(gated_delta.gated_delta(*operands), expected, **close)
+    torch.testing.assert_close(operands[-2], plain[-2], **close)

@@ -5,6 +5,7 @@ from tests.torch_backend.rig import prompts_of
 
 TEXT_FAMILIES = ["llama", "mistral", "granite", "qwen2", "qwen3", "gemma3_text"]
 TEXT_FAMILIES += ["granite_moe", "mixtral", "qwen3_moe", "olmoe", "gpt_oss"]
+TEXT_FAMILIES += ["qwen3_5_text", "qwen3_5_moe", "lfm2", "lfm2_moe"]
 TEXT_FAMILIES += ["smollm3", "phi3", "ministral3", "gemma4_text", "gemma4_moe"]
 TOWERLESS = ["mistral3", "gemma4"]
 """Only their text side is read."""

@@ -99,6 +99,21 @@ def test_replay_equals_plain_ops_as_the_batch_shrinks(tiny):
     assert written[:160].sum() == sum(map(len, work[1])) + sum(work[2]) - 5
 
 
+@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2"])
+def test_replay_carries_recurrent_state_and_padding_touches_none(tiny, family):
+    recurrent = "conv" if family == "lfm2" else "linear_attention"
+    layers = {"num_hidden_layers": 2, "layer_types": [recurrent, "full_attention"]}
+    model = trace(tiny(family, **layers))
+    work = (model, prompts_of(3, 9, 1), [2, 5, 3])
+    plain, backend = loaded(model, opener=Plain), with_graphs(model, [1, 4])
+    expected_tokens, expected = generate(plain, *work)
+    tokens, logprobs = generate(backend, *work, overlap=True)
+    assert tokens == expected_tokens and backend._device.replayed == [4, 4, 1, 1]
+    np.testing.assert_allclose(logprobs, expected, atol=1e-4)
+    states, wanted = (each._loaded.states.floats[:8] for each in (backend, plain))
+    torch.testing.assert_close(states, wanted, atol=1e-4, rtol=0)
+
+
 def test_a_replay_follows_each_step_s_own_routing(tiny):
     sizes = {"num_key_value_heads": 1, "num_attention_heads": 2, "intermediate_size": 32}
     model = trace(tiny("granite_moe", num_hidden_layers=1, **sizes))

@@ -25,6 +25,7 @@ SETTINGS = BackendSettings(
     max_num_batched_tokens=96,
     logits_rows=3,
     num_threads=1,
+    state_slots=8,
 )
 BLOCKS_EACH = SETTINGS.max_model_len // SETTINGS.block_size
 
@@ -102,6 +103,9 @@ def batch(chunks, groups, unsampled=(), block_size=SETTINGS.block_size):
             blocks = table[owners, positions // block_size]
             slots.append(blocks * block_size + positions % block_size)
     sampled = [index for index, sequence in enumerate(sequences) if sequence not in unsampled]
+    reads, writes = np.full((2, starts[-1]), -1, np.int32)
+    reads[starts[:-1]] = [sequence if first else -2 for sequence, (first, _) in chunks.items()]
+    writes[starts[1:] - 1] = sequences
     return SimpleNamespace(
         token_ids=np.concatenate([np.array(tokens, np.int32) for _, tokens in chunks.values()]),
         positions=positions,
@@ -110,6 +114,8 @@ def batch(chunks, groups, unsampled=(), block_size=SETTINGS.block_size):
         query_starts=starts,
         slots=slots,
         block_tables=tables,
+        state_reads=reads,
+        state_writes=writes,
         sample_rows=starts[1:][sampled] - 1,
         sample_sequences=[sequences[index] for index in sampled],
     )

@@ -7,8 +7,10 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import jit
 
-from snugllm.backends.torch.kernels import kv_write, paged_attention, quantized_matmul
+from snugllm.backends.torch.kernels import gated_delta, kv_write, paged_attention, quantized_matmul
 from snugllm.graph.model import KVGroup
+from snugllm.graph.recurrent import DeltaHeads
+from tests.torch_backend.delta_operands import delta_operands
 from tests.torch_backend.operands import attention_operands, quantized_matrix
 from tests.torch_backend.rig import FORMATS
 
@@ -79,3 +81,8 @@ def test_quantized_products_compile(compiled, name, num_rows, dtype):
     weight, _ = quantized_matrix(FORMATS[name], 64, 1024)
     quantized_matmul.quantized_matmul(torch.zeros(num_rows, 1024, dtype=dtype), weight)
     assert compiled == ["_quantized_matmul"]
+
+
+def test_the_delta_rule_compiles(compiled):
+    gated_delta.gated_delta(*delta_operands(DeltaHeads(16, 128, 32, 128), torch.bfloat16))
+    assert compiled == ["_gated_delta"]

@@ -39,6 +39,7 @@ class BackendSettings:
     compilation: CompilationConfig | None = None
     """With its mode and capture sizes resolved. None is eager."""
     offload_bytes: int = 0
+    state_slots: int = 0
 
 
 class Batch(Protocol):
@@ -71,6 +72,14 @@ class Batch(Protocol):
     @property
     def block_tables(self) -> Sequence[Ints]:
         """`[S, widest]` for each KV group. -1 pads, and marks blocks that left the window."""
+
+    @property
+    def state_reads(self) -> Ints:
+        """`[T]` with recurrent state. A sequence's first row has its slot, or -2 for zeros."""
+
+    @property
+    def state_writes(self) -> Ints:
+        """`[T]` likewise: the slot that takes the state after a row. In both, -1 is none."""
 
     @property
     def sample_rows(self) -> Ints:
@@ -184,6 +193,9 @@ class Backend(Protocol):
 
     def release_blocks(self, group: int, blocks: Ints) -> None:
         """Tells the backend that these KV blocks hold nothing, so their pages may go to the OS."""
+
+    def release_states(self, slots: Ints) -> None:
+        """The same for slots of recurrent state."""
 
     def trim(self) -> None:
         """Gives back the arena and other working space until the next step needs it."""

@@ -83,6 +83,10 @@ class RankGroup:
         for rank in self._all:
             self._supervisor.post(rank, Call("release_blocks", (group, blocks), answered=False))
 
+    def release_states(self, slots: Ints) -> None:
+        for rank in self._all:
+            self._supervisor.post(rank, Call("release_states", (slots,), answered=False))
+
     def trim(self) -> None:
         if self._supervisor.failure is None:
             self._ask_all("trim")

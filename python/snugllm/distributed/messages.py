@@ -81,6 +81,8 @@ class _Batch:
     query_starts: Ints
     slots: Sequence[Ints]
     block_tables: Sequence[Ints]
+    state_reads: Ints
+    state_writes: Ints
     sample_rows: Ints
     sample_sequences: Sequence[int]
 

@@ -110,6 +110,9 @@ class Rank:
     def release_blocks(self, group: int, blocks: Ints) -> None:
         self._backend.release_blocks(group, blocks)
 
+    def release_states(self, slots: Ints) -> None:
+        self._backend.release_states(slots)
+
     def trim(self) -> None:
         self._backend.trim()
         trim_heap()

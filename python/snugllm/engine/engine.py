@@ -27,6 +27,7 @@ from snugllm.heap import resident_bytes, trim_heap
 from snugllm.logs import configure_logging
 from snugllm.media.pipeline import Media
 from snugllm.memory import MemoryPlan, make_plan
+from snugllm.memory.pricing.kv_pools import count_snapshots
 from snugllm.text.tokenizer import load_tokenizer
 from snugllm.weights import open_weights
 from snugllm.weights.tied_head import untie_trained_head
@@ -221,6 +222,8 @@ class Engine:
             enable_chunked_prefill=self.args.enable_chunked_prefill,
             enable_prefix_caching=self.args.enable_prefix_caching,
             mixed_prefill_tokens=_MIXED_PREFILL_TOKENS if streams_on_cpu else None,
+            state_slots=plan.state_slots,
+            max_snapshots=count_snapshots(plan.state_slots, plan.max_num_seqs),
             encoder_cache_rows=self.media.encoder_cache_rows,
             num_position_axes=model.num_position_axes,
             long_after=model.long_after,
@@ -258,6 +261,8 @@ class Engine:
         for group, blocks in enumerate(released.blocks):
             if len(blocks) and not self.is_sleeping:
                 self._backend.release_blocks(group, blocks)
+        if len(released.state_slots) and not self.is_sleeping:
+            self._backend.release_states(released.state_slots)
         if self.media.encoder:
             self.media.encoder.evict(released.evicted_outputs)
 

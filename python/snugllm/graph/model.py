@@ -66,7 +66,8 @@ class Model:
 
     `decoder` takes `token_ids` and, if it wants them, `positions` (TOKENS); one table per entry of
     `rotaries` (TOKENS); `slots.<group>`; `output_rows` (OUTPUTS); and in a model with media,
-    `media_rows` and `media` (MEDIA). It returns the final hidden state of the output rows.
+    `media_rows` and `media` (MEDIA). With recurrent state it takes `state_reads` and
+    `state_writes` (TOKENS). It returns the final hidden state of the output rows.
     `head` takes `hidden` (LOGITS) and returns whole-vocabulary logits, on every rank.
     """
 
@@ -77,6 +78,8 @@ class Model:
     hidden_size: int
     rotaries: Mapping[str, Rotary] = field(default_factory=dict)
     encoders: Mapping[str, Program] = field(default_factory=dict)
+    state_floats: int = 0
+    """The size of one slot: a sequence's recurrent state in all layers, on this rank."""
     renames: tuple[tuple[str, str], ...] = ()
     """Regex substitutions that turn other layouts' tensor names into the published ones."""
     unused: tuple[str, ...] = ()

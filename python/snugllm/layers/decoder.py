@@ -55,7 +55,8 @@ class Decoder:
     def caches(self, shard: Shard) -> list[KVGroup]:
         """The mixers' distinct caches, in their groups' order: whole, windowed, then cross."""
         found = (each.cache(shard) for layer in self.layers for each in layer.mixers().values())
-        return sorted(dict.fromkeys(found), key=lambda it: (it.cross_tokens or 0, it.window or 0))
+        distinct = dict.fromkeys(each for each in found if each)
+        return sorted(distinct, key=lambda it: (it.cross_tokens or 0, it.window or 0))
 
 
 def trace_model(
@@ -85,6 +86,7 @@ def trace_model(
         hidden_size=decoder.hidden_size,
         rotaries={name: rotary for rotary, name in stream.rotaries.items()},
         encoders=encoders or {},
+        state_floats=stream.state_floats,
         renames=tuple(renames),
         unused=tuple(patterns),
     )

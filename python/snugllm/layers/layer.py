@@ -7,6 +7,7 @@ from typing import Protocol
 
 from snugllm.graph.model import OUTPUTS, TOKENS, KVGroup, Rotary, Shard
 from snugllm.graph.ops import Add, TakeRows
+from snugllm.graph.recurrent import STATE_ALIGNMENT, State
 from snugllm.graph.values import Value
 from snugllm.layers.norm import Norm
 from snugllm.layers.scope import Scope
@@ -25,6 +26,7 @@ class Stream:
     rotaries: dict[Rotary, str] = field(default_factory=dict)
     """The input that carries each table."""
     claimed: Counter[KVGroup] = field(default_factory=Counter)
+    state_floats: int = 0
     kept: Sequence[Value] = ()
     """In a decoder with a side table: each token's embedding, and its row of that table."""
 
@@ -47,14 +49,21 @@ class Stream:
         self.claimed[cache] += 1
         return self.caches.index(cache), self.claimed[cache] - 1
 
+    def claim_state(self, at: Scope, num_floats: int) -> State:
+        """The next part of each slot of recurrent state."""
+        offset = self.state_floats
+        self.state_floats += num_floats + -num_floats % STATE_ALIGNMENT
+        reads, writes = (at.ops.indices(f"state_{name}", TOKENS) for name in ("reads", "writes"))
+        return State(reads, writes, offset)
+
     def table(self, at: Scope, rotary: Rotary) -> Value:
         name = self.rotaries.setdefault(rotary, f"rotary.{len(self.rotaries)}")
         return at.ops.floats(name, TOKENS, 2 * len(rotary.inverse_frequencies))
 
 
 class Mixer(Protocol):
-    def cache(self, shard: Shard) -> KVGroup:
-        """What one layer keeps of a sequence. Layers with equal caches share a block table."""
+    def cache(self, shard: Shard) -> KVGroup | None:
+        """What one layer keeps of each token. Layers with equal caches share a block table."""
 
     def mix(self, at: Scope, x: Value, stream: Stream) -> Value:
         """The part that needs every row."""

@@ -220,7 +220,7 @@ class _Adviser:
     def _allowances(self) -> Iterator[Ladder]:
         """Changes that allow more memory."""
         costs, ceiling = self._costs, self._fitter.ceiling
-        kv_bytes = max(costs.kv_bytes(self._least.num_blocks))
+        kv_bytes = max(costs.kv_bytes(self._least))
         more: Change = {}
         if ceiling.num_bytes is not None and kv_bytes > ceiling.num_bytes:
             more = {"kv_cache_memory_bytes": math.ceil(kv_bytes / MIB) * MIB}

@@ -12,6 +12,7 @@ class Sizes:
     max_queued_bytes: int
     num_blocks: tuple[int, ...] = ()
     mm_processor_cache_bytes: int = 0
+    state_slots: int = 0
 
 
 @dataclass(frozen=True)

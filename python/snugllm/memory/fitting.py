@@ -145,11 +145,11 @@ class Fitter:
     def _step_is_modest(self, sizes: Sizes) -> bool:
         smallest = self._shape(self._rungs[-1], sizes.max_model_len)
         estimate = self.costs.estimates(sizes)[0]
-        floor = self.costs.estimates(replace(smallest, num_blocks=sizes.num_blocks))[0]
-        usable = Pools(self.costs, sizes)
+        smallest = replace(smallest, num_blocks=sizes.num_blocks, state_slots=sizes.state_slots)
+        floor = self.costs.estimates(smallest)[0]
         return (
             estimate.peak_bytes - floor.peak_bytes <= estimate.kv_cache_bytes * _STEP_SHARE
-            or sizes.num_blocks == usable.at(usable.highest)
+            or Pools(self.costs, sizes).is_full()
         )
 
     def _keeping_cache(self, preferred: Sizes) -> list[Sizes]:
@@ -171,12 +171,10 @@ class Fitter:
 
     def _fill(self, shape: Sizes, allowed: Callable[[Sizes], bool]) -> Sizes:
         pools = Pools(self.costs, shape)
-        level = _last(pools.highest + 1, lambda i: allowed(replace(shape, num_blocks=pools.at(i))))
-        return replace(shape, num_blocks=pools.at(level))
+        return pools.at(_last(pools.highest + 1, lambda level: allowed(pools.at(level))))
 
     def _smallest(self, rung: int, length: int) -> Sizes:
-        shape = self._shape(rung, length)
-        return replace(shape, num_blocks=Pools(self.costs, shape).at(0))
+        return Pools(self.costs, self._shape(rung, length)).at(0)
 
     def _shape(self, rung: int, length: int, least_seqs: int = 1) -> Sizes:
         """Every size but the KV cache's."""
@@ -209,7 +207,7 @@ class Fitter:
             return max(sizes.num_blocks) <= ceiling.num_blocks
         if ceiling.num_bytes is None:
             return True
-        return max(self.costs.kv_bytes(sizes.num_blocks)) <= ceiling.num_bytes
+        return max(self.costs.kv_bytes(sizes)) <= ceiling.num_bytes
 
     def _allowed_lengths(self) -> "_Lengths":
         args, longest = self._args, self.costs.config.max_position
@@ -238,7 +236,7 @@ class Fitter:
                 f"{subject} {max(sizes.num_blocks):,} blocks, but {ceiling.setting} is "
                 f"{ceiling.num_blocks:,}."
             )
-        needed = max(self.costs.kv_bytes(sizes.num_blocks))
+        needed = max(self.costs.kv_bytes(sizes))
         cure = ""
         if ceiling.setting == KV_SPACE:
             cure = f" Raise it to {-(-needed * 100 // (1 << 30)) / 100:g}, or unset it."

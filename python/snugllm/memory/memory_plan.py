@@ -78,6 +78,9 @@ class MemoryPlan:
     block_size: int
     num_blocks: tuple[int, ...]
     """For each KV group."""
+    state_slots: int
+    """Of recurrent state. They are part of `kv_cache_bytes`."""
+    state_bytes_per_slot: int
 
     device: str
     backend: str

@@ -13,7 +13,7 @@ from snugllm.memory.fitting import Fitter
 from snugllm.memory.memory_plan import MemoryPlan
 from snugllm.memory.pricing import runtime
 from snugllm.memory.pricing.costs import Costs, Traces
-from snugllm.memory.pricing.kv_pools import KV_SPACE, Pools
+from snugllm.memory.pricing.kv_pools import KV_SPACE, Pools, count_snapshots
 from snugllm.memory.probe.machine import Machine, probe_machine
 from snugllm.memory.probe.target import Site
 from snugllm.memory.speed import CHAT_TOKENS, Reads
@@ -87,10 +87,12 @@ def make_plan(
         limit_source=target.limit_source,
         kv_bytes_per_token=sum(costs.kv_bytes_per_token[largest][index] for index in own),
         kv_cache_tokens=costs.block_size * min(sizes.num_blocks[index] for index in unbounded),
-        kv_cache_sequences=Pools(costs, sizes).count_sequences(sizes.num_blocks),
+        kv_cache_sequences=Pools(costs, sizes).count_sequences(),
         kv_cache_dtype=costs.kv_type,
         block_size=costs.block_size,
         num_blocks=sizes.num_blocks,
+        state_slots=sizes.state_slots,
+        state_bytes_per_slot=costs.state_bytes[largest],
         device=target.device,
         backend=target.backend,
         tensor_parallel_size=len(ranks),
@@ -147,7 +149,11 @@ def _context_is_fitted(costs: Costs, sizes: Sizes) -> bool:
 def _chat_bytes(costs: Costs, sizes: Sizes, ranks: Sequence[Estimate], num_tokens: int) -> int:
     """Pages are committed on use, so the rest of each ceiling costs nothing yet."""
     if not costs.target.on_cuda:
-        kv_bytes = costs.kv_bytes(Pools(costs, replace(sizes, max_model_len=num_tokens)).at(0))
+        chat = Pools(costs, replace(sizes, max_model_len=num_tokens)).at(0)
+        # Over its turns a chat leaves as many snapshots as the cache may keep.
+        slots = 1 + count_snapshots(sizes.state_slots, sizes.max_num_seqs)
+        slots = min(sizes.state_slots, slots if costs.args.enable_prefix_caching else 1)
+        kv_bytes = costs.kv_bytes(replace(chat, state_slots=slots))
         unused = dict.fromkeys(("logits_bytes", "media_bytes", "request_bytes", "loading_bytes"), 0)
         ranks = [
             replace(rank, kv_cache_bytes=each, **unused)
@@ -186,12 +192,17 @@ def _fitted(fitter: Fitter, sizes: Sizes) -> Iterator[str]:
         before, after = getattr(default, name), getattr(sizes, name)
         if after < before:
             changes.append(f"{label} from {show(before)} to {show(after)}")
-    kv_bytes = max(costs.kv_bytes(sizes.num_blocks))
-    pools, preferred = Pools(costs, sizes), fitter.preferred
-    if sizes.num_blocks == pools.at(pools.highest):
+    kv_bytes = max(costs.kv_bytes(sizes))
+    preferred = fitter.preferred
+    if 0 < sizes.state_slots < sizes.max_num_seqs:
+        yield (
+            f"Each sequence needs a slot of recurrent state. No more than {sizes.state_slots:,} "
+            "can run at once, unless the KV cache is larger."
+        )
+    if Pools(costs, sizes).is_full():
         if fitter.ceiling.setting:
             yield f"The KV cache is cut to the {format_size(kv_bytes)} that its sequences can use."
-    elif not fitter.ceiling.setting and preferred and sizes.num_blocks != preferred.num_blocks:
+    elif not fitter.ceiling.setting and preferred and kv_bytes != max(costs.kv_bytes(preferred)):
         changes.append(f"the KV cache to {format_size(kv_bytes)}")
     if changes:
         yield f"Fitted to memory: {'; '.join(changes)}."

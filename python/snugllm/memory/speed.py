@@ -31,6 +31,8 @@ class Reads:
     weights_bytes: int
     kv_groups: Sequence[tuple[KVGroup, int]]
     """Each with its bytes for one token."""
+    state_bytes: int
+    """Recurrent state is read and written back whole."""
 
     @classmethod
     def of(cls, costs: Costs, rank: int) -> Reads:
@@ -43,10 +45,11 @@ class Reads:
             for spec in op.matrices
         )
         kv_groups = zip(model.kv_groups, costs.kv_bytes_per_token[rank], strict=True)
-        return cls(int(weights), tuple(kv_groups))
+        return cls(int(weights), tuple(kv_groups), 2 * costs.state_bytes[rank])
 
     def total_bytes(self, num_context_tokens: int) -> int:
-        return self.weights_bytes + sum(
+        fixed = self.weights_bytes + self.state_bytes
+        return fixed + sum(
             token_bytes * (group.cross_tokens or min(num_context_tokens, group.window or 1 << 62))
             for group, token_bytes in self.kv_groups
         )

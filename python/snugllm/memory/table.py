@@ -126,6 +126,12 @@ def _capacity(plan: MemoryPlan) -> list[str]:
         f"max_model_len={plan.max_model_len}, max_num_seqs={plan.max_num_seqs}, "
         f"max_num_batched_tokens={plan.max_num_batched_tokens}",
     ]
+    if plan.state_slots:
+        lines.insert(
+            1,
+            f"Its slots of recurrent state, for running sequences and snapshots: "
+            f"{plan.state_slots:,} of {format_size(plan.state_bytes_per_slot)}.",
+        )
     if sizes := plan.cudagraph_capture_sizes:
         lines.append(f"CUDA graphs: {len(sizes)}, for up to {sizes[-1]} sequences.")
     for limit in plan.media.limits if plan.media else ():

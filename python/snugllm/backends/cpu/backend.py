@@ -119,6 +119,10 @@ class CpuBackend:
         if self._executor:
             self._executor.release_blocks(group, blocks)
 
+    def release_states(self, slots: Ints) -> None:
+        if self._executor:
+            self._executor.release_states(slots)
+
     def trim(self) -> None:
         self._sampler.trim()
         if self._executor and self._stepper:

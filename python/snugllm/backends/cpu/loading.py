@@ -26,7 +26,7 @@ def instruction_set() -> str:
 def create_executor(model: Model, settings: BackendSettings, reader: WeightReader) -> Executor:
     matrices = [spec for spec in model.weights.values() if spec.role != "vector"]
     try:
-        return Executor(
+        executor = Executor(
             model.kv_groups,
             settings.num_blocks,
             kv_type=settings.kv_type,
@@ -37,6 +37,8 @@ def create_executor(model: Model, settings: BackendSettings, reader: WeightReade
             cores=settings.cores or (),
             spin=settings.spin,
         )
+        executor.reserve_states(settings.state_slots, model.state_floats)
+        return executor
     except MemoryError as error:
         raise ConfigError(
             f"Cannot start: {error}. Raise the process's limits (ulimit -v and -u), or lower "

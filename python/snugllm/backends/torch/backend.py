@@ -22,6 +22,7 @@ from snugllm.backends.torch.step.graphs import DecodeGraphs
 from snugllm.backends.torch.step.packing import Packing, upload
 from snugllm.backends.torch.step.paging import TABLES
 from snugllm.backends.torch.storage.kv_cache import KVCache
+from snugllm.backends.torch.storage.states import StateSlots
 from snugllm.backends.torch.storage.weights import Weights
 from snugllm.config.compilation import CompilationConfig
 from snugllm.errors import ConfigError, EngineError
@@ -42,6 +43,7 @@ _OUT_OF_MEMORY = (
 class _Loaded:
     weights: Weights
     caches: list[KVCache]
+    states: StateSlots
     executor: Executor
     tokens: Tensor
     """The last step's samples, on the device."""
@@ -124,6 +126,8 @@ class TorchBackend:
         arrays = decoder_arrays(model, settings, step, size) | readout.arrays
         for cache, slots in zip(loaded.caches, step.batch.slots, strict=True):
             cache.note_written(slots)
+        if model.state_floats:
+            loaded.states.note_written(step.batch.state_writes)
 
         with self._working("running a step"):
             self._device.reserve(self._working_bytes)
@@ -155,6 +159,10 @@ class TorchBackend:
         if self._loaded:
             self._loaded.caches[group].release(blocks)
 
+    def release_states(self, slots: Ints) -> None:
+        if self._loaded:
+            self._loaded.states.release(slots)
+
     def trim(self) -> None:
         with self._device.active():
             self._device.trim()
@@ -164,7 +172,7 @@ class TorchBackend:
         weights_bytes = kv_bytes = rest = 0
         if loaded := self._loaded:
             weights_bytes = loaded.weights.num_bytes
-            kv_bytes = sum(cache.num_bytes for cache in loaded.caches)
+            kv_bytes = sum(cache.num_bytes for cache in loaded.caches) + loaded.states.num_bytes
             rest = self._device.reserved_bytes() - self._others_bytes - weights_bytes - kv_bytes
         return {
             "weights_bytes": weights_bytes,
@@ -185,8 +193,9 @@ class TorchBackend:
             for group, num_blocks in zip(model.kv_groups, settings.num_blocks, strict=True)
         ]
         dtype, compiled = getattr(torch, settings.dtype), bool(compilation.mode)
-        executor = Executor(model.programs, weights, caches, device, dtype, compiled)
-        loaded = _Loaded(weights, caches, executor, device.empty((0,), torch.int32))
+        states = StateSlots(settings.state_slots, model.state_floats, device)
+        executor = Executor(model.programs, weights, caches, states, device, dtype, compiled)
+        loaded = _Loaded(weights, caches, states, executor, device.empty((0,), torch.int32))
         if device.where.type == "cuda":
             logger.info("Compiling kernels for %s. Later starts find them cached.", device.where)
             self._rehearse(executor)

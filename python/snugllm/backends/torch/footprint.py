@@ -16,12 +16,15 @@ from snugllm.graph.footprint import ELEMENT_BYTES
 from snugllm.graph.model import LOGITS, MEDIA, OUTPUTS, TOKENS, Model
 from snugllm.graph.placement import lifetimes
 from snugllm.graph.program import Program
+from snugllm.graph.recurrent import CausalConv, GatedDelta
 from snugllm.graph.weights import FloatType, WeightFormat
 
 SAMPLER_ROWS = 32
 """The sampler works on this many rows of logits at a time."""
 PLAIN_QUERY_ROWS = 64
 """Attention without Triton takes this many queries at a time."""
+PLAIN_DELTA_ROWS = 64
+"""The delta rule without Triton takes this many rows at a time."""
 PLAIN_WEIGHTS = 1 << 20
 """A quantized product without Triton expands this many weights at a time."""
 
@@ -82,6 +85,7 @@ def step_bytes(
 ) -> int:
     """What a step needs beside its activations: block tables and the kernels' working space."""
     tables = 4 * table_entries(model, block_size, max_model_len, max_num_seqs)
+    tables += _recurrent_bytes(model.decoder, device, max_num_seqs)
     if device != "cpu":
         return tables + _SPLIT_BYTES
     # One sequence's keys and values, gathered and converted, and a mask for a slice of queries.
@@ -91,6 +95,20 @@ def step_bytes(
         for group in model.kv_groups
     )
     return tables + context + 16 * PLAIN_WEIGHTS
+
+
+@lru_cache(maxsize=64)
+def _recurrent_bytes(decoder: Program, device: str, max_num_seqs: int) -> int:
+    """The states on their way to their slots, of which a sequence writes four at most."""
+    sizes = [0]
+    for op in decoder.ops:
+        if isinstance(op, CausalConv):
+            sizes.append(4 * max_num_seqs * 8 * op.taps * op.x.width)
+        elif isinstance(op, GatedDelta) and device == "cpu":
+            heads, rows = op.heads, PLAIN_DELTA_ROWS
+            chunk = heads.num_value_heads * rows * (heads.key_size + heads.value_size + rows)
+            sizes.append(16 * heads.state_floats + 32 * chunk)
+    return max(sizes)
 
 
 def logits_bytes(model: Model, logits_rows: int, dtype: FloatType) -> int:

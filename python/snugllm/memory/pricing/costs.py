@@ -45,6 +45,8 @@ class Costs:
             for each in self.footprints
         ]
         """By rank, then by KV group."""
+        self.state_bytes = [4 * each.model.state_floats for each in self.footprints]
+        """One slot of recurrent state, by rank."""
         self._tokenizer = reserve_for_tokenizer(args, config, self.model.vocab_size)
         possible = not args.skip_tokenizer_init
         self.grammar_bytes = runtime.grammar_bytes(self.model.vocab_size) if possible else 0
@@ -57,15 +59,17 @@ class Costs:
             self._media[max_model_len] = needs
         return self._media[max_model_len]
 
-    def kv_bytes(self, num_blocks: Sequence[int]) -> list[int]:
-        """For each rank."""
+    def kv_bytes(self, sizes: Sizes) -> list[int]:
+        """For each rank: its blocks, and its slots of recurrent state."""
+        ranks = zip(self.footprints, self.kv_bytes_per_token, self.state_bytes, strict=True)
         return [
-            self.block_size
+            (sizes.state_slots + each.spare_blocks) * slot_bytes
+            + self.block_size
             * sum(
                 (count + each.spare_blocks) * token_bytes
-                for count, token_bytes in zip(num_blocks, groups, strict=True)
+                for count, token_bytes in zip(sizes.num_blocks, groups, strict=True)
             )
-            for each, groups in zip(self.footprints, self.kv_bytes_per_token, strict=True)
+            for each, groups, slot_bytes in ranks
         ]
 
     def settings(self, sizes: Sizes, rank: int) -> BackendSettings:
@@ -95,10 +99,11 @@ class Costs:
             spin=threads.spin,
             compilation=compilation,
             offload_bytes=self.offload_bytes,
+            state_slots=sizes.state_slots,
         )
 
     def estimates(self, sizes: Sizes) -> list[Estimate]:
-        kv_bytes = self.kv_bytes(sizes.num_blocks)
+        kv_bytes = self.kv_bytes(sizes)
         return [self._estimate(sizes, rank, each) for rank, each in enumerate(kv_bytes)]
 
     def _estimate(self, sizes: Sizes, rank: int, kv_bytes: int) -> Estimate:

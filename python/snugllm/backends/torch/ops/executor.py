@@ -9,17 +9,20 @@ from torch.nn import functional
 
 from snugllm.arrays import Array
 from snugllm.backends.torch.devices import Device
-from snugllm.backends.torch.ops import attention, collectives, experts
+from snugllm.backends.torch.ops import attention, collectives, experts, recurrent
 from snugllm.backends.torch.ops.elementwise import Elementwise
 from snugllm.backends.torch.ops.experts import Groups
 from snugllm.backends.torch.step.paging import Paging
+from snugllm.backends.torch.step.recurrence import Recurrence
 from snugllm.backends.torch.storage import matrix
 from snugllm.backends.torch.storage.kv_cache import KVCache
+from snugllm.backends.torch.storage.states import StateSlots
 from snugllm.backends.torch.storage.weights import Bank, Product, Weights
 from snugllm.graph import ops
 from snugllm.graph.experts import Experts, Route
 from snugllm.graph.placement import lifetimes
 from snugllm.graph.program import Program
+from snugllm.graph.recurrent import CausalConv, GatedDelta
 from snugllm.graph.values import Buffer, Indices, Value
 
 
@@ -48,12 +51,14 @@ class Executor:
         programs: Sequence[Program],
         weights: Weights,
         caches: Sequence[KVCache],
+        states: StateSlots,
         device: Device,
         dtype: torch.dtype,
         compiled: bool,
     ) -> None:
         self._weights = weights
         self._caches = caches
+        self._states = states
         self._device = device
         self._dtype = dtype
         self._each = Elementwise(compiled)
@@ -63,14 +68,17 @@ class Executor:
         self._paged_attention = attention.paged_attention
         self._quantized_matmul = matrix.quantized_matmul
         self._grouped_matmul = experts.grouped_matmul
+        self._gated_delta = recurrent.gated_delta
         if device.runs_triton:
             from snugllm.backends.torch.kernels import (
+                gated_delta,
                 grouped_matmul,
                 kv_write,
                 paged_attention,
                 quantized_matmul,
             )
 
+            self._gated_delta = gated_delta.gated_delta
             self._write_kv = kv_write.write_kv
             self._paged_attention = paged_attention.paged_attention
             self._quantized_matmul = quantized_matmul.quantized_matmul
@@ -185,6 +193,21 @@ class Executor:
         qkv = (run[op.queries], run[op.keys], run[op.vals])
         offsets = run.host_inputs[op.segments.name]
         return attention.segment_attention(*qkv, offsets, op.head_size, op.scale)
+
+    def causal_conv(self, op: CausalConv, run: _Run) -> Tensor:
+        weight = self._weights.vectors[op.weight.name].view(-1, op.taps)
+        states = self._states.part(op.state.offset, op.taps - 1, op.x.width)
+        out = recurrent.causal_conv(run[op.x], weight, states, Recurrence.of(run.inputs))
+        if op.bias:
+            out.add_(self._weights.vectors[op.bias.name])
+        return (self._each.activate(out, op.activation) if op.activation else out).to(self._dtype)
+
+    def gated_delta(self, op: GatedDelta, run: _Run) -> Tensor:
+        heads, recurrence = op.heads, Recurrence.of(run.inputs)
+        shape = (heads.num_value_heads, heads.key_size, heads.value_size)
+        states = self._states.part(op.state.offset, *shape)
+        rates, bias = (self._weights.vectors[each.name] for each in (op.log_rates, op.step_bias))
+        return self._gated_delta(run[op.x], run[op.gates], rates, bias, heads, states, recurrence)
 
     def take_rows(self, op: ops.TakeRows, run: _Run) -> Tensor:
         indices = run[op.indices].flatten()

@@ -9,6 +9,7 @@ from snugllm.arrays import Array, Ints
 from snugllm.backends.interface import BackendSettings, Step
 from snugllm.backends.torch.footprint import table_widths
 from snugllm.backends.torch.step.paging import padded, paging_arrays
+from snugllm.backends.torch.step.recurrence import NO_SLOT, ZERO_STATE, recurrence_arrays
 from snugllm.graph.model import TOKENS, Model
 
 
@@ -21,6 +22,8 @@ class _BlankBatch:
     query_starts: Ints
     slots: list[Ints]
     block_tables: list[Ints]
+    state_reads: Ints
+    state_writes: Ints
     sample_rows: Ints
     sample_sequences: list[int]
 
@@ -30,7 +33,8 @@ def decoder_arrays(
 ) -> dict[str, Array]:
     """With a `size`, every shape depends on it alone, but for the last array's.
 
-    Padding rows write to the scratch block, which follows each group's own blocks.
+    Padding rows write to the scratch block, which follows each group's own blocks, and likewise to
+    the scratch slot of recurrent state.
     """
     declared = model.decoder.inputs
     arrays = decoder_inputs(model, step)
@@ -40,9 +44,12 @@ def decoder_arrays(
             f"slots.{group}": block * settings.block_size
             for group, block in enumerate(settings.num_blocks)
         }
+        scratch_slots |= {"state_reads": ZERO_STATE, "state_writes": settings.state_slots}
         for name, array in arrays.items():
             if declared[name].rows == TOKENS or name == "output_rows":
                 arrays[name] = padded(array, size - len(array), scratch_slots.get(name, 0))
+    if model.state_floats:
+        arrays |= recurrence_arrays(arrays["state_reads"], arrays["state_writes"])
     widths = table_widths(model, settings.block_size, settings.max_model_len)
     return arrays | paging_arrays(step.batch, num_padding, settings.num_blocks, widths)
 
@@ -54,6 +61,8 @@ def blank_step(model: Model, settings: BackendSettings, lengths: list[int]) -> S
     axes = model.num_position_axes
     widths = table_widths(model, settings.block_size, settings.max_model_len)
     scratch = settings.num_blocks
+    state_reads, state_writes = zeros + NO_SLOT, zeros + NO_SLOT
+    state_reads[starts[:-1]], state_writes[starts[1:] - 1] = ZERO_STATE, settings.state_slots
     batch = _BlankBatch(
         token_ids=zeros,
         positions=zeros,
@@ -65,6 +74,8 @@ def blank_step(model: Model, settings: BackendSettings, lengths: list[int]) -> S
             np.full((len(lengths), width), block, np.int32)
             for width, block in zip(widths, scratch, strict=True)
         ],
+        state_reads=state_reads,
+        state_writes=state_writes,
         sample_rows=starts[:-1],
         sample_sequences=list(range(len(lengths))),
     )

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snugllm.arrays import Ints
+from snugllm.arrays import Array, Ints
 from snugllm.backends.interface import BackendSettings
 from snugllm.backends.torch.devices import Device, anonymous_pages
 from snugllm.graph.footprint import KVType, kv_bytes_per_token
@@ -71,14 +71,8 @@ class KVCache:
         if not self._pages or sys.platform == "win32":
             return
         self._resident[blocks] = False
-        edges = np.flatnonzero(np.diff(self._resident, prepend=True, append=True))
         for pages in self._pages:
-            block_bytes = len(pages) // len(self._resident)
-            for first, stop in edges.reshape(-1, 2).tolist():
-                start = -(-first * block_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
-                end = stop * block_bytes // mmap.PAGESIZE * mmap.PAGESIZE
-                if start < end:
-                    pages.madvise(mmap.MADV_DONTNEED, start, end - start)
+            release_idle_pages(pages, self._resident)
 
     def _allocate(self, group: KVGroup, block: Sequence[int], dtype: torch.dtype) -> Tensor:
         """`[layers, keys or values, blocks, *block]`."""
@@ -88,3 +82,14 @@ class KVCache:
         shape = (num_blocks, group.num_layers, 2, *block)
         self._pages.append(anonymous_pages(math.prod(shape) * dtype.itemsize))
         return torch.frombuffer(self._pages[-1], dtype=dtype).view(shape).movedim(0, 2)
+
+
+def release_idle_pages(pages: mmap.mmap, resident: Array) -> None:
+    """`pages` holds a unit for each flag. Whole runs go, since a page can straddle two units."""
+    unit_bytes = len(pages) // len(resident)
+    edges = np.flatnonzero(np.diff(resident, prepend=True, append=True))
+    for first, stop in edges.reshape(-1, 2).tolist():
+        start = -(-first * unit_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        end = stop * unit_bytes // mmap.PAGESIZE * mmap.PAGESIZE
+        if start < end:
+            pages.madvise(mmap.MADV_DONTNEED, start, end - start)

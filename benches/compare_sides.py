@@ -26,6 +26,8 @@ MODELS = {
     "135M": Model("HuggingFaceTB/SmolLM2-135M-Instruct", "SmolLM2-135M", 106_168_320),
     "1.7B": Model("HuggingFaceTB/SmolLM2-1.7B-Instruct", "SmolLM2-1.7B", 1_610_612_736),
     "Granite MoE": Model("ibm-granite/granite-3.1-1b-a400m-instruct", "Granite MoE", 378_273_792),
+    # Written by benches/random_weights.py.
+    "Qwen3.5": Model("target/Qwen3.5-0.8B", "Qwen3.5-0.8B, random", 497_614_848),
 }
 
 

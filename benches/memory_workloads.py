@@ -107,6 +107,9 @@ def fill(engine_args, photos=()):
     for _ in range(plan.kv_cache_tokens // (4 * length) + 1):
         if llm.memory_usage()["kv_cache_bytes"] < plan.kv_cache_bytes:
             generate(llm, token_prompts(draw, 4, length), max_tokens=1)
+    if plan.state_slots:
+        # Every sequence at once, beside the snapshots that those prompts left.
+        generate(llm, token_prompts(draw, plan.max_num_seqs, 30), max_tokens=plan.max_num_seqs)
     llm.get_tokenizer().encode(prompt)
     for photo in photos:
         generate(llm, {"prompt": "<image>", "multi_modal_data": {"image": photo}}, max_tokens=1)

@@ -19,7 +19,7 @@ class Detokenizer:
 
     __slots__ = (
         *("_after_added", "_forms", "_held", "_kept", "_params", "_tokenizer", "_utf8"),
-        "stop_string",
+        *("_open_chars", "stop_string"),
     )
 
     def __init__(
@@ -31,6 +31,7 @@ class Detokenizer:
         self._kept = kept
         self._utf8 = _Utf8Decoder("replace")
         self._held = ""
+        self._open_chars: dict[str, int] | None = None
         self._after_added = False
         self._forms: dict[str, str] | None = None
         self.stop_string: str | None = None
@@ -86,14 +87,20 @@ class Detokenizer:
             _, start, stop = min(matches)
             self.stop_string = stop
             return self._shown(text[:start]) + stop * self._params.include_stop_str_in_output
-        keep = min(_possible_start(text, form) for _, form in stops)
+        # An ending that could not become a stop string never will, so it is not tried again.
+        tried = self._open_chars or {}
+        self._open_chars = {
+            form: len(text) - _possible_start(text, form, tried.get(form, len(text)) + len(new))
+            for _, form in stops
+        }
+        keep = len(text) - max(self._open_chars.values())
         self._held = text[keep:]
         return self._shown(text[:keep])
 
 
-def _possible_start(text: str, stop: str) -> int:
+def _possible_start(text: str, stop: str, most_chars: int) -> int:
     """Where the longest ending of `text` starts that more text could turn into `stop`."""
-    start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
+    start = text.find(stop[0], max(len(text) - min(len(stop) - 1, most_chars), 0))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)
     return start if start >= 0 else len(text)

@@ -11,10 +11,6 @@ from snugllm.sampling_params import SamplingParams, StructuredOutputsParams
 from snugllm.server.api.openai.protocol import GenerationRequest, Sampled
 from snugllm.server.api.openai.response_format import format_constraint, unwrapped
 
-MAX_STOP_STRINGS = 64
-MAX_STOP_LENGTH = 1024
-MAX_BAD_WORDS = 1024
-
 # The other fields of `SamplingParams` have another form, or another name, in a request.
 _SAME_NAME = {field.name for field in dataclasses.fields(SamplingParams)} - {
     *("logprobs", "max_tokens", "logit_bias", "structured_outputs")
@@ -30,7 +26,6 @@ def sampling_params(
     values = {"max_tokens": route_values.pop("max_tokens", None)} | defaults.values | given
     asked = request.max_completion_tokens
     if isinstance(request, GenerationRequest):
-        _check_sizes(request)
         asked = request.max_tokens if asked is None else asked
         values["structured_outputs"] = _constraint(request)
         if request.logit_bias:
@@ -49,18 +44,6 @@ def sampling_params(
     if (cap := defaults.max_tokens_cap) is not None:
         values["max_tokens"] = min(values["max_tokens"], cap)
     return SamplingParams(**values | route_values)
-
-
-def _check_sizes(request: GenerationRequest) -> None:
-    """These lists are searched at every token, on the thread that all requests share."""
-    stops = [request.stop] if isinstance(request.stop, str) else request.stop or []
-    if len(stops) > MAX_STOP_STRINGS or any(len(each) > MAX_STOP_LENGTH for each in stops):
-        raise RequestError(
-            f"stop takes at most {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters.",
-            "stop",
-        )
-    if len(request.bad_words or ()) > MAX_BAD_WORDS:
-        raise RequestError(f"bad_words takes at most {MAX_BAD_WORDS} words.", "bad_words")
 
 
 def _constraint(request: GenerationRequest) -> StructuredOutputsParams | None:

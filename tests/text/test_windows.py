@@ -13,7 +13,7 @@ LENGTH = 3 * WINDOW_CHARS
 _rng = random.Random(0)
 TEXTS = {
     "words": "".join(
-        _rng.choices(["the", "cat", " ", " ", "\n", "  ", "é", "12", "</s>"], k=LENGTH)
+        _rng.choices(["the", "cat", " ", " ", "\n", "é", "12", "</s>"], k=LENGTH)
     ),
     "one word": "".join(_rng.choices("猫犬鳥魚", k=LENGTH)),
     "special tokens": "</s>" * LENGTH,

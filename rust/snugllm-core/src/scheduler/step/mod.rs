@@ -19,6 +19,7 @@ struct Budget {
 impl Scheduler {
     pub(super) fn step(&mut self) -> Option<Batch> {
         self.num_steps += 1;
+        self.store.states.fresh.clear();
         let config = &self.store.config;
         let outgrown = |each: &Sequence| each.remaining() > 0 && each.is_misrotated(config);
         let ids: Vec<_> =

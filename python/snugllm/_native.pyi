@@ -52,6 +52,7 @@ class Scheduler:
         enable_prefix_caching: bool = True,
         max_cached_blocks: Sequence[int] | None = None,
         encoder_cache_rows: int = 0,
+        awaits_media: bool = False,
         num_position_axes: int = 1,
         long_after: int | None = None,
     ) -> Scheduler:
@@ -100,6 +101,16 @@ class Scheduler:
         Drops and returns the sequences that depend on it, and caches none of their tainted blocks.
         The batch still runs, with any finite values in the item's rows, and is confirmed as usual.
         """
+
+    @property
+    def awaited_media(self) -> tuple[int, int | None] | None:
+        """With `awaits_media`: a sequence that the last step left short of an encoder's output.
+
+        Beside it is an index into its `media`, or None for its cross-attention keys.
+        """
+
+    def offer_media(self) -> None:
+        """Lets a batch ask for the awaited run. The offer lapses if another is awaited first."""
 
     def schedule(self) -> Batch | None:
         """The next step. None if nothing is queued, or all of it awaits `update`."""

@@ -15,7 +15,7 @@ pub use kv::{Attention, KvGroup, PoolStats};
 pub use ledger::{Claim, Ledger, PoolUsage, Shortage};
 pub use media_cache::{MediaCache, MediaCacheStats, Payload, Reservation};
 pub use scheduler::{
-    Admission, Batch, BlockTable, CrossRun, EncoderRun, FinishReason, Finished, LONG_POSITIONS,
-    MediaItem, MediaSlice, OutputId, Released, Request, Scheduler, SchedulerConfig, SchedulerStats,
-    ScoreRun, SequenceId,
+    Admission, AwaitedMedia, Batch, BlockTable, CrossRun, EncoderRun, FinishReason, Finished,
+    LONG_POSITIONS, MediaItem, MediaSlice, OutputId, Released, Request, Scheduler, SchedulerConfig,
+    SchedulerStats, ScoreRun, SequenceId,
 };

@@ -59,7 +59,8 @@ impl Scheduler {
         kv_groups, num_blocks, *, block_size, max_model_len, max_num_seqs, max_num_batched_tokens,
         mixed_prefill_tokens = None, enable_chunked_prefill = true, enable_prefix_caching = true,
         max_cached_blocks = None, state_slots = Int(0), max_snapshots = None,
-        encoder_cache_rows = Int(0), num_position_axes = Int(1), long_after = None
+        encoder_cache_rows = Int(0), awaits_media = false,
+        num_position_axes = Int(1), long_after = None
     ))]
     #[expect(clippy::too_many_arguments, reason = "they are Python keywords")]
     fn new(
@@ -76,6 +77,7 @@ impl Scheduler {
         state_slots: Int<usize>,
         max_snapshots: Option<Int<usize>>,
         encoder_cache_rows: Int<usize>,
+        awaits_media: bool,
         num_position_axes: Int<usize>,
         long_after: Option<Int<usize>>,
     ) -> PyResult<Self> {
@@ -100,6 +102,7 @@ impl Scheduler {
         config.state_slots = state_slots.0;
         config.max_snapshots = max_snapshots.map_or(state_slots.0, |count| count.0);
         config.encoder_cache_rows = encoder_cache_rows.0;
+        config.awaits_media = awaits_media;
         config.num_position_axes = num_position_axes.0;
         config.long_after = long_after.map(|tokens| tokens.0);
         core::Scheduler::new(config).map(Self).map_err(value_error)
@@ -148,6 +151,15 @@ impl Scheduler {
 
     fn abort_media(&mut self, key: &[u8]) -> Vec<u64> {
         self.0.abort_media(&Digest::of(&[key]))
+    }
+
+    #[getter]
+    fn awaited_media(&self) -> Option<(u64, Option<usize>)> {
+        self.0.awaited_media().map(|run| (run.sequence, run.item))
+    }
+
+    fn offer_media(&mut self) {
+        self.0.offer_media();
     }
 
     fn schedule(&mut self, py: Python<'_>) -> PyResult<Option<Batch>> {

@@ -125,6 +125,15 @@ impl KvCache {
         })
     }
 
+    /// Whether all the cross-attention keys that `root` names are cached.
+    pub fn has_cross_keys(&self, root: &Digest) -> bool {
+        self.groups.iter().all(|Group { attention, pool }| match *attention {
+            Attention::Cross(num_keys) => (0..num_keys.div_ceil(self.block_size))
+                .all(|index| pool.find(&cross_hash(root, index)).is_some()),
+            _ => true,
+        })
+    }
+
     /// The most leading blocks after which every group has all that the next query sees.
     pub fn longest_hit(&self, hashes: &[Digest]) -> usize {
         let mut length = hashes.len();

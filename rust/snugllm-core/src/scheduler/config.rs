@@ -40,6 +40,8 @@ pub struct SchedulerConfig {
     /// A prompt's snapshot lies at least this many tokens before its end, where a chat template
     /// puts what it will leave out of the next turn. 8 by default.
     pub snapshot_margin: usize,
+    /// Off by default. See [`Scheduler::awaited_media`](crate::Scheduler::awaited_media).
+    pub awaits_media: bool,
     /// Rotary positions for each token. 1 by default.
     pub num_position_axes: usize,
     /// For LongRoPE, which rotates every token of a sequence otherwise once it has more than this
@@ -63,6 +65,7 @@ impl SchedulerConfig {
             state_slots: 0,
             max_snapshots: usize::MAX,
             snapshot_margin: 8,
+            awaits_media: false,
             num_position_axes: 1,
             long_after: None,
         }

@@ -60,6 +60,10 @@ impl EncoderCache {
         self.pinned_rows + self.idle_rows
     }
 
+    pub fn contains(&self, key: &OutputKey) -> bool {
+        self.pinned.contains_key(key) || self.idle.contains(key)
+    }
+
     pub fn pinned_id(&self, key: &OutputKey) -> Option<OutputId> {
         self.pinned.get(key).map(|entry| entry.id)
     }

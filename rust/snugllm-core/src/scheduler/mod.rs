@@ -1,5 +1,6 @@
 //! Continuous batching. This file is the API, and `step` builds each batch.
 
+mod awaiting;
 mod batch;
 mod config;
 mod encoder_cache;
@@ -13,6 +14,7 @@ mod store;
 
 use std::collections::{HashMap, VecDeque};
 
+pub use awaiting::AwaitedMedia;
 pub use batch::{
     Admission, Batch, BlockTable, CrossRun, EncoderRun, MediaSlice, OutputId, ScoreRun,
 };

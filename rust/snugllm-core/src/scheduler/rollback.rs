@@ -74,6 +74,7 @@ impl Scheduler {
     pub fn restart(&mut self) {
         self.roll_back();
         self.requeue(|_| true);
+        self.withdraw_offer();
         self.store.forget();
     }
 

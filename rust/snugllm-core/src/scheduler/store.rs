@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::awaiting::Gate;
 use super::encoder_cache::EncoderCache;
 use super::sequence::Sequence;
 use crate::kv::{KvCache, StateCache};
@@ -13,6 +14,7 @@ pub(super) struct Store {
     pub kv: KvCache,
     pub states: StateCache,
     pub encoder_cache: EncoderCache,
+    pub gate: Gate,
 }
 
 impl Store {
@@ -22,6 +24,7 @@ impl Store {
             kv: KvCache::new(&config.groups, config.block_size, max_chunk),
             states: StateCache::new(&config),
             encoder_cache: EncoderCache::new(config.encoder_cache_rows),
+            gate: Gate::default(),
             config,
         }
     }
@@ -29,6 +32,9 @@ impl Store {
     /// Gives a waiting sequence its cached blocks, if the rest of its prefill will fit.
     pub fn start(&mut self, sequence: &mut Sequence, cross_runs: &mut Vec<CrossRun>) -> bool {
         sequence.settle_rotations(&self.config);
+        if self.must_await_media(sequence) {
+            return false;
+        }
         let (num_tokens, prompt_len) = (sequence.len(), sequence.prompt_len);
         // Logits are never cached, so the rows to be sampled or scored must be computed.
         let first_unscored = sequence.unscored.clone().next();

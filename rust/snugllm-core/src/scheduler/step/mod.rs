@@ -1,7 +1,8 @@
 //! The policy: who runs in a step, and for how many tokens.
 //!
 //! Nothing is admitted while a running sequence is short of its next sample. So at most one
-//! prefill spans steps, nobody overtakes it, and its siblings find its blocks already cached.
+//! prefill spans steps, nobody overtakes it, and its siblings find its blocks already cached. The
+//! exception is a sequence that awaits its media, which those with none may overtake.
 
 mod rows;
 
@@ -19,6 +20,7 @@ struct Budget {
 impl Scheduler {
     pub(super) fn step(&mut self) -> Option<Batch> {
         self.num_steps += 1;
+        self.store.gate.awaited = None;
         self.store.states.fresh.clear();
         let config = &self.store.config;
         let outgrown = |each: &Sequence| each.remaining() > 0 && each.is_misrotated(config);
@@ -34,6 +36,7 @@ impl Scheduler {
         if self.continue_running(&mut builder, &mut budget) {
             while self.admit_next(&mut builder, &mut budget.prefill) {}
         }
+        self.settle_gate(&mut builder.batch);
         let built = builder.finish(self.config());
         if self.running.len() > num_continuing {
             self.running.sort_by_key(|sequence| sequence.rank);
@@ -64,9 +67,11 @@ impl Scheduler {
                 _ => &mut budget.prefill,
             };
             let end = chunk_end(sequence, *budget, &self.store.config);
+            let missing = self.store.first_missing_media(sequence, end);
+            let end = missing.unwrap_or(end);
             if self.store.kv.can_grow(&sequence.holding, end) {
                 *budget -= end - sequence.num_scheduled;
-                all_served &= builder.push(&mut self.store, sequence, end);
+                all_served &= builder.push(&mut self.store, sequence, end) || missing.is_some();
                 index += 1;
             } else {
                 // The last is this sequence or a later one, so it is not in the batch.
@@ -126,11 +131,13 @@ impl Scheduler {
         }
         // The chunk may be empty. The sequence then has first claim on the next step's budget.
         let end = chunk_end(&sequence, *budget, self.config());
+        let missing = self.store.first_missing_media(&sequence, end);
+        let end = missing.unwrap_or(end);
         *budget -= end - sequence.num_scheduled;
         let sampled = builder.push(&mut self.store, &mut sequence, end);
         self.ranks.insert(sequence.id, sequence.rank);
         self.running.push(sequence);
-        sampled
+        sampled || missing.is_some()
     }
 
     fn count_admission(&mut self, sequence: &Sequence) {

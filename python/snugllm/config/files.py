@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any
+from typing import IO, Any
 
 from snugllm.config import hub
 from snugllm.config.text_files import NOT_UNICODE
@@ -77,9 +78,34 @@ class ModelFiles:
 
     def names(self) -> list[str]:
         """The files at the top of the folder or repository. May ask the hub; downloads nothing."""
-        if self._repository is not None:
-            return self._repository.names()
-        return sorted(each.name for each in self._folder.iterdir() if each.is_file())
+        return [each for each in self.paths() if "/" not in each]
+
+    def paths(self) -> list[str]:
+        """The same, with the files in its folders."""
+        return self._repository.paths() if self._repository else self.present_paths()
+
+    def present_paths(self) -> list[str]:
+        """Those that need no download."""
+        return hub.paths_within(self._repository.snapshot() if self._repository else self._folder)
+
+    def need_only(self, names: Iterable[str]) -> None:
+        """The model is these files alone, and so is complete once they are here."""
+        self._complete = all(map(self._find, names))
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[IO[bytes]]:
+        """For reading parts of a file that must exist. One that is not here is not downloaded."""
+        if path := self._find(name):
+            try:
+                with path.open("rb") as file:
+                    yield file
+            except OSError as error:
+                raise ModelError(f"Cannot read {path}: {error.strerror}.") from None
+        elif self._repository is None or hub.is_offline():
+            raise ModelError(f"{self.name} has no {name}. {self.missing_file_advice()}")
+        else:
+            with self._repository.open(name) as file:
+                yield file
 
     def missing_file_advice(self) -> str:
         if self._repository is not None and hub.is_offline():
@@ -115,11 +141,6 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _require_repository_id(name: str, path: Path) -> None:
-    if name.lower().endswith(".gguf") or re.search(r"-gguf:\w+$", name, re.IGNORECASE):
-        raise ModelError(
-            f"{name} is a GGUF file, which snugllm does not read. Give the original safetensors "
-            "model, with quantization='int4' or 'int8' to shrink it while it loads."
-        )
     if os.path.isfile(path):
         raise ModelError(f"{name} is a file. Give the folder that holds it: {path.parent}")
     if match := re.match(r"https?://(?:huggingface\.co|hf\.co)/([^/]+/[^/?#]+)", name):

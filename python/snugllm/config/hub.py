@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import io
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 from snugllm.errors import ModelError
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+_READ_BYTES = 4 << 20
 
 
 def is_offline() -> bool:
@@ -37,6 +40,12 @@ def _streamed_downloads() -> Iterator[None]:
         yield
     finally:
         constants.HF_HUB_DISABLE_XET = before
+
+
+def paths_within(folder: Path | None) -> list[str]:
+    """The files in a folder and in those directly under it, where splits are often kept."""
+    found = [*folder.glob("*"), *folder.glob("[!.]*/*")] if folder else []
+    return sorted(each.relative_to(str(folder)).as_posix() for each in found if os.path.isfile(each))
 
 
 def _status(error: BaseException) -> int | None:
@@ -93,8 +102,24 @@ class Repository:
                 return None
         return Path(path)
 
-    def names(self) -> list[str]:
-        """The hub's list where it can be had, and otherwise what the cache holds."""
+    @contextmanager
+    def open(self, name: str) -> Iterator[IO[bytes]]:
+        """Fetches only what is read, and keeps none of it."""
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers
+
+        from snugllm.config.remote_file import RemoteFile
+
+        revision, endpoint = self._commit or self._revision, os.environ.get("HF_ENDPOINT")
+        with self._explained(name):
+            url = hf_hub_url(self._name, name, revision=revision, endpoint=endpoint)
+            size = get_hf_file_metadata(url, token=self._token).size or 0
+            remote = RemoteFile(url, build_hf_headers(token=self._token), size)
+            with io.BufferedReader(remote, _READ_BYTES) as file:
+                yield file
+
+    def paths(self) -> list[str]:
+        """The hub's list of files where it can be had, and otherwise what the cache holds."""
         if not is_offline():
             from huggingface_hub import HfApi
 
@@ -102,19 +127,18 @@ class Repository:
                 with self._explained("the list of files"):
                     api = HfApi(os.environ.get("HF_ENDPOINT"), token=self._token)
                     info = api.model_info(self._name, revision=self._commit or self._revision)
-                names = (each.rfilename for each in info.siblings or ())
-                return sorted(name for name in names if "/" not in name)
+                return sorted(each.rfilename for each in info.siblings or ())
             except ModelError:
-                pass
-        snapshot = self.snapshot()
-        return (
-            sorted(each.name for each in snapshot.glob("*") if each.is_file()) if snapshot else []
-        )
+                if self.snapshot() is None:
+                    raise
+        return paths_within(self.snapshot())
 
     @contextmanager
     def _explained(self, what: str) -> Iterator[None]:
         try:
             yield
+        except ModelError:
+            raise
         except Exception as error:  # The client's HTTP library, and so its errors, vary by version.
             raise ModelError(self._explain(error, what)) from None
 
@@ -137,6 +161,8 @@ class Repository:
                 f"{self._name} is neither a local folder nor a repository on the Hugging Face hub. "
                 f"Check the spelling; if it is private, {login}."
             )
+        if isinstance(error, errors.EntryNotFoundError) and _status(error) == 404:
+            return f"{self._name} has no {what}. Check the name."
         cause = error.__cause__ or error
         if isinstance(error, OSError) and error.errno and error.filename:
             return (

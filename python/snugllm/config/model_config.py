@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from snugllm.config.engine_args import EngineArgs
 from snugllm.config.files import ModelFiles, read_json
-from snugllm.config.sharded import MARKER
-from snugllm.errors import ModelError
+from snugllm.config.gguf import locate, settings
+from snugllm.config.gguf.model import GgufFile, GgufModel, read_model
+from snugllm.config.sharded import MARKER, VOCABULARY
+from snugllm.errors import ConfigError, ModelError
 
 if TYPE_CHECKING:
     from snugllm.graph.weights import FloatType
@@ -43,6 +46,8 @@ class ModelConfig:
     """The longest sequence that the model itself allows."""
     generation: Mapping[str, Any]
     """The checkpoint's generation_config.json, or nothing."""
+    gguf: GgufModel | None = None
+    """If the model is one. `hf` and `generation` are then rebuilt from it."""
 
     @property
     def eos_token_ids(self) -> tuple[int, ...]:
@@ -50,20 +55,27 @@ class ModelConfig:
         ids = self.generation.get("eos_token_id", self.text.get("eos_token_id"))
         return tuple(i for i in (ids if isinstance(ids, list) else [ids]) if isinstance(i, int))
 
-    def tokenizer_files(self, args: EngineArgs) -> ModelFiles:
+    def tokenizer_files(self, args: EngineArgs) -> ModelFiles | GgufFile:
         if args.tokenizer in (None, args.model) and args.tokenizer_revision is None:
-            return self.files
-        name = args.tokenizer or args.model
-        return ModelFiles(name, args.tokenizer_revision, args.hf_token, args.download_dir)
+            if self.hf.get(MARKER) == VOCABULARY:
+                return GgufFile(self.files, VOCABULARY)
+            return self.gguf.first if self.gguf else self.files
+        name, open_files = args.tokenizer or args.model, _opener(args, args.tokenizer_revision)
+        named = locate.find_named(name, open_files)
+        return GgufFile(*named) if named else open_files(name)
 
 
 def load_model_config(args: EngineArgs) -> ModelConfig:
-    """Reads the two small files, and downloads nothing else."""
-    files = ModelFiles(args.model, args.revision, args.hf_token, args.download_dir)
-    path = files.first("config.json")
-    if path is None:
-        raise ModelError(_explain_missing_config(files))
-    hf = _override(read_json(path), args.hf_overrides or {})
+    """Reads the two small files or a GGUF header, and downloads nothing else."""
+    files, gguf = _find_model(args)
+    if args.hf_config_path is not None:
+        hf = _read_config(_opener(args, None)(args.hf_config_path))
+    else:
+        hf = settings.model_settings(gguf) if gguf else _read_config(files)
+    if gguf:
+        hf = _override(hf, found := settings.tensor_settings(gguf))
+        hf = _override(hf, {key: found for key in _TEXT_SECTIONS if isinstance(hf.get(key), dict)})
+    hf = _override(hf, args.hf_overrides or {})
     sections = [hf[key] for key in _TEXT_SECTIONS if isinstance(hf.get(key), dict)]
     text = {**hf, **sections[0]} if sections else hf
     return ModelConfig(
@@ -74,20 +86,49 @@ def load_model_config(args: EngineArgs) -> ModelConfig:
         architecture=_architecture(args.model, hf),
         dtype=_dtype(args.dtype, hf, text),
         max_position=_max_position(args.model, text),
-        generation=files.json("generation_config.json") or {},
+        generation=(
+            settings.generation_settings(gguf) if gguf else files.json("generation_config.json") or {}
+        ),
+        gguf=gguf,
     )
 
 
-def _explain_missing_config(files: ModelFiles) -> str:
-    names = files.names()
-    if any(name.endswith(".gguf") for name in names):
-        return (
-            f"{files.name} holds GGUF files, which snugllm does not read. Give the original "
-            "safetensors model, with quantization='int4' or 'int8' to shrink it while it loads."
-        )
-    if "adapter_config.json" in names:
-        return f"{files.name} is a LoRA adapter. Merge it into its base model, and load that."
-    return f"{files.name} has no config.json. {files.missing_file_advice()}"
+def _opener(args: EngineArgs, revision: str | None) -> locate.OpenFiles:
+    return partial(
+        ModelFiles, revision=revision, token=args.hf_token, download_dir=args.download_dir
+    )
+
+
+def _find_model(args: EngineArgs) -> tuple[ModelFiles, GgufModel | None]:
+    open_files, asked = _opener(args, args.revision), "gguf" in (args.load_format, args.quantization)
+    files, name = locate.find_named(args.model, open_files) or (open_files(args.model), None)
+    if name is None and (asked or _lacks_checkpoint(files)):
+        name = locate.find_within(files)
+    if name is None:
+        if args.load_format == "gguf":
+            raise ConfigError(f"load_format is 'gguf', but {files.name} holds no GGUF file.")
+        return files, None
+    if args.load_format not in ("auto", "gguf", "dummy"):
+        raise ConfigError(f"{name} is a GGUF file. Leave load_format={args.load_format!r} out.")
+    gguf = read_model(GgufFile(files, name))
+    files.need_only(gguf.file_sizes)
+    return files, gguf
+
+
+def _lacks_checkpoint(files: ModelFiles) -> bool:
+    """GGUF files often come with a config.json, and with no other weights."""
+    present = files.present_paths()
+    if any(each.endswith(".gguf") for each in present):
+        return not any(each.endswith((".safetensors", ".safetensors.index.json")) for each in present)
+    return "gguf" in files.name.lower() and not files.is_complete or not files.first("config.json")
+
+
+def _read_config(files: ModelFiles) -> dict[str, Any]:
+    if path := files.first("config.json"):
+        return read_json(path)
+    if "adapter_config.json" in files.names():
+        raise ModelError(f"{files.name} is a LoRA adapter. Merge it into its base model, and load that.")
+    raise ModelError(f"{files.name} has no config.json. {files.missing_file_advice()}")
 
 
 def _override(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -68,10 +68,9 @@ def mark_spaces(
 def _merges(best_first: Sequence[str]) -> list[tuple[str, str]]:
     """sentencepiece joins whichever neighbours make the piece with the highest score."""
     known = set(best_first)
-    lengths = set(map(len, known))
     return [
         (text[:cut], text[cut:])
         for text in best_first
         for cut in range(1, len(text))
-        if cut in lengths and text[:cut] in known and text[cut:] in known
+        if text[:cut] in known and text[cut:] in known
     ]

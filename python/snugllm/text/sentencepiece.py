@@ -2,27 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 from google.protobuf.message import DecodeError
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
-from tokenizers import (
-    AddedToken,
-    Regex,
-    Tokenizer,
-    decoders,
-    models,
-    normalizers,
-    pre_tokenizers,
-    processors,
-)
+from tokenizers import AddedToken, Regex, Tokenizer, normalizers, processors
 
 from snugllm.config import ModelFiles
 from snugllm.config.section import Section
 from snugllm.errors import ModelError
-
-_SPACE = "▁"
+from snugllm.text.pieces import mark_spaces, tokenizer_of
 
 
 def load_sentencepiece(files: ModelFiles) -> Tokenizer:
@@ -47,44 +36,17 @@ def load_sentencepiece(files: ModelFiles) -> Tokenizer:
         if piece.type in (piece.UNKNOWN, piece.CONTROL):
             added.setdefault(id_, AddedToken(piece.piece, special=True, normalized=False))
 
-    kept = {id_: piece for id_, piece in enumerate(pieces) if id_ not in added}
-    vocab = {piece.piece: id_ for id_, piece in kept.items()}
-    vocab.update((token.content, id_) for id_, token in added.items())
-    unknown = (added[id_].content for id_, each in enumerate(pieces) if each.type == each.UNKNOWN)
-    whole = [piece.piece for piece in kept.values() if piece.type == piece.USER_DEFINED]
-    tokenizer = Tokenizer(
-        models.BPE(
-            vocab,
-            _merges([piece for piece in kept.values() if piece.type == piece.NORMAL]),
-            unk_token=next(unknown, None),
-            fuse_unk=True,
-            byte_fallback=trainer.byte_fallback,
-            ignore_merges=bool(whole),
-        )
-    )
-    if whole:
-        longest_first = "|".join(map(re.escape, sorted(whole, key=len, reverse=True)))
-        tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(longest_first), "isolated")
-    tokenizer.add_tokens([added[id_] for id_ in sorted(added)])
+    texts, scores, kinds = ([getattr(each, key) for each in pieces] for key in ("piece", "score", "type"))
+    tokenizer = tokenizer_of(texts, scores, kinds, added, trainer.byte_fallback)
     _set_spaces(tokenizer, model.normalizer_spec)
     start = settings.get("bos_token", "<s>")
     start = start.get("content") if isinstance(start, dict) else start
-    if settings.flag("add_bos_token", True) and isinstance(start, str) and start in vocab:
+    start_id = tokenizer.token_to_id(start) if isinstance(start, str) else None
+    if settings.flag("add_bos_token", True) and start_id is not None:
         tokenizer.post_processor = processors.TemplateProcessing(
-            single=[start, "$A"], special_tokens=[(start, vocab[start])]
+            single=[start, "$A"], special_tokens=[(start, start_id)]
         )
     return tokenizer
-
-
-def _merges(pieces: list[Any]) -> list[tuple[str, str]]:
-    """sentencepiece joins whichever neighbours make the piece with the highest score."""
-    known = {piece.piece for piece in pieces}
-    return [
-        (text[:cut], text[cut:])
-        for text in (piece.piece for piece in sorted(pieces, key=lambda piece: -piece.score))
-        for cut in range(1, len(text))
-        if text[:cut] in known and text[cut:] in known
-    ]
 
 
 def _added_tokens(files: ModelFiles, settings: Section) -> dict[int, AddedToken]:
@@ -104,19 +66,9 @@ def _added_tokens(files: ModelFiles, settings: Section) -> dict[int, AddedToken]
 
 
 def _set_spaces(tokenizer: Tokenizer, spec: Any) -> None:
-    """sentencepiece writes spaces as a visible mark, and may put one before the text."""
     steps: list[normalizers.Normalizer] = []
-    undo: list[decoders.Decoder] = [
-        decoders.Replace(_SPACE, " "),
-        decoders.ByteFallback(),
-        decoders.Fuse(),
-    ]
     if spec.precompiled_charsmap:
         steps.append(normalizers.Precompiled(spec.precompiled_charsmap))
     if spec.remove_extra_whitespaces:
         steps.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
-    if spec.add_dummy_prefix:
-        steps.append(normalizers.Prepend(_SPACE))
-        undo.append(decoders.Strip(" ", left=1))
-    tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
-    tokenizer.decoder = decoders.Sequence(undo)
+    mark_spaces(tokenizer, steps, spec.add_dummy_prefix)

@@ -18,8 +18,15 @@ _QUIET_SECONDS = 1.5
 
 def find_source(config: ModelConfig, args: EngineArgs) -> Source:
     """The one place that tells the kinds apart. Reads no weights."""
-    manifest = find_manifest(config, args)
-    source = ShardedSource(config, manifest) if manifest else SafetensorsSource(config, args)
+    source: Source
+    if config.gguf:
+        from snugllm.weights.gguf.source import GgufSource
+
+        source = GgufSource(config, config.gguf, args)
+    elif manifest := find_manifest(config, args):
+        source = ShardedSource(config, manifest)
+    else:
+        source = SafetensorsSource(config, args)
     return DummySource(source) if args.load_format == "dummy" else source
 
 

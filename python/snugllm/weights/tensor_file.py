@@ -33,7 +33,7 @@ NUMPY_TYPES = {
 _MAX_HEADER_BYTES = 100_000_000
 _OTHER_FORMATS = {
     b"version https://git-lfs": "is a Git LFS pointer, not the weights. Run `git lfs pull`",
-    b"GGUF": "is a GGUF file. Use the model's original safetensors checkpoint",
+    b"GGUF": "is a GGUF file. Give the file itself as the model",
     b"PK\x03\x04": "holds pickled weights, which are never loaded. Convert them to safetensors",
 }
 

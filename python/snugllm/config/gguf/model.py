@@ -40,6 +40,13 @@ class GgufFile:
         with self.files.open(self.name) as file:
             return read_header(file, self.title, skipped)
 
+    def without_tensors(self) -> bytes:
+        """A GGUF file of its keys alone."""
+        end = self.header(TOKENS, MERGES).values_end
+        with self.files.open(self.name) as file:
+            start = file.read(end)
+        return start[:8] + bytes(8) + start[16:]
+
 
 @dataclass(frozen=True, eq=False)
 class GgufModel:

@@ -4,15 +4,20 @@ The coefficients bound the `tokenizers` library's RSS on the vocabularies of Smo
 Llama 3, Qwen2 and Gemma, with merges saved both as strings and as pairs.
 """
 
+from collections.abc import Sized
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
 from snugllm.config import EngineArgs, ModelConfig
+from snugllm.config.gguf.model import MERGES, GgufFile
 
 _LIBRARY_BYTES = 7 << 20
 _SENTENCEPIECE_BYTES = 7 << 20
 _TYPICAL_STRING_BYTES = 25
+# A GGUF vocabulary passes through Python's objects, a few of whose pages stay.
+_GGUF_ENTRY_BYTES = 400
+_GGUF_LEFT_BYTES = 6 << 20
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,14 @@ def reserve_for_tokenizer(
 ) -> TokenizerReserve:
     if args.skip_tokenizer_init:
         return TokenizerReserve(0, 0)
-    if path := config.tokenizer_files(args).path("tokenizer.json"):
+    files = config.tokenizer_files(args)
+    if isinstance(files, GgufFile):
+        values = config.gguf.values if config.gguf and files == config.gguf.first else {}
+        num_merges = len(values[MERGES]) if isinstance(values.get(MERGES), Sized) else 2 * vocab_size
+        entries = vocab_size + num_merges
+        resident_bytes = _LIBRARY_BYTES + _GGUF_LEFT_BYTES + 72 * entries + 150 * vocab_size
+        return TokenizerReserve(resident_bytes, resident_bytes + _GGUF_ENTRY_BYTES * entries)
+    if path := files.path("tokenizer.json"):
         status = path.stat()
         file_bytes = status.st_size
         strings, pairs = _count_values(path, status.st_mtime_ns, file_bytes)

@@ -10,7 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from snugllm.config import EngineArgs, ModelConfig
-from snugllm.config.sharded import MANIFEST, MARKER
+from snugllm.config.gguf.model import GgufFile
+from snugllm.config.sharded import MANIFEST, MARKER, VOCABULARY
 from snugllm.errors import ConfigError
 
 _MODEL_FILES = (
@@ -29,7 +30,7 @@ _TOKENIZER_FILES = (
 )
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model")
 _SHARD = re.compile(r"rank-\d+-part-\d+\.safetensors")
-_OURS = {MANIFEST, "config.json", *_MODEL_FILES, *_TOKENIZER_FILES, *_VOCABULARIES}
+_OURS = {MANIFEST, VOCABULARY, "config.json", *_MODEL_FILES, *_TOKENIZER_FILES, *_VOCABULARIES}
 
 
 def shard_name(rank: int, part: int) -> str:
@@ -68,14 +69,17 @@ def staged(target: Path, overwrite: bool) -> Iterator[Path]:
 def copy_small_files(folder: Path, config: ModelConfig, args: EngineArgs) -> None:
     """config.json is written as the engine saw it, with `hf_overrides` applied."""
     tokenizer = config.tokenizer_files(args)
-    paths = [
-        *map(config.files.path, _MODEL_FILES),
-        *map(tokenizer.path, _TOKENIZER_FILES),
-        tokenizer.first(*_VOCABULARIES),
-    ]
+    paths = [] if config.gguf else [*map(config.files.path, _MODEL_FILES)]
+    content = {**config.hf, "dtype": config.dtype, MARKER: True}
+    if isinstance(tokenizer, GgufFile):
+        (folder / VOCABULARY).write_bytes(tokenizer.without_tensors())
+        content[MARKER] = VOCABULARY
+    else:
+        paths += [*map(tokenizer.path, _TOKENIZER_FILES), tokenizer.first(*_VOCABULARIES)]
     for path in filter(None, paths):
         shutil.copyfile(path, folder / path.name)
-    content = {**config.hf, "dtype": config.dtype, MARKER: True}
+    if config.gguf:
+        (folder / "generation_config.json").write_text(json.dumps(config.generation))
     if "torch_dtype" in content:
         content["torch_dtype"] = config.dtype
     (folder / "config.json").write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

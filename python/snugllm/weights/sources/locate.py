@@ -47,8 +47,7 @@ def _unindexed_files(config: ModelConfig, names: list[str]) -> list[str]:
         )
     if ggufs := [name for name in names if name.endswith(".gguf")]:
         raise ModelError(
-            f"{model} has only GGUF weights ({ggufs[0]}), which are not supported. Use the "
-            "original safetensors model, with quantization='int4' or 'int8' for a similar size."
+            f"{model} has only GGUF weights. Name the file, as in {model}/{ggufs[0]}."
         )
     if _ADAPTER in names:
         raise ModelError(

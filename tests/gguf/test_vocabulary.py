@@ -71,4 +71,4 @@ def test_stop_tokens_templates_and_sampling_come_from_the_file(llama, tmp_path):
     tokenizer, config = loaded(write(tmp_path / "model.gguf", "llama", llama[0] | extras, llama[1]))
     stops = tokenizer.convert_ids_to_tokens(config.eos_token_ids)
     assert (stops, config.generation["temperature"]) == (["<|im_end|>", "<|endoftext|>"], 0.6)
-    assert tokenizer.template.source(has_tools=True) == "{{ tools | length }}"
+    assert tokenizer.template.source(with_tools=True) == "{{ tools | length }}"

@@ -1,10 +1,11 @@
 """Guesses, from the weights alone, which input columns of a matrix meet large activations.
 
 A column's rounding error is multiplied by its activation, and a few channels are tens of times
-larger than the rest. No text is at hand while loading, but training leaves two traces of them:
+larger than the rest. No text is at hand while loading, but training leaves three traces of them:
 
 - After a norm, the value and up projections have small weights where the activations are large.
 - A gated MLP's channel is large if the gate and up rows that make it are.
+- The head's input is large where the last norm's gain is.
 
 The exponents were fitted to the activations of SmolLM2. Importance only chooses among grids that
 span nearly the whole group, so a wrong guess costs little. A column's result is the same on every
@@ -61,6 +62,8 @@ class Importance:
                 self._after_norm |= {each.name: op.matrices[-1] for each in op.matrices}
             elif isinstance(op, ops.Linear) and op.x.buffer in gates:
                 self._after_gate |= {each.name: gates[op.x.buffer] for each in op.matrices}
+        last_gain = model.decoder.output and gains.get(model.decoder.output.buffer)
+        self._heads = {each.name: last_gain for op in model.head.ops for each in op.matrices}
 
     def of(self, spec: WeightSpec, group_size: int, source: FloatSource) -> Floats:
         """A weight for each column's squared error. The largest of each group is 1."""
@@ -78,6 +81,8 @@ class Importance:
                 gain = source.vector(norm)
                 gate, up = (_row_energy(source.matrix(m), columns, gain) for m in mlp)
                 guess = gate * up / _column_energy(source.matrix(spec))
+            elif norm_gain := self._heads.get(spec.name):
+                guess = np.square(source.vector(norm_gain), dtype=np.float64)
             tops = np.maximum.reduceat(guess, np.arange(0, len(columns), group_size))
             relative = guess / tops.repeat(group_size)[: len(columns)]
         return np.fmax(relative, _LEAST_IMPORTANCE).astype(np.float32)

@@ -1,7 +1,6 @@
-"""Quantizes weights while they load, and chooses each matrix's format for that."""
+"""Quantizes weights while they load."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -11,61 +10,11 @@ from snugllm.graph.weights import Slab, WeightFormat, WeightSpec
 from snugllm.weights import storage
 from snugllm.weights.floats import widen
 from snugllm.weights.importance import FloatSource, Importance
-from snugllm.weights.modules import is_projection, multiplied_weights
 from snugllm.weights.storage import StoredMatrix
 
-_INT8 = WeightFormat("int8", 128, "float16")
-_INT4 = WeightFormat("int4", 128, "float16", has_zeros=True)
-_FP8 = WeightFormat("fp8")
-METHODS = {
-    "int8": _INT8,
-    "int4": _INT4,
-    "fp8": _FP8,
-    "fp8_per_channel": _FP8,
-    "fp8_per_tensor": _FP8,
-}
-"""The format of the decoder's projections."""
-
-# A narrower model suffers more from rounding, and its embedding outweighs its scales anyway.
-_NARROW_WIDTH = 1024
 # Enough work between two wake-ups of the threads.
 _BATCH_WEIGHTS = 1 << 20
 _SOURCE_TYPES = {"uint16": "bfloat16"}
-
-
-def load_time_formats(model: Model, method: str) -> dict[str, WeightFormat]:
-    """The matrices that `method` quantizes. Convolutions and position tables stay in floats.
-
-    The embedding, the head and encoders always get int8. At 4 bits, a small model's head alone
-    would lose as much as all its layers together.
-    """
-    multiplied = multiplied_weights(model)
-    formats = {
-        name: METHODS[method] if spec.role == "linear" else _INT8
-        for name, spec in model.weights.items()
-        if spec.role == "embedding" or is_projection(spec, multiplied)
-    }
-    if method != "int4":
-        return formats
-    if model.hidden_size < _NARROW_WIDTH:
-        formats |= {name: _int4(64) for name, form in formats.items() if form.kind == "int4"}
-    return formats | {name: form for name, form in _sensitive(model).items() if name in formats}
-
-
-def _sensitive(model: Model) -> dict[str, WeightFormat]:
-    """The matrices of an int4 model in which a further bit buys the most."""
-    # A layer's experts all keep one format, and one size.
-    products = [op for op in model.decoder.ops if op.matrices and not op.matrices[0].bank]
-    joint = [op.matrices for op in products if len(op.matrices) == 3]
-    formats = {values.name: _int4(32) for _, _, values in joint}
-    # No later layer makes up for errors in the last MLP's up and down projections.
-    for op in products[-2:]:
-        formats[op.matrices[-1].name] = _INT8
-    return formats
-
-
-def _int4(group_size: int) -> WeightFormat:
-    return replace(_INT4, group_size=group_size)
 
 
 class Quantizer:
@@ -84,7 +33,7 @@ class Quantizer:
         read = kept if form.group_size else range(storage.whole_shape(spec)[1])
         cut = slice(kept.start - read.start, kept.stop - read.start)
         importance = None
-        if form.kind == "int4":
+        if form.has_zeros:
             importance = self._importance.of(spec, form.group_size, source)
         peak = _peak(matrix) if self._per_tensor and form.kind == "fp8" else None
         for rows in storage.kept_rows(spec):

@@ -24,7 +24,8 @@ from snugllm.graph.weights import FloatType, WeightFormat, WeightSpec
 from snugllm.weights.gguf.blocks import LAYOUTS, Blocks
 from snugllm.weights.gguf.names import Names, Place
 from snugllm.weights.gguf.widened import WIDENED
-from snugllm.weights.quantizer import METHODS, Quantizer, load_time_formats
+from snugllm.weights.precision import METHODS, load_time_formats
+from snugllm.weights.quantizer import Quantizer
 from snugllm.weights.reader import CheckpointReader
 from snugllm.weights.sources import Reader, Source
 from snugllm.weights.storage import Storage, whole_shape

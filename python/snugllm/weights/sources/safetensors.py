@@ -13,7 +13,8 @@ from snugllm.graph.model import Model
 from snugllm.graph.weights import WeightFormat
 from snugllm.weights.accounting import account, find_tied_embedding, settle_storages
 from snugllm.weights.modules import describe_modules
-from snugllm.weights.quantizer import METHODS, Quantizer, load_time_formats
+from snugllm.weights.precision import METHODS, load_time_formats
+from snugllm.weights.quantizer import Quantizer
 from snugllm.weights.reader import CheckpointReader
 from snugllm.weights.schemes import read_scheme
 from snugllm.weights.sources import Reader, Source

@@ -13,6 +13,7 @@ from snugllm.sampling_params import SamplingParams
 if TYPE_CHECKING:
     from snugllm.media.prompt import MediaPrompt
     from snugllm.text.grammar import Constraint
+    from snugllm.text.replies.preamble import Preamble
 
 Logprobs = dict[int, Logprob]
 
@@ -29,9 +30,11 @@ class Decoding:
     stop_token_ids: Sequence[int]
     masked_until_min_tokens: Sequence[int]
     bad_words: Sequence[Sequence[int]]
-    grammar: Constraint | None
+    grammar: Constraint | Preamble | None
     copied_bytes: int
     """What each sequence's copy of the lists takes in the sampler and the scheduler."""
+    kept_token_ids: frozenset[int] = frozenset()
+    """Special tokens that stay in the text whatever `params` say, for a parser to read."""
 
 
 @dataclass(frozen=True, slots=True)

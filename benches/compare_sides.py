@@ -96,8 +96,8 @@ class LlamaCpp:
     def describe(self):
         return {"llama.cpp features": " ".join(self._features)}
 
-    def launch(self):
-        return time_launch(self._completion)
+    def launch(self, mmap=True):
+        return time_launch(self._completion + ([] if mmap else ["--load-mode", "none"]))
 
     def time(self, work):
         """Flash attention speeds its prefill and slows its decode, so each gets the better run."""

@@ -97,7 +97,7 @@ def test_a_config_that_is_not_unicode_is_refused(tmp_path):
         ("config.json", "[]", "must hold a JSON object"),
         ("config.json", "{}", "names no architecture"),
         ("config.json", json.dumps({**BASE, "n_positions": "many"}), "n_positions as 'many'"),
-        ("model.gguf", "", "GGUF.*quantization"),
+        ("model.gguf", "", "model.gguf is truncated"),
         ("adapter_config.json", "{}", "LoRA adapter"),
         ("README.md", "", "has no config.json"),
     ],
@@ -113,7 +113,6 @@ def test_names_that_are_no_model(tmp_path):
     for name, message in [
         (tmp_path / "absent", "There is no folder"),
         (tmp_path / "model.safetensors", "Give the folder"),
-        (tmp_path / "model.gguf", "GGUF"),
         ("https://huggingface.co/org/name/tree/main", "repository id: org/name"),
     ]:
         with pytest.raises(ModelError, match=message):

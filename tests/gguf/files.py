@@ -1,4 +1,4 @@
-"""Writes GGUF files with the `gguf` package, changing a checkpoint as llama.cpp's converter does."""
+"""Writes GGUF files with the `gguf` package, changing a checkpoint as the converter does."""
 
 import json
 import re
@@ -56,7 +56,9 @@ def random_blocks(name, shape, random):
         blocks[:, 0] = random.integers(120, 124, len(blocks))
     set_scales(np.ones(len(blocks)))
     spread = gguf.dequantize(blocks, Type[name]).std()
-    set_scales(random.choice([-1, 1], len(blocks)) * random.uniform(0.05, 0.1, len(blocks)) / spread)
+    set_scales(
+        random.choice([-1, 1], len(blocks)) * random.uniform(0.05, 0.1, len(blocks)) / spread
+    )
     return blocks.reshape(*shape[:-1], -1)
 
 
@@ -114,13 +116,13 @@ def vocabulary(folder):
     saved = json.loads((folder / "tokenizer.json").read_text())
     settings = json.loads((folder / "tokenizer_config.json").read_text())
     ids, added = saved["model"]["vocab"], {each["content"] for each in saved["added_tokens"]}
-    tokens = sorted(ids, key=ids.get)
+    tokens, merges = sorted(ids, key=ids.get), saved["model"]["merges"]
     return {
         "tokenizer.ggml.model": "gpt2",
         "tokenizer.ggml.pre": "gpt-2",
         "tokenizer.ggml.tokens": tokens,
         "tokenizer.ggml.token_type": [3 if token in added else 1 for token in tokens],
-        "tokenizer.ggml.merges": [" ".join(pair) for pair in saved["model"]["merges"]],
+        "tokenizer.ggml.merges": [m if isinstance(m, str) else " ".join(m) for m in merges],
         "tokenizer.ggml.eos_token_id": ids[settings["eos_token"]],
         "tokenizer.chat_template": settings.get("chat_template", ""),
     }

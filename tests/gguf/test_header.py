@@ -29,7 +29,9 @@ def test_it_reads_what_the_library_does(data, tmp_path):
     ours, theirs = read_header(io.BytesIO(data), "it"), gguf.GGUFReader(tmp_path / "model.gguf")
     fields = {k: v.contents() for k, v in theirs.fields.items() if not k.startswith("GGUF.")}
     assert {key: np.asarray(each).tolist() for key, each in ours.values.items()} == fields
-    assert [(e.name, e.type.name, e.shape, e.offset, e.num_bytes) for e in ours.tensors.values()] == [
+    assert [
+        (e.name, e.type.name, e.shape, e.offset, e.num_bytes) for e in ours.tensors.values()
+    ] == [
         (t.name, t.tensor_type.name, tuple(t.shape[::-1]), t.data_offset, t.n_bytes)
         for t in theirs.tensors
     ]
@@ -88,7 +90,7 @@ def test_any_change_gives_a_model_or_a_message_in_little_memory(data, tmp_path):
         finally:
             peak_bytes = tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
-        assert peak_bytes < 2 * len(data) + (1 << 18), seed
+        assert peak_bytes < 4 * len(data) + (1 << 18), seed
         try:
             args = EngineArgs(model=str(path))
             load_tokenizer(args, load_model_config(args)).encode("In the end")

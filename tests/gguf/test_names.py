@@ -92,7 +92,7 @@ def test_the_hub_sends_a_header_for_a_plan_and_one_file_for_a_run(hub, llama, tm
 
     assert snugllm.plan("org/tiny:Q4_K_M").weights_bytes > 0
     assert chosen("org/tiny/m-IQ4_XS.gguf") == "m-IQ4_XS.gguf"
-    with pytest.raises(ModelError, match="several GGUF files.*org/tiny:Q4_K_M"):
+    with pytest.raises(ModelError, match=r"several GGUF files.*org/tiny:Q4_K_M"):
         chosen("org/tiny")
     assert cached() == []
     read_weights("org/tiny:UD-Q4_K_M")

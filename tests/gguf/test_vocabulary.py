@@ -3,6 +3,7 @@ from pydoc_data.topics import topics
 
 import pytest
 import sentencepiece
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from snugllm.config import EngineArgs, ModelFiles, load_model_config
 from snugllm.text.tokenizer import load_tokenizer
@@ -26,7 +27,10 @@ def test_a_real_byte_level_vocabulary_gives_its_ids(llama, tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     folder = ModelFiles(name).fetch(["tokenizer.json", "tokenizer_config.json"])[0].parent
     keys = llama[0] | vocabulary(folder) | {"tokenizer.ggml.pre": "smollm"}
-    (ours, _), (original, _) = loaded(write(tmp_path / "m.gguf", "llama", keys, llama[1])), loaded(name)
+    (ours, _), (original, _) = (
+        loaded(write(tmp_path / "m.gguf", "llama", keys, llama[1])),
+        loaded(name),
+    )
     for text in TEXTS:
         assert (ids := ours.encode(text)) == original.encode(text)
         assert ours.decode(ids, True) == original.decode(ids, True)
@@ -47,7 +51,7 @@ def test_a_sentencepiece_vocabulary_gives_the_library_s_ids(adds_space, llama, t
         user_defined_symbols=["▁▁▁", "▁▁▁▁"] * (not adds_space),
         minloglevel=2,
     )
-    model = sentencepiece.sentencepiece_model_pb2.ModelProto.FromString(saved.getvalue())
+    model = ModelProto.FromString(saved.getvalue())
     own = {
         "model": "llama",
         "tokens": [p.piece.replace("▁", " ") if p.type == 4 else p.piece for p in model.pieces],
@@ -67,7 +71,10 @@ def test_a_sentencepiece_vocabulary_gives_the_library_s_ids(adds_space, llama, t
 
 
 def test_stop_tokens_templates_and_sampling_come_from_the_file(llama, tmp_path):
-    extras = {"tokenizer.chat_template.tool_use": "{{ tools | length }}", "general.sampling.temp": 0.6}
+    extras = {
+        "tokenizer.chat_template.tool_use": "{{ tools | length }}",
+        "general.sampling.temp": 0.6,
+    }
     tokenizer, config = loaded(write(tmp_path / "model.gguf", "llama", llama[0] | extras, llama[1]))
     stops = tokenizer.convert_ids_to_tokens(config.eos_token_ids)
     assert (stops, config.generation["temperature"]) == (["<|im_end|>", "<|endoftext|>"], 0.6)

@@ -43,7 +43,10 @@ def test_the_table_of_types_is_the_library_s():
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_a_type_takes_at_most_a_tenth_more(name):
-    form, (size, num_bytes) = LAYOUTS[name].form, gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
+    form, (size, num_bytes) = (
+        LAYOUTS[name].form,
+        gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]],
+    )
     stored = 512 // size * num_bytes
     assert matrix_bytes(form, (16, 512)) / 16 <= 1.04 * stored
     on_torch = sum(width * ELEMENT_BYTES[kind] for width, kind in form.row_layout(512).values())
@@ -80,7 +83,9 @@ def test_mixed_types_on_torch_on_two_ranks_and_as_sharded_state(wide, tmp_path):
         text = llm.get_tokenizer().apply_chat_template([{"role": "user", "content": "in the"}])
     assert_same(scored(tmp_path / "state"), alone, 0)
     with LLM(str(tmp_path / "state"), **SMALL) as llm:
-        assert text == llm.get_tokenizer().apply_chat_template([{"role": "user", "content": "in the"}])
+        assert text == llm.get_tokenizer().apply_chat_template(
+            [{"role": "user", "content": "in the"}]
+        )
 
 
 @pytest.mark.parametrize(

@@ -130,7 +130,7 @@ def test_a_damaged_header_is_named(copy, header):
     ("name", "content", "words"),
     [
         ("pytorch_model.bin", b"", "pickled weights .pytorch_model.bin.*save_pretrained"),
-        ("model-Q4_0.gguf", b"", "GGUF.*quantization='int4'"),
+        ("model-Q4_0.gguf", b"", "model-Q4_0.gguf is truncated"),
         ("model-rank-0-part-0.safetensors", b"", "written by vLLM.*snugllm shard"),
         ("adapter_model.safetensors", b"", "adapter.*Merge"),
         ("training_args.bin", b"", "has no weights.*dummy"),

@@ -64,8 +64,8 @@ _KV_TYPES = Choice(
 )
 _QUANTIZATIONS = Choice(
     (
-        *("int8", "int4", "fp8", "fp8_per_tensor", "fp8_per_channel"),
-        *("compressed-tensors", "awq", "gptq", "mxfp4"),
+        *("int8", "int6", "int5", "int4", "int3", "fp8", "fp8_per_tensor", "fp8_per_channel"),
+        *("compressed-tensors", "awq", "gptq", "mxfp4", "gguf"),
     ),
     {
         "compressed_tensors": "compressed-tensors",
@@ -73,7 +73,7 @@ _QUANTIZATIONS = Choice(
         **dict.fromkeys(("gptq_marlin", "auto_gptq"), "gptq"),
     },
 )
-_LOAD_FORMATS = Choice(("auto", "safetensors", "sharded_state", "dummy"), {"hf": "auto"})
+_LOAD_FORMATS = Choice(("auto", "safetensors", "gguf", "sharded_state", "dummy"), {"hf": "auto"})
 
 
 # fmt: off
@@ -85,7 +85,7 @@ class EngineArgs:
     """
 
     model: str = _arg(dataclasses.MISSING, MODEL, text,
-        "A Hugging Face repository id, or a local folder.")
+        "A Hugging Face repository id, a local folder, a GGUF file, or `owner/repo:Q4_K_M`.")
     revision: str | None = _arg(None, MODEL, text,
         "The branch, tag or commit of the repository.")
     tokenizer: str | None = _arg(None, MODEL, text,
@@ -104,14 +104,16 @@ class EngineArgs:
         "Accepted for compatibility. Code from a repository is never run.")
     load_format: str = _arg("auto", MODEL, _LOAD_FORMATS,
         "How weights are read. `dummy` makes random ones and downloads none.")
+    hf_config_path: str | None = _arg(None, MODEL, text,
+        "Another repository or folder to take config.json from.")
     hf_overrides: Mapping[str, Any] | None = _arg(None, MODEL, mapping,
         "Values that replace those in config.json.")
     dtype: str = _arg("auto", MODEL, _DTYPES,
         "The type of unquantized weights. `auto` is the checkpoint's, or bfloat16 if that is "
         "float32.")
     quantization: str | None = _arg(None, MODEL, _QUANTIZATIONS,
-        "Quantize weights while loading, with `int8`, `int4` or `fp8`. A quantized checkpoint "
-        "needs no option.", "-q")
+        "Quantize weights while loading, with `int8`, `int6`, `int5`, `int4`, `int3` or `fp8`. A "
+        "quantized checkpoint needs no option.", "-q")
     chat_template: str | None = _arg(None, MODEL, text,
         "A Jinja chat template, or the path of one, in place of the model's.")
     trust_chat_control_tokens: bool = _arg(False, MODEL, boolean,

@@ -9,8 +9,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
 from queue import Empty, SimpleQueue
+from typing import IO
 
 from snugllm.errors import ConfigError, ModelError
 
@@ -48,7 +48,9 @@ def _streamed_downloads() -> Iterator[None]:
 def paths_within(folder: Path | None) -> list[str]:
     """The files in a folder and in those directly under it, where splits are often kept."""
     found = [*folder.glob("*"), *folder.glob("[!.]*/*")] if folder else []
-    return sorted(each.relative_to(str(folder)).as_posix() for each in found if os.path.isfile(each))
+    return sorted(
+        each.relative_to(str(folder)).as_posix() for each in found if os.path.isfile(each)
+    )
 
 
 def _status(error: BaseException) -> int | None:

@@ -91,7 +91,8 @@ def load_model_config(args: EngineArgs) -> ModelConfig:
         architecture=_architecture(args.model, hf),
         dtype=_dtype(args.dtype, hf, text),
         max_position=_max_position(args.model, text),
-        generation=(settings.generation_settings(gguf) if gguf else read_generation_config(files)) or {},
+        generation=(settings.generation_settings(gguf) if gguf else read_generation_config(files))
+        or {},
         gguf=gguf,
     )
 
@@ -103,7 +104,10 @@ def _opener(args: EngineArgs, revision: str | None) -> locate.OpenFiles:
 
 
 def _find_model(args: EngineArgs) -> tuple[ModelFiles, GgufModel | None]:
-    open_files, asked = _opener(args, args.revision), "gguf" in (args.load_format, args.quantization)
+    open_files, asked = (
+        _opener(args, args.revision),
+        "gguf" in (args.load_format, args.quantization),
+    )
     files, name = locate.find_named(args.model, open_files) or (open_files(args.model), None)
     if name is None and (asked or _lacks_checkpoint(files)):
         name = locate.find_within(files)
@@ -122,15 +126,21 @@ def _lacks_checkpoint(files: ModelFiles) -> bool:
     """GGUF files often come with a config.json, and with no other weights."""
     present = files.present_paths()
     if any(each.endswith(".gguf") for each in present):
-        return not any(each.endswith((".safetensors", ".safetensors.index.json")) for each in present)
-    return "gguf" in files.name.lower() and not files.is_complete or not files.first("config.json")
+        return not any(
+            each.endswith((".safetensors", ".safetensors.index.json")) for each in present
+        )
+    return ("gguf" in files.name.lower() and not files.is_complete) or not files.first(
+        "config.json"
+    )
 
 
 def _read_config(files: ModelFiles) -> dict[str, Any]:
     if path := files.first("config.json"):
         return read_json(path)
     if "adapter_config.json" in files.names():
-        raise ModelError(f"{files.name} is a LoRA adapter. Merge it into its base model, and load that.")
+        raise ModelError(
+            f"{files.name} is a LoRA adapter. Merge it into its base model, and load that."
+        )
     raise ModelError(f"{files.name} has no config.json. {files.missing_file_advice()}")
 
 

@@ -11,7 +11,7 @@ MANIFEST = "sharded_state.json"
 MARKER = "snugllm_sharded_state"
 """A key of config.json, so that no other model's hub repository is asked for a manifest."""
 VOCABULARY = "vocabulary.gguf"
-"""A GGUF file's header without its tensors. If it stands for the tokenizer, it is `MARKER`'s value."""
+"""A GGUF file without its tensors. Where it holds the tokenizer, it is `MARKER`'s value."""
 
 
 def saved_rank_count(model: object) -> int | None:

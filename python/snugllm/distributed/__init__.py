@@ -40,10 +40,7 @@ def start_ranks(
         _require("ray", 'distributed_executor_backend="ray"')
     elif size > 1:
         _require("torch", f"tensor_parallel_size={size}")
-    if config.gguf:
-        place = os.path.abspath(os.path.expanduser(config.files.name))
-        args = args.replace(model=f"{place if config.files.is_local else config.files.name}/{config.gguf.first.name}")
-    elif config.files.is_local:
+    if config.files.is_local:
         args = args.replace(model=os.path.abspath(os.path.expanduser(args.model)))
     deadlines = Deadlines.of(args.distributed_timeout_seconds)
     settings = [plan.backend_settings(rank) for rank in range(size)]

@@ -77,7 +77,9 @@ def load_vocabulary(file: GgufFile) -> tuple[Tokenizer, dict[str, str], dict[str
         raise ModelError(f"{file.title} has no vocabulary. {_CURE}")
     kinds = _by_token(values, TOKEN_TYPES, tokens, Kind.NORMAL, file.title)
     ids = {name: keys.get(f"{key}_token_id") for name, key in _SPECIAL_KEYS.items()}
-    ids = {name: each for name, each in ids.items() if type(each) is int and 0 <= each < len(tokens)}
+    ids = {
+        name: each for name, each in ids.items() if type(each) is int and 0 <= each < len(tokens)
+    }
     while len(kinds) > 1 and kinds[-1] == Kind.UNUSED:
         kinds.pop()  # They pad the vocabulary to the embedding's size.
     try:

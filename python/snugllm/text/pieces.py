@@ -33,7 +33,9 @@ def tokenizer_of(
     kept = [id_ for id_ in range(len(texts)) if id_ not in added]
     vocab = {texts[id_]: id_ for id_ in kept}
     vocab.update((token.content, id_) for id_, token in added.items())
-    unknown = (added[id_].content for id_ in sorted(added) if kinds[id_ : id_ + 1] == [Kind.UNKNOWN])
+    unknown = (
+        added[id_].content for id_ in sorted(added) if kinds[id_ : id_ + 1] == [Kind.UNKNOWN]
+    )
     whole = [texts[id_] for id_ in kept if kinds[id_] == Kind.USER_DEFINED]
     normal = sorted((id_ for id_ in kept if kinds[id_] == Kind.NORMAL), key=lambda i: -scores[i])
     model = models.BPE(

@@ -36,7 +36,9 @@ def load_sentencepiece(files: ModelFiles) -> Tokenizer:
         if piece.type in (piece.UNKNOWN, piece.CONTROL):
             added.setdefault(id_, AddedToken(piece.piece, special=True, normalized=False))
 
-    texts, scores, kinds = ([getattr(each, key) for each in pieces] for key in ("piece", "score", "type"))
+    texts, scores, kinds = (
+        [getattr(each, key) for each in pieces] for key in ("piece", "score", "type")
+    )
     tokenizer = tokenizer_of(texts, scores, kinds, added, trainer.byte_fallback)
     _set_spaces(tokenizer, model.normalizer_spec)
     start = settings.get("bos_token", "<s>")

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from snugllm.config import EngineArgs, ModelConfig, ModelFiles
+from snugllm.config.gguf.model import GgufFile
 from snugllm.errors import ModelError
 from snugllm.text.chat_template import ChatTemplate, find_templates, read_template
 from snugllm.text.control_tokens import GUARD, unguarded
@@ -233,7 +234,23 @@ class BatchEncoding(dict[str, Any]):
 
 
 def load_tokenizer(args: EngineArgs, config: ModelConfig) -> Tokenizer:
+    # One text is encoded at a time, so the library's thread pool would only take memory.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     files = config.tokenizer_files(args)
+    if isinstance(files, GgufFile):
+        from snugllm.text.gguf_vocabulary import load_vocabulary
+
+        backend, special_tokens, templates = load_vocabulary(files)
+    else:
+        backend, special_tokens, templates = _load_files(files, args.chat_template is None)
+    if args.chat_template is not None:
+        templates = {"default": read_template(args.chat_template)}
+    return Tokenizer(backend, special_tokens, templates, args.trust_chat_control_tokens)
+
+
+def _load_files(
+    files: ModelFiles, with_templates: bool
+) -> tuple[tokenizers.Tokenizer, dict[str, str], dict[str, str]]:
     backend = _load_backend(files)
     settings = files.json("tokenizer_config.json") or {}
     _mark_spaces_as_llama_does(backend, settings)
@@ -244,16 +261,10 @@ def load_tokenizer(args: EngineArgs, config: ModelConfig) -> Tokenizer:
     contents = {name: named.get(name) for name in _SPECIAL_NAMES}
     contents = {n: c.get("content") if isinstance(c, dict) else c for n, c in contents.items()}
     special_tokens = {name: each for name, each in contents.items() if isinstance(each, str)}
-    if args.chat_template is None:
-        templates = find_templates(files, settings)
-    else:
-        templates = {"default": read_template(args.chat_template)}
-    return Tokenizer(backend, special_tokens, templates, args.trust_chat_control_tokens)
+    return backend, special_tokens, find_templates(files, settings) if with_templates else {}
 
 
 def _load_backend(files: ModelFiles) -> tokenizers.Tokenizer:
-    # One text is encoded at a time, so the library's thread pool would only take memory.
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     import tokenizers
 
     path = files.first("tokenizer.json", "tokenizer.model")

@@ -41,7 +41,9 @@ def load_time_formats(model: Model, method: str) -> dict[str, WeightFormat]:
     Encoders get int8. Routers, convolutions and position tables stay in floats.
     """
     multiplied, usual = multiplied_weights(model), METHODS[method]
-    specs = [s for s in model.weights.values() if s.role == "embedding" or is_projection(s, multiplied)]
+    specs = [
+        s for s in model.weights.values() if s.role == "embedding" or is_projection(s, multiplied)
+    ]
     formats = {spec.name: usual if spec.role == "linear" else _INT8 for spec in specs}
     if not usual.has_zeros:
         return formats
@@ -50,7 +52,10 @@ def load_time_formats(model: Model, method: str) -> dict[str, WeightFormat]:
     dense = [spec for spec in specs if spec.role == "linear" and not spec.bank]
     bits = {spec.name: base for spec in specs if spec.role == "linear"}
     bits |= {spec.name: _TABLE_BITS[base] for spec in tables}
-    spare = sum(each * sum(map(_size, part)) for each, part in zip(_SPARE_BITS, (tables, dense), strict=True))
+    spare = sum(
+        each * sum(map(_size, part))
+        for each, part in zip(_SPARE_BITS, (tables, dense), strict=True)
+    )
     for spec in _by_need(model):
         # After 6 bits come 8.
         if spec.name in bits and bits[spec.name] < 8:
@@ -67,7 +72,7 @@ def _size(spec: WeightSpec) -> int:
 
 
 def _by_need(model: Model) -> Iterator[WeightSpec]:
-    """Matrices for a further bit, by what it buys for its bytes. A layer's experts keep one size."""
+    """Matrices for a further bit, by what it buys for its bytes. Experts keep one size."""
     products = [op for op in model.decoder.ops if op.matrices and not op.matrices[0].bank]
     joint = [op.matrices for op in products if len(op.matrices) == 3]
     shared = [(keys, values) for queries, keys, values in joint if _size(values) < _size(queries)]

@@ -90,7 +90,7 @@ class Header:
 
 
 def read_header(file: IO[bytes], title: str, skipped: Container[str] = ()) -> Header:
-    """`file` must be buffered. The `skipped` lists of strings come back as ranges of their length."""
+    """`file` must be buffered. A `skipped` list of strings comes back as a range."""
     size = file.seek(0, 2)
     file.seek(0)
     return _Parser(file, size, title).header(skipped)

@@ -87,7 +87,9 @@ def _first(name: str) -> str:
 
 def _models(paths: list[str]) -> list[str]:
     ggufs = (each for each in paths if each.lower().endswith(".gguf"))
-    return sorted({_first(each) for each in ggufs if not _COMPANION.search(PurePosixPath(each).name)})
+    return sorted(
+        {_first(each) for each in ggufs if not _COMPANION.search(PurePosixPath(each).name)}
+    )
 
 
 def _tagged(names: list[str], tag: str, twins: bool) -> str | None:

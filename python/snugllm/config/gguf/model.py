@@ -13,13 +13,16 @@ from snugllm.config.gguf.header import Header, TensorEntry, read_header
 from snugllm.config.gguf.locate import split_names
 from snugllm.errors import ModelError
 
-TOKENS, MERGES, TOKEN_TYPES = (f"tokenizer.ggml.{key}" for key in ("tokens", "merges", "token_type"))
+TOKENS, MERGES, TOKEN_TYPES = (
+    f"tokenizer.ggml.{key}" for key in ("tokens", "merges", "token_type")
+)
 CONTROL, USER_DEFINED = 3, 4
 # The converter keeps one stop token. A checkpoint's others are known by their spelling.
-_STOPS = frozenset(
-    "<|eot_id|> <|eom_id|> <|end_of_text|> <|im_end|> <|endoftext|> <|end|> <|return|> <|call|> "
-    "<end_of_turn> <end_of_utterance> <eos> </s> <turn|> <|tool_response>".split()
-)
+_STOPS = {
+    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),
+    *("<|return|>", "<|call|>", "<end_of_turn>", "<end_of_utterance>", "<eos>", "</s>"),
+    *("<turn|>", "<|tool_response>"),
+}
 _LONGEST_KEPT = 4096
 _MOST_FACTORS = 4096
 

@@ -169,7 +169,9 @@ def _qwen3_moe(file: _File, settings: Settings) -> None:
 def _qwen3_5(file: _File, settings: Settings) -> None:
     keys, num_heads = file.keys, file.keys.count("ssm.time_step_rank")
     recurrent = file.layers_with("ssm_out.weight")
-    settings |= file.renamed({"expert_shared_feed_forward_length": "shared_expert_intermediate_size"})
+    settings |= file.renamed(
+        {"expert_shared_feed_forward_length": "shared_expert_intermediate_size"}
+    )
     settings |= {
         "layer_types": ["linear_attention" if each else "full_attention" for each in recurrent],
         "linear_conv_kernel_dim": keys.count("ssm.conv_kernel"),

@@ -35,7 +35,9 @@ def reserve_for_tokenizer(
     files = config.tokenizer_files(args)
     if isinstance(files, GgufFile):
         values = config.gguf.values if config.gguf and files == config.gguf.first else {}
-        num_merges = len(values[MERGES]) if isinstance(values.get(MERGES), Sized) else 2 * vocab_size
+        num_merges = (
+            len(values[MERGES]) if isinstance(values.get(MERGES), Sized) else 2 * vocab_size
+        )
         entries = vocab_size + num_merges
         resident_bytes = _LIBRARY_BYTES + _GGUF_LEFT_BYTES + 72 * entries + 150 * vocab_size
         return TokenizerReserve(resident_bytes, resident_bytes + _GGUF_ENTRY_BYTES * entries)

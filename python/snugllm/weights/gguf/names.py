@@ -101,7 +101,9 @@ class Names:
             return None
         whole = re.search(r"attn_(qkv|gate)|conv1d", name)
         values = self._value_order(config.count("linear_value_head_dim") if whole else 1)
-        return None if values is None else np.r_[: count - len(values), values + count - len(values)]
+        return (
+            None if values is None else np.r_[: count - len(values), values + count - len(values)]
+        )
 
     def column_order(self, spec: WeightSpec) -> Array | None:
         """The stored column of each of the checkpoint's, if they were moved."""

@@ -115,7 +115,9 @@ class GgufSource(Source):
                 raise ModelError(f"{title} has the unexpected tensor {name[:100]!r}. {_CURE}")
         return places
 
-    def _view(self, spec: WeightSpec, place: Place, entry: TensorEntry, file: TensorFile) -> "_View":
+    def _view(
+        self, spec: WeightSpec, place: Place, entry: TensorEntry, file: TensorFile
+    ) -> "_View":
         num_rows, is_float = spec.stored_shape[0], entry.type.name in _FLOATS
         num_weights = math.prod(spec.stored_shape[1:])
         row_bytes = num_weights // entry.type.num_weights * entry.type.num_bytes
@@ -135,7 +137,9 @@ class GgufSource(Source):
         wide = {name: each for name, each in blocks.items() if each.type.name in WIDENED}
         if wide:
             specs = [(model.weights[name], each) for name, each in wide.items()]
-            stored = sum(math.prod(s.shape) // b.type.num_weights * b.type.num_bytes for s, b in specs)
+            stored = sum(
+                math.prod(s.shape) // b.type.num_weights * b.type.num_bytes for s, b in specs
+            )
             logger.info(
                 "The %s weights are widened for the kernels, from %s to %s, and keep their values.",
                 ", ".join(sorted({each.type.name for each in wide.values()})),
@@ -159,7 +163,7 @@ def _check_shape(spec: WeightSpec, place: Place, entry: TensorEntry, title: str)
 
 
 def _is_spare(name: str, num_layers: int, gguf: GgufModel) -> bool:
-    """Settings, what only rank 0 adds, further-token layers, and keys of layers that share a cache."""
+    """Settings, further-token layers, keys of layers that share a cache, and rank 0's biases."""
     if re.fullmatch(r"rope_(freqs|factors_long|factors_short)\.weight", name):
         return True
     if not (match := re.fullmatch(r"blk\.(\d{1,9})\.(.*)", name)):

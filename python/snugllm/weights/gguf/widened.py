@@ -30,7 +30,8 @@ def _levels(floats: Floats, steps: Floats) -> Array:
 
 
 def _ternary(name: str, blocks: Array) -> Parts:
-    scales = half(blocks, blocks.shape[1] - 2)
+    """TQ2_0 can also hold twice its scale, and our two bits reach that only below 0."""
+    scales = -half(blocks, blocks.shape[1] - 2)
     codes = _levels(_floats(name, blocks), scales) + 2
     return {"values": codes.clip(0, 3).astype(np.uint8), "scales": scales}
 

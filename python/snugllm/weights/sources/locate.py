@@ -46,9 +46,7 @@ def _unindexed_files(config: ModelConfig, names: list[str]) -> list[str]:
             "write it out with save_pretrained()."
         )
     if ggufs := [name for name in names if name.endswith(".gguf")]:
-        raise ModelError(
-            f"{model} has only GGUF weights. Name the file, as in {model}/{ggufs[0]}."
-        )
+        raise ModelError(f"{model} has only GGUF weights. Name the file, as in {model}/{ggufs[0]}.")
     if _ADAPTER in names:
         raise ModelError(
             f"{model} is an adapter ({_ADAPTER}). Merge it into its base model and load that."

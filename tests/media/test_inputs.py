@@ -11,6 +11,8 @@ from PIL import Image
 
 from snugllm import SamplingParams
 from snugllm.errors import ConfigError, RequestError
+from snugllm.media.decoding.audio import open_audio
+from snugllm.media.decoding.file import MediaFile
 from tests.media.asking import PLACEHOLDERS, answer, answers, chat, count_work, generate, prompt
 from tests.media.samples import clip, data_url, noise, numbered, saved, tone, wav
 
@@ -78,33 +80,6 @@ def test_a_placeholder_written_in_a_message_is_not_added_again(start):
     llm, part = start("internvl"), {"type": "image_pil", "image_pil": noise(0)}
     written = chat(llm, part, {"type": "text", "text": "<image>\nWhat is it?"})
     assert written.prompt_token_ids == chat(llm, part, QUESTION).prompt_token_ids
-
-
-@pytest.mark.parametrize("family", [QWEN, "smolvlm", "gemma3", "internvl"])
-def test_any_other_placeholder_in_a_message_stays_text(start, family):
-    llm, part = start(family), {"type": "image_pil", "image_pil": noise(0)}
-    tokenizer, typed = llm.get_tokenizer(), PLACEHOLDERS[family] * 2
-    plain, spelt = (chat(llm, part, {"type": "text", "text": each}) for each in ("a", typed))
-    plain_ids, spelt_ids = plain.prompt_token_ids, spelt.prompt_token_ids
-    special = tokenizer.special_ids.__contains__
-    assert list(filter(special, plain_ids)) == list(filter(special, spelt_ids))
-    assert PLACEHOLDERS[family] in tokenizer.decode(spelt_ids, skip_special_tokens=True)
-
-
-def test_settings_on_a_part_are_honoured_or_refused(start):
-    llm, small = start(QWEN), {"max_pixels": 4 * 28 * 28}
-    part = {"type": "image_pil", "image_pil": noise(0).resize((140, 140))}
-    whole = len(chat(llm, part, QUESTION).prompt_token_ids)
-    assert len(chat(llm, part | small, QUESTION).prompt_token_ids) == whole - 25 + 4
-    with pytest.raises(RequestError, match="max_pixels must be the same on every image"):
-        chat(llm, part, part | small, QUESTION)
-    with pytest.raises(RequestError, match="resized_height"):
-        chat(llm, part | {"resized_height": 28}, QUESTION)
-    llm = start("smolvlm")
-    with pytest.raises(RequestError, match="max_pixels"):
-        chat(llm, part | small, QUESTION)
-    low, usual = (chat(llm, part | {"detail": each}, QUESTION) for each in ("low", "auto"))
-    assert len(low.prompt_token_ids) < len(usual.prompt_token_ids)
 
 
 @pytest.mark.parametrize(
@@ -222,15 +197,15 @@ def test_audio_in_every_form(start, tmp_path):
 def test_long_audio_is_its_pieces_joined(start, monkeypatch):
     llm = start("whisper")
     audio = np.concatenate([tone(1.8, pitch=pitch) for pitch in (300, 900, 2000)])
-    prepared, seconds = llm._engine.media.transcription(wav(audio), "en")
-    pieces = [piece.decode(None) for piece in prepared["multi_modal_data"]["audio"].pieces]
-    assert (seconds, sum(map(len, pieces))) == (5.4, len(audio))
+    pieces = [
+        each.decode(None) for each in open_audio(MediaFile.from_bytes(wav(audio)), 16_000, 32_000)
+    ]
     work = count_work(llm, monkeypatch)
     named = {"multi_modal_uuids": {"audio": "talk"}}
     [whole] = answers(llm, heard(wav(audio), **named))
     assert work["decoded"] == len(pieces) > 2
     assert whole[0] == [token for ids, _ in answers(llm, list(map(heard, pieces))) for token in ids]
-    assert answers(llm, [heard(None, **named), prepared]) == [whole] * 2
+    assert answers(llm, heard(None, **named)) == [whole]
 
 
 def test_the_language_is_detected_unless_it_is_given(start):

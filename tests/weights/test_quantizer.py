@@ -18,7 +18,10 @@ from tests.weights.decoding import (
 # The largest root-mean-square error, as a share of the weights'.
 ERRORS = {
     "int8": 0.007,
+    "int6": 0.025,
+    "int5": 0.05,
     "int4": 0.1,
+    "int3": 0.2,
     "fp8": 0.028,
     "fp8_per_channel": 0.028,
     "fp8_per_tensor": 0.028,
@@ -42,7 +45,7 @@ def test_every_matrix_is_quantized_and_stays_close(tiny, method, stored):
         assert error == 0 if values.ndim == 1 else 0 < error < ERRORS[method], name
 
 
-@pytest.mark.parametrize("method", ["int8", "int4", "fp8", "fp8_per_tensor"])
+@pytest.mark.parametrize("method", ["int8", "int5", "int4", "fp8", "fp8_per_tensor"])
 def test_ranks_and_threads_change_no_code(tiny, method):
     folder = tiny("qwen2", **SHAPE)
     for size in (2, 3):
@@ -123,7 +126,7 @@ def score():
     return lambda **arguments: np.abs(logprobs(**arguments) - exact).mean()
 
 
-@pytest.mark.parametrize(("method", "limit"), [("int8", 0.06), ("fp8", 0.2), ("int4", 0.4)])
+@pytest.mark.parametrize(("method", "limit"), [("int8", 0.06), ("fp8", 0.2), ("int6", 0.15), ("int4", 0.4)])
 def test_a_real_model_keeps_its_logprobs(score, method, limit):
     assert 0 < score(quantization=method) < limit
 

@@ -127,6 +127,11 @@ def _divided(plain: Array, settings: Section, key: str) -> Array:
     return plain / np.array(factors, np.float32)
 
 
+def _by_divisors(plain: Array, settings: Section) -> tuple[Array, float]:
+    """A GGUF file keeps only the outcome of Llama 3's and Gemma 4's rules."""
+    return _divided(plain, settings, "divisors"), 1.0
+
+
 def _proportional(plain: Array, settings: Section) -> tuple[Array, float]:
     """Pairs lie half a head apart, as if all of it turned, but only the fastest do."""
     turning = np.arange(len(plain)) < int(len(plain) * settings.number("partial_rotary_factor", 1))
@@ -142,5 +147,6 @@ _SCALINGS: dict[str, _Scaling] = {
     "yarn": _yarn,
     "longrope": _longrope,
     "proportional": _proportional,
+    "divided": _by_divisors,
     "mrope": _unscaled,
 }

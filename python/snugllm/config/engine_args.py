@@ -190,6 +190,8 @@ class EngineArgs:
         "Compute threads for each rank on a CPU. Unset follows CPU affinity and quota.")
     tensor_parallel_size: int = _arg(1, DEVICES, Count(1, 4096),
         "How many ranks to split the model over. Sharded state brings its own default.", "-tp")
+    enable_expert_parallel: bool = _arg(False, DEVICES, boolean,
+        "Give each rank whole experts of a mixture, rather than a part of every one.", "-ep")
     distributed_executor_backend: Literal["mp", "ray"] | None = _arg(
         None, DEVICES, Choice(("mp", "ray"), {"uni": "mp"}),
         "Where ranks run: `mp` for local processes, `ray` for a Ray cluster.")

@@ -7,7 +7,6 @@ UNSUPPORTED: dict[str, tuple[tuple[object, ...], str]] = {
     "swap_space": ((0,), "Preempted requests are recomputed, never swapped. Remove it."),
     "pipeline_parallel_size": ((1,), "Split the model with tensor_parallel_size."),
     "data_parallel_size": ((1,), "Start one engine for each replica."),
-    "enable_expert_parallel": ((False,), "Mixture-of-experts models are not built."),
     "enable_lora": ((False,), _NO_LORA),
     "max_loras": ((1,), _NO_LORA),
     "max_lora_rank": ((16,), _NO_LORA),

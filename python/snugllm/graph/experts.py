@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from snugllm.graph.model import Model
 from snugllm.graph.ops import Activation, Op, Projection, new_value
 from snugllm.graph.values import Value
 from snugllm.graph.weights import WeightSpec
@@ -98,9 +97,3 @@ class Experts(Op):
         # The gating's copies, or later each choice's output. Sorting takes the rest.
         widest = max(4 * self.inner_width, 3 * self.inner_width + self.x.width)
         return self.top_k * (widest * element_bytes + 64) + 8 * self.x.width
-
-
-def idle_shares(model: Model) -> dict[str, float]:
-    """For each expert's matrix, by name: the share of tokens that pass it by, on average."""
-    mixtures = (op for op in model.decoder.ops if isinstance(op, Experts))
-    return {spec.name: 1 - op.top_k / op.num_experts for op in mixtures for spec in op.matrices}

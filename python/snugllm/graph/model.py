@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from snugllm.arrays import Floats, Ints
+from snugllm.graph.experts import Experts
 from snugllm.graph.program import Program
 from snugllm.graph.values import Rows
 from snugllm.graph.weights import WeightSpec
@@ -89,6 +90,15 @@ class Model:
     @cached_property
     def weights(self) -> dict[str, WeightSpec]:
         return {name: spec for each in self.programs for name, spec in each.weights.items()}
+
+    @cached_property
+    def mixtures(self) -> list[Experts]:
+        return [op for op in self.decoder.ops if isinstance(op, Experts)]
+
+    def idle_shares(self) -> dict[str, float]:
+        """For each expert's matrix, by name: the share of tokens that pass it by, on average."""
+        ops = self.mixtures
+        return {spec.name: 1 - op.top_k / op.num_experts for op in ops for spec in op.matrices}
 
     @property
     def num_position_axes(self) -> int:

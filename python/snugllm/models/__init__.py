@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from snugllm.config.section import Section
-from snugllm.errors import ModelError
+from snugllm.errors import ConfigError, ModelError
 from snugllm.graph.model import Model, Shard
 from snugllm.layers.decoder import Decoder, trace_model
 from snugllm.layers.scope import Scope
@@ -85,4 +85,7 @@ def build_model(
             f"{config.name} has the architecture {config.architecture!r}, which is not supported. "
             f"Choose a model of one of these: {', '.join(ARCHITECTURES)}."
         )
-    return family(Scope(shard), Variant(Section(config.hf), config.dtype, modalities))
+    model = family(Scope(shard), Variant(Section(config.hf), config.dtype, modalities))
+    if shard.expert_parallel and not any(spec.bank for spec in model.weights.values()):
+        raise ConfigError(f"{config.name} has no experts. Remove enable_expert_parallel.")
+    return model

@@ -11,7 +11,6 @@ from functools import lru_cache
 from snugllm.backends.interface import BackendSettings
 from snugllm.backends.torch.layout import stacks
 from snugllm.backends.torch.probe import TYPICAL_CONTEXT_BYTES
-from snugllm.graph.experts import idle_shares
 from snugllm.graph.footprint import ELEMENT_BYTES
 from snugllm.graph.model import LOGITS, MEDIA, OUTPUTS, TOKENS, Model
 from snugllm.graph.placement import lifetimes
@@ -60,7 +59,7 @@ def weight_bytes(
     resident = sum(stack.num_bytes for stack in matrices if not stack.offloaded)
     resident += sum(stack.index_bytes for stack in matrices)
     resident += sum(4 * spec.shape[0] for spec in model.weights.values() if spec.role == "vector")
-    shares = idle_shares(model)
+    shares = model.idle_shares()
     idle = sum(s.num_bytes * shares.get(s.specs[0].name, 0) for s in matrices if not s.offloaded)
     # The allocator keeps the block of a smaller matrix when a larger one follows.
     return WeightBytes(resident, sum(offloaded), sum(sorted(set(offloaded))[-2:]), int(idle))

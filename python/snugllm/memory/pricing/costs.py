@@ -107,6 +107,7 @@ class Costs:
         settings = self.settings(sizes, rank)
         work = footprint.workspace(settings, media.encoder_rows if media else {})
         process = runtime.process_bytes(self.args, settings, rank)
+        process += runtime.EXPERT_MATRIX_BYTES * self._count_expert_matrices(rank)
         requests = parsing = 0
         host_media = self._piped_media_bytes(media, sizes)
         if rank == 0:
@@ -146,6 +147,12 @@ class Costs:
             host_bytes=host,
         )
 
+    def _count_expert_matrices(self, rank: int) -> int:
+        """A worker's own. The engine that drives several has traced them all."""
+        traced = self.footprints if rank == 0 and len(self.footprints) > 1 else []
+        models = (each.model for each in (self.footprints[rank], *traced))
+        return sum(3 * len(op.experts) for each in models for op in each.mixtures)
+
     def _piped_media_bytes(self, media: MediaNeeds | None, sizes: Sizes) -> int:
         """A worker's own copy of a step's media rows, and of one encoder run's inputs."""
         workers = len(self.footprints) > 1 or self.args.distributed_executor_backend == "ray"
@@ -176,13 +183,12 @@ class Costs:
         args, config = self.args, self.config
         size, modalities = args.tensor_parallel_size, active_modalities(args, config)
         backend = self.target.backend
-        key = (size, modalities, args.quantization, config.dtype, backend, self.offload_bytes)
+        shape = (size, args.enable_expert_parallel, modalities, args.quantization, config.dtype)
+        key = (*shape, backend, self.offload_bytes)
         if key not in self.traces:
             source = find_source(config, args)
-            alignment = source.column_alignment
-            models = [
-                build_model(config, Shard(i, size, alignment), modalities) for i in range(size)
-            ]
+            cuts = (source.column_alignment, args.enable_expert_parallel or source.expert_parallel)
+            models = [build_model(config, Shard(i, size, *cuts), modalities) for i in range(size)]
             formats = [source.formats(model) for model in models]
             self.traces[key] = [
                 NativeFootprint(model, forms)

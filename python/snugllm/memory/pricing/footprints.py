@@ -7,7 +7,6 @@ from typing import Protocol
 
 from snugllm.backends.interface import BackendSettings
 from snugllm.graph import footprint, ops
-from snugllm.graph.experts import idle_shares
 from snugllm.graph.model import LOGITS, MEDIA, OUTPUTS, TOKENS, Model
 from snugllm.graph.placement import place
 from snugllm.graph.program import Program
@@ -56,7 +55,7 @@ class NativeFootprint:
         self.idle_bytes = int(
             sum(
                 share * footprint.weight_bytes(model.weights[name], formats[name])
-                for name, share in idle_shares(model).items()
+                for name, share in model.idle_shares().items()
             )
         )
         self._place = cache(place)

@@ -36,6 +36,9 @@ _RAY_BYTES = 128 * MIB
 _COMPILER_BYTES = 300 * MIB
 _CUDA_HOST_BYTES = 1024 * MIB
 
+# Tens of thousands of experts' matrices, each with its spec, its format and its place in a file.
+EXPERT_MATRIX_BYTES = 2 << 10
+
 _SEQUENCE_BYTES = 4 << 10
 _BLOCK_BYTES = 256
 _LIVE_TOKEN_BYTES = 16

@@ -94,6 +94,7 @@ class Manifest:
     file_sizes: Mapping[str, int]
     """Of the safetensors files."""
     ranks: Sequence[Mapping[str, Entry]]
+    expert_parallel: bool
 
     def write(self, path: Path) -> None:
         content = {"format": _FORMAT, "version": VERSION, "tensor_parallel_size": len(self.ranks)}
@@ -131,10 +132,12 @@ def find_manifest(config: ModelConfig, args: EngineArgs) -> Manifest | None:
     if path is None:
         raise ModelError(f"{config.name} is sharded state, but its {MANIFEST} is missing. {CURE}")
     manifest = _read(path)
+    dealt = manifest.expert_parallel
     for name, asked, saved in (
         ("tensor_parallel_size", args.tensor_parallel_size, len(manifest.ranks)),
         ("quantization", args.quantization or manifest.quantization, manifest.quantization),
         ("dtype", config.dtype, manifest.dtype),
+        ("enable_expert_parallel", args.enable_expert_parallel or dealt, dealt),
     ):
         if asked != saved:
             raise ConfigError(
@@ -159,6 +162,7 @@ def _read(path: Path) -> Manifest:
             column_alignment=content["column_alignment"],
             file_sizes={name: int(size) for name, size in content["file_sizes"].items()},
             ranks=[{n: _entry(each) for n, each in rank.items()} for rank in content["ranks"]],
+            expert_parallel=bool(content.get("expert_parallel")),
         )
         alignment, ranks = manifest.column_alignment, manifest.ranks
         if not (

@@ -59,8 +59,9 @@ def save_sharded_state(
         args, config = untied, load_model_config(untied)
     source = find_source(config, args)
     size, alignment = args.tensor_parallel_size, source.column_alignment
+    dealt = args.enable_expert_parallel or source.expert_parallel
     models = [
-        build_model(config, Shard(rank, size, alignment), _MODALITIES) for rank in range(size)
+        build_model(config, Shard(i, size, alignment, dealt), _MODALITIES) for i in range(size)
     ]
     with staged(target, overwrite) as folder:
         ranks = []
@@ -70,7 +71,7 @@ def save_sharded_state(
                 ranks.append(_write_rank(folder, rank, model, reader, max_file_bytes))
         sizes = {each.name: each.stat().st_size for each in sorted(folder.iterdir())}
         copy_small_files(folder, config, args)
-        manifest = Manifest(config.dtype, source.quantization, alignment, sizes, ranks)
+        manifest = Manifest(config.dtype, source.quantization, alignment, sizes, ranks, dealt)
         manifest.write(folder / MANIFEST)
     logger.info("Wrote %s of weights to %s.", format_size(sum(sizes.values())), target)
 

@@ -54,6 +54,8 @@ class Source(Protocol):
     """The name of the method by which the weights are, or will be, quantized."""
     column_alignment: int | None
     """Where ranks may cut a matrix between inputs: see `Shard.column_alignment`."""
+    expert_parallel: bool = False
+    """They are saved for ranks that hold whole experts."""
 
     def formats(self, model: Model) -> dict[str, WeightFormat]:
         """The format of every matrix, by `WeightSpec.name`."""

@@ -30,6 +30,7 @@ class DummySource(Source):
     def __init__(self, real: Source) -> None:
         self._real = real
         self.quantization, self.column_alignment = real.quantization, real.column_alignment
+        self.expert_parallel = real.expert_parallel
 
     def formats(self, model: Model) -> dict[str, WeightFormat]:
         return self._real.formats(model)

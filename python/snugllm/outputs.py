@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from snugllm.arrays import Floats
+from snugllm.lora.request import LoRARequest
 
 
 @dataclass(slots=True)
@@ -57,4 +61,57 @@ class RequestOutput:
     finished: bool
     metrics: RequestMetrics | None = None
     num_cached_tokens: int = 0
-    lora_request: None = None
+    lora_request: LoRARequest | None = None
+
+
+@dataclass(slots=True, eq=False)
+class PoolingOutput:
+    data: Floats
+    """A vector, or one for each token."""
+
+
+@dataclass(slots=True)
+class EmbeddingOutput:
+    embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+
+@dataclass(slots=True)
+class ClassificationOutput:
+    probs: list[float]
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+
+@dataclass(slots=True)
+class ScoringOutput:
+    score: float
+
+
+_Pooled = TypeVar("_Pooled")
+
+
+@dataclass
+class PoolingRequestOutput(Generic[_Pooled]):
+    request_id: str
+    outputs: _Pooled
+    prompt_token_ids: list[int]
+    num_cached_tokens: int = 0
+    finished: bool = True
+
+
+class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):
+    """What `LLM.embed` gives for each prompt."""
+
+
+class ClassificationRequestOutput(PoolingRequestOutput[ClassificationOutput]):
+    """What `LLM.classify` gives for each prompt."""
+
+
+class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]):
+    """What `LLM.score` gives for each pair."""

@@ -1,0 +1,1 @@
+"""The engine's path for models that give vectors: embedders, classifiers and rerankers."""

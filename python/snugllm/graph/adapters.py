@@ -1,0 +1,111 @@
+"""Makes room in a traced decoder for low-rank adapters, whatever its matrices' formats."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
+
+from snugllm.arrays import Floats
+from snugllm.graph import ops
+from snugllm.graph.model import TOKENS, Model
+from snugllm.graph.values import Indices, Value
+from snugllm.graph.weights import FloatType, WeightSpec
+
+SLOTS = "adapter_slots"
+"""The input with each token's slot. Slots count from 1, and 0 is no adapter."""
+_LANES = 16
+
+
+@dataclass
+class LowRank(ops.Op):
+    """Adds each row's adapter to `total`, in place, and then applies the activation."""
+
+    x: Value
+    total: Value
+    """The product of `x` and some matrices, side by side."""
+    sites: tuple[tuple[int, int], ...]
+    """For each of those: its number among the model's sites, and its outputs."""
+    slots: Indices
+    picks: Indices | None
+    """Which token each row is, where the rows are only some of them."""
+    activation: ops.Activation | None = None
+
+    def result(self) -> Value:
+        return self.total
+
+    def temporary_bytes(self, element_bytes: int) -> int:
+        return 2 * self.total.width * element_bytes
+
+
+class Factors(NamedTuple):
+    """One rank's part of `scale * up @ down`, which is added to the matrix of a site."""
+
+    site: int
+    down: Floats
+    up: Floats
+    scale: float
+
+
+class AdapterSource(Protocol):
+    """Can be pickled, so that each rank reads its own part."""
+
+    def factors(self, model: Model) -> Iterator[Factors]: ...
+
+
+@dataclass(frozen=True, eq=False)
+class AdapterRoom:
+    base: Model
+    """As it was traced. Weights are read for this one, so they are the same with room or none."""
+    sites: tuple[WeightSpec, ...]
+    """The matrices that an adapter may change."""
+    num_slots: int
+    max_rank: int
+
+    def slot_bytes(self, dtype: FloatType) -> int:
+        """Enough for either backend: the native one pads outputs to whole panels."""
+        rank, size = self.max_rank, 4 if dtype == "float32" else 2
+        shapes = (spec.shape for spec in self.sites)
+        return size * sum(_padded(rank) * width + _padded(rows) * rank for rows, width in shapes)
+
+    @property
+    def loading_bytes(self) -> int:
+        """The factors of one site as stored, widened and cut, beside those of the site before."""
+        return 20 * self.max_rank * max(sum(spec.stored_shape) for spec in self.sites)
+
+
+def with_adapters(model: Model, num_slots: int, max_rank: int) -> Model:
+    """Each projection of the decoder is followed by `LowRank`, and only then activated."""
+    decoder, slots = model.decoder, Indices(SLOTS, TOKENS)
+    sites: dict[WeightSpec, int] = {}
+    rewritten: list[ops.Op] = []
+    for op in decoder.ops:
+        plain = type(op) is ops.GatedLinear or (type(op) is ops.Linear and op.scale == 1)
+        if not plain or any(spec.role != "linear" for spec in op.matrices):
+            rewritten.append(op)
+            continue
+        assert isinstance(op, ops.Linear | ops.GatedLinear)
+        product = ops.Linear(op.x, tuple(op.operands(ops.Projection)))
+        parts = tuple((sites.setdefault(it, len(sites)), it.shape[0]) for it in op.matrices)
+        picks = None if op.x.rows == TOKENS else decoder.index_inputs["output_rows"]
+        made: list[ops.Op] = [product]
+        if isinstance(op, ops.Linear):
+            product.out = op.out
+            made.append(LowRank(op.x, op.out, parts, slots, picks, op.activation))
+        else:
+            gate, up = product.out.split(op.out.width, op.out.width)
+            made.append(LowRank(op.x, product.out, parts, slots, picks))
+            made.append(ops.Multiply(up, gate, op.activation))
+            made[-1].out = op.out
+        for each in made:
+            each.source = op.source
+        rewritten += made
+    inputs = {**decoder.index_inputs, SLOTS: slots}
+    adapted = replace(decoder, ops=tuple(rewritten), index_inputs=inputs)
+    encoders = {name: adapted if it is decoder else it for name, it in model.encoders.items()}
+    room = AdapterRoom(model, tuple(sites), num_slots, max_rank)
+    return replace(model, decoder=adapted, encoders=encoders, adapters=room)
+
+
+def _padded(count: int) -> int:
+    return -(-count // _LANES) * _LANES

@@ -1,0 +1,171 @@
+//! Adds each row's own adapter to a product: down to the rank, then up to the outputs.
+
+use std::ops::Range;
+
+use super::Context;
+use super::float_tile::{Operands, accumulate};
+use crate::Result;
+use crate::adapter::{Adapter, HIGHEST_RANK, Site};
+use crate::error::ensure;
+use crate::simd::element::{Element, F16, F32};
+use crate::simd::{LANES, Simd, dispatch, vectorized};
+use crate::view::View;
+
+/// A rank of 16 is one panel. So that threads can share it, its inputs are summed in fixed pieces.
+const PIECES: usize = 4;
+const TILE_ROWS: usize = 4;
+/// The least work for a thread to claim, in products of a row and a run.
+const SHORTEST_RUN: usize = 128;
+/// The sums of one row of so many parts fit the scratch that every op has.
+pub(crate) const MOST_PARTS: usize = 12;
+
+/// One matrix that the adapter changes.
+struct Part {
+    site: Site,
+    out: View,
+    /// Its panels among those of all the parts.
+    down: Range<usize>,
+    up: Range<usize>,
+}
+
+/// Adds to the given rows of `out`, whose columns `sites` divides: each a site and its width.
+pub(crate) fn low_rank(
+    context: &mut Context,
+    adapter: &Adapter,
+    sites: &[(usize, usize)],
+    rows: &[usize],
+    x: View,
+    out: View,
+) -> Result<()> {
+    let (mut parts, mut column, mut downs, mut ups) = (Vec::new(), 0, 0, 0);
+    for &(index, width) in sites {
+        if let Some(site) = adapter.site(index) {
+            ensure!((site.inputs, site.outputs) == (x.width, width), "site {index} does not fit");
+            let down = downs..downs + site.rank.div_ceil(LANES);
+            let up = ups..ups + width.div_ceil(LANES);
+            (downs, ups) = (down.end, up.end);
+            parts.push(Part { site, out: out.slice_columns(column, width), down, up });
+        }
+        column += width;
+    }
+    if parts.is_empty() {
+        return Ok(());
+    }
+    let (isa, width) = (context.isa, downs * PIECES * LANES);
+    let most_rows = context.shared.len / (4 * width);
+    // SAFETY: the scratch holds so many rows, and is this op's.
+    let sums = unsafe { View::new(context.shared.as_ptr().cast(), most_rows, width, width) };
+    for rows in rows.chunks(most_rows) {
+        let block = Block { adapter, parts: &parts, rows, x, sums };
+        let (tiles, height) = (rows.len().div_ceil(TILE_ROWS), rows.len().min(TILE_ROWS));
+        macro_rules! stage {
+            ($stage:ident, $units:expr, $depth:expr) => {
+                let units = $units;
+                let grain = SHORTEST_RUN.div_ceil(height * $depth)..usize::MAX;
+                context.pool.split(tiles * units, grain, |_, run| {
+                    for tile in run.start / units..run.end.div_ceil(units) {
+                        let own = run.start.saturating_sub(tile * units)
+                            ..units.min(run.end - tile * units);
+                        let first = tile * TILE_ROWS;
+                        dispatch!(isa, s => match (adapter.halved, rows.len() - first) {
+                            (true, 1) => block.$stage::<_, F16, 1>(s, first, own),
+                            (true, _) => block.$stage::<_, F16, TILE_ROWS>(s, first, own),
+                            (false, 1) => block.$stage::<_, F32, 1>(s, first, own),
+                            (false, _) => block.$stage::<_, F32, TILE_ROWS>(s, first, own),
+                        });
+                    }
+                });
+            };
+        }
+        stage!(go_down, downs * PIECES, x.width.div_ceil(PIECES));
+        stage!(go_up, ups, parts[0].site.rank);
+    }
+    Ok(())
+}
+
+/// As many of an adapter's rows as the scratch has sums for.
+struct Block<'a> {
+    adapter: &'a Adapter,
+    parts: &'a [Part],
+    rows: &'a [usize],
+    x: View,
+    /// For each of `rows`: `[panel][piece][lane]`.
+    sums: View,
+}
+
+impl Block<'_> {
+    /// Fills the sums of up to `R` rows, for a run of pieces counted over all the panels.
+    fn go_down<S: Simd, E: Element, const R: usize>(&self, s: S, first: usize, own: Range<usize>) {
+        let (rows, inputs) = (&self.rows[first..self.rows.len().min(first + R)], self.x.width);
+        vectorized!(s, {
+            for part in self.parts {
+                for unit in own.start.max(part.down.start * PIECES)..own.end.min(part.down.end * PIECES) {
+                    let (panel, piece) = (unit / PIECES - part.down.start, unit % PIECES);
+                    let (start, end) = (piece * inputs / PIECES, (piece + 1) * inputs / PIECES);
+                    let at = part.site.down + (panel * inputs + start) * LANES * E::BYTES;
+                    // A short tile repeats its last row.
+                    let x = std::array::from_fn(|r| {
+                        self.x.row(rows[r.min(rows.len() - 1)])[start..].as_ptr()
+                    });
+                    // SAFETY: the site has as many inputs as `x`, and the panel is one of its own.
+                    let sums = unsafe { dot::<S, E, R>(s, x, self.adapter.at(at), end - start) };
+                    for r in 0..rows.len() {
+                        // SAFETY: each piece of a tile goes to one thread.
+                        s.write(unsafe { self.sums.part_mut(first + r, unit * LANES, LANES) }, sums[r]);
+                    }
+                }
+            }
+        })
+    }
+
+    /// Adds to up to `R` rows of the output, for a run of panels counted over all the parts.
+    fn go_up<S: Simd, E: Element, const R: usize>(&self, s: S, first: usize, own: Range<usize>) {
+        let rows = &self.rows[first..self.rows.len().min(first + R)];
+        let mut narrow = [[0.0; HIGHEST_RANK]; R];
+        vectorized!(s, {
+            for part in self.parts.iter().filter(|it| it.up.start < own.end && own.start < it.up.end) {
+                let Site { rank, scale, up, .. } = part.site;
+                for r in 0..rows.len() {
+                    for panel in part.down.clone() {
+                        let pieces = &self.sums.row(first + r)[panel * PIECES * LANES..];
+                        let mut sum = s.read(pieces);
+                        for piece in 1..PIECES {
+                            sum = s.add(sum, s.read(&pieces[piece * LANES..]));
+                        }
+                        let place = &mut narrow[r][(panel - part.down.start) * LANES..];
+                        s.write(place, s.mul(sum, s.splat(scale)));
+                    }
+                }
+                let x = std::array::from_fn(|r| narrow[r].as_ptr());
+                for panel in own.start.max(part.up.start)..own.end.min(part.up.end) {
+                    let panel = panel - part.up.start;
+                    let runs = self.adapter.at(up + panel * rank * LANES * E::BYTES);
+                    // SAFETY: the rank is at most the highest, and the panel is the site's.
+                    let sums = unsafe { dot::<S, E, R>(s, x, runs, rank) };
+                    for (r, &row) in rows.iter().enumerate() {
+                        // SAFETY: each panel of a tile goes to one thread, and no row comes twice.
+                        let out = unsafe { part.out.part_mut(row, panel * LANES, LANES) };
+                        s.write(out, s.add(s.read(out), sums[r]));
+                    }
+                }
+            }
+        })
+    }
+}
+
+/// # Safety
+/// The rows must hold `depth` floats, and the panel as many runs.
+#[inline(always)]
+unsafe fn dot<S: Simd, E: Element, const R: usize>(
+    s: S,
+    rows: [*const f32; R],
+    runs: *const u8,
+    depth: usize,
+) -> [S::F; R] {
+    let (stride, fetches) = (LANES * E::BYTES, [runs.wrapping_add(S::FETCH_AHEAD_BYTES)]);
+    let from = Operands { rows, runs: [runs], run_stride: stride, fetches, fetch_stride: stride };
+    let mut sums = [[s.splat(0.0)]; R];
+    // SAFETY: passed on to the caller.
+    unsafe { accumulate::<S, E, R, 1>(s, &mut sums, from, depth) };
+    sums.map(|[sum]| sum)
+}

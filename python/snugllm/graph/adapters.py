@@ -69,9 +69,15 @@ class AdapterRoom:
         return size * sum(_padded(rank) * width + _padded(rows) * rank for rows, width in shapes)
 
     @property
+    def json_bytes(self) -> int:
+        """The longest that an adapter's config, or the header of its weights, may be."""
+        return (64 << 10) + 512 * len(self.sites)
+
+    @property
     def loading_bytes(self) -> int:
-        """The factors of one site as stored, widened and cut, beside those of the site before."""
-        return 20 * self.max_rank * max(sum(spec.stored_shape) for spec in self.sites)
+        """Two headers being parsed, and two sites' factors as stored, widened and cut."""
+        widest = max(sum(spec.stored_shape) for spec in self.sites)
+        return 24 * self.json_bytes + 20 * self.max_rank * widest
 
 
 def with_adapters(model: Model, num_slots: int, max_rank: int) -> Model:

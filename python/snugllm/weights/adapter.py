@@ -26,8 +26,6 @@ from snugllm.weights.storage import FLOAT_TYPES, kept_columns, kept_rows, whole_
 from snugllm.weights.tensor_file import StoredTensor, TensorFile
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-MOST_JSON_BYTES = 1 << 18
-"""In the config, and in the header of the weights."""
 
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
 _MERGE = "Merge it into its base model with peft's merge_and_unload(), and load that."
@@ -65,12 +63,12 @@ class Adapter:
 
     def check(self, model: Model) -> None:
         """Accounts for every tensor, and reads none."""
-        with closing(self._open()) as file:
+        with closing(self._open(model)) as file:
             self._modules(file, model)
 
     def factors(self, model: Model) -> Iterator[Factors]:
         self._require_unchanged()
-        with closing(self._open()) as file:
+        with closing(self._open(model)) as file:
             modules = self._modules(file, model)
             for site, spec in enumerate(_room(model).sites):
                 if spec.tensor in modules:
@@ -85,12 +83,20 @@ class Adapter:
         if _version(self.config_path, self.weights_path) != self.key:
             raise self._refusal("changed on disk while this request waited. Send it again.")
 
-    def _open(self) -> TensorFile:
-        return TensorFile(self.weights_path, MOST_JSON_BYTES)
+    def _open(self, model: Model) -> TensorFile:
+        """Parsing takes many times the size of the JSON, so that is looked at first."""
+        most = _room(model).json_bytes
+        try:
+            with self.weights_path.open("rb") as file:
+                header_bytes = int.from_bytes(file.read(8), "little")
+            sizes = self.config_path.stat().st_size, self.weights_path.stat().st_size
+        except OSError as error:
+            raise self._refusal(f"cannot be read: {error.strerror}. Check its files.") from None
+        if sizes[0] > most or most < header_bytes < sizes[1]:
+            raise self._refusal(f"lists more than this model's decoder has projections. {_MERGE}")
+        return TensorFile(self.weights_path)
 
     def _settings(self) -> Section:
-        if self.config_path.stat().st_size > MOST_JSON_BYTES:
-            raise self._refusal(f"has a {CONFIG} of over {MOST_JSON_BYTES >> 10} KiB. Mend it.")
         config = Section(read_json(self.config_path), CONFIG)
         refused = [
             key

@@ -14,7 +14,7 @@ def trained(tmp_path_factory):
     made = {}
 
     def adapter_of(base, seed=0, kind="AutoModelForCausalLM", **settings):
-        key = json.dumps([str(base), seed, settings])
+        key = json.dumps([str(base), seed, kind, settings])
         if key not in made:
             torch.manual_seed(seed)
             config = peft.LoraConfig(**{"r": 16, "target_modules": "all-linear"} | settings)

@@ -20,7 +20,7 @@ PATTERNS = {
     "use_rslora": True,
     "target_modules": ["q_proj", "v_proj", "up_proj", "down_proj"],
     "rank_pattern": {"v_proj": 13},
-    "alpha_pattern": {r"1\.mlp\.up_proj": 24, "proj": 99},
+    "alpha_pattern": {r"1\.mlp\.up_proj": 24, "up_proj": 12},
 }
 
 
@@ -92,10 +92,13 @@ def test_a_request_has_the_same_bits_alone_or_beside_others(tiny, trained, quant
     assert list(map(logprobs, outputs)) == alone * 3
 
 
-def test_a_quantized_base_stays_close_to_peft(tiny, trained):
+def test_an_adapter_adds_little_to_the_error_of_a_quantized_base(tiny, trained):
     request, oracle = trained(tiny())
     with start(tiny(), dtype="float16", quantization="int8") as llm:
-        assert error_against(oracle, llm.generate(PROMPT, SCORED, lora_request=request)[0]) < 0.15
+        bare, adapted = llm.generate([PROMPT] * 2, SCORED, lora_request=[None, request])
+    with oracle.disable_adapter():
+        rounding = error_against(oracle, bare)
+    assert error_against(oracle, adapted) < 2 * rounding < error_against(oracle, bare)
 
 
 def test_an_adapter_is_known_by_its_files(tiny, trained, tmp_path):

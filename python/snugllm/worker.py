@@ -26,7 +26,7 @@ _BOOTSTRAP = (
     "from snugllm.worker import _serve; _serve()"
 )
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1", "RUST_BACKTRACE": "0"}
-_STACK_BYTES = 2 << 20
+_LEAST_STACK_BYTES, _MOST_STACK_BYTES = 2 << 20, 8 << 20
 _EXIT_SECONDS = 5
 _OUT_OF_MEMORY_STATUS = 3
 _running: set[Worker] = set()
@@ -184,14 +184,14 @@ def _serve() -> None:
                     module, _, factory = name.partition(":")
                     target, result = getattr(import_module(module), factory)(*arguments), None
                 else:
-                    _limit_time(limit)
+                    limit_time(limit)
                     result = getattr(target, name)(*arguments)
                 report = ("result", result)
             except MemoryError:
                 raise
             except Exception as error:
                 report = ("error", error.with_traceback(None))
-            _limit_time(0)
+            limit_time(0)
             _send(reports, report)
             arguments = result = report = None
     except MemoryError:
@@ -206,15 +206,16 @@ def _limit_memory(data_bytes: int) -> None:
 
         limits = {resource.RLIMIT_CORE: 0}
         if sys.platform == "linux":
-            limits[resource.RLIMIT_STACK] = _STACK_BYTES
-            limits[resource.RLIMIT_DATA] = data_bytes - _STACK_BYTES
+            stack_bytes = min(max(_LEAST_STACK_BYTES, data_bytes // 16), _MOST_STACK_BYTES)
+            limits[resource.RLIMIT_STACK] = stack_bytes
+            limits[resource.RLIMIT_DATA] = data_bytes - stack_bytes
         for kind, limit in limits.items():
             hard = resource.getrlimit(kind)[1]
             limit = limit if hard == resource.RLIM_INFINITY else min(limit, hard)
             resource.setrlimit(kind, (limit, limit))
 
 
-def _limit_time(seconds: float) -> None:
+def limit_time(seconds: float) -> None:
     """Neither way needs the interpreter to be running. 0 lifts the limit."""
     if sys.platform == "win32":
         import faulthandler

@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from snugllm.engine.async_llm import AsyncLLM
     from snugllm.llm import LLM
     from snugllm.memory import MemoryPlan, plan
-    from snugllm.outputs import CompletionOutput, Logprob, RequestOutput
+    from snugllm.outputs import ClassificationRequestOutput, CompletionOutput, EmbeddingRequestOutput, Logprob, PoolingRequestOutput, RequestOutput, ScoringRequestOutput
+    from snugllm.pooling_params import PoolingParams
     from snugllm.sampling_params import SamplingParams, StructuredOutputsParams
     from snugllm.text.prompts import TextPrompt, TokensPrompt
 
@@ -18,12 +19,17 @@ __all__ = [
     "LLM",
     "AsyncEngineArgs",
     "AsyncLLM",
+    "ClassificationRequestOutput",
     "CompletionOutput",
+    "EmbeddingRequestOutput",
     "EngineArgs",
     "Logprob",
     "MemoryPlan",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RequestOutput",
     "SamplingParams",
+    "ScoringRequestOutput",
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
@@ -38,7 +44,11 @@ _HOMES = {
     "engine.async_llm": ("AsyncLLM",),
     "llm": ("LLM",),
     "memory": ("MemoryPlan", "plan"),
-    "outputs": ("CompletionOutput", "Logprob", "RequestOutput"),
+    "outputs": (
+        *("CompletionOutput", "Logprob", "RequestOutput", "PoolingRequestOutput"),
+        *("ClassificationRequestOutput", "EmbeddingRequestOutput", "ScoringRequestOutput"),
+    ),
+    "pooling_params": ("PoolingParams",),
     "sampling_params": ("SamplingParams", "StructuredOutputsParams"),
     "text.prompts": ("TextPrompt", "TokensPrompt"),
 }

@@ -1,6 +1,6 @@
 """The Rust extension. Bad input raises `ValueError` and changes nothing."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal, TypeAlias, final
 
 import numpy as np
@@ -11,6 +11,7 @@ from snugllm.backends import interface
 from snugllm.backends.cpu.lowering import Lowered
 from snugllm.backends.cpu.runner import Runner
 from snugllm.backends.interface import SamplerSettings, TokenLogprobs
+from snugllm.graph.adapters import Factors
 from snugllm.graph.footprint import KVType
 from snugllm.graph.model import KVGroup, Model, Rotary
 from snugllm.graph.weights import Slab, WeightFormat
@@ -355,6 +356,10 @@ class Executor:
     def add_matrix(self, form: WeightFormat, shape: Sequence[int], order: Ints | None) -> int: ...
     def write_rows(self, matrix: int, slab: Slab) -> None: ...
     def add_vector(self, values: Floats) -> int: ...
+    def load_adapter(
+        self, slot: int, factors: Iterable[Factors], num_sites: int, num_bytes: int, halved: bool
+    ) -> None:
+        """Empties the slot first, and leaves it empty if `factors` raises."""
     def add_program(self, program: Lowered) -> int:
         """Here and in `run`, one op's fault is a `ValueError` of the reason and the op's number."""
     def run(

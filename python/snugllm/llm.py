@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
-import numbers
 import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from snugllm.config import EngineArgs
 from snugllm.engine.engine import Engine
-from snugllm.engine.offline import OfflineCall
+from snugllm.engine.offline import OfflineCall, as_list, one_each
+from snugllm.engine.pooling.offline import PoolingMethods
 from snugllm.engine.request import Decoding, Request
 from snugllm.engine.stats import Metric, as_metrics
 from snugllm.engine.thread import EngineThread
 from snugllm.errors import EngineError, RequestError
+from snugllm.lora.request import LoRARequest
 from snugllm.media.errors import MediaError
 from snugllm.outputs import RequestOutput
 from snugllm.sampling_params import SamplingParams
@@ -29,7 +31,7 @@ if TYPE_CHECKING:
 _Result = TypeVar("_Result")
 
 
-class LLM:
+class LLM(PoolingMethods):
     """A loaded model. Takes the arguments of `EngineArgs`, and may be called from any thread."""
 
     def __init__(self, model: str | os.PathLike[str], **engine_args: Any) -> None:
@@ -46,14 +48,14 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool | Callable[..., Any] = True,
-        lora_request: None = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         priority: Sequence[int] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Completes one prompt or many. The outputs are in the prompts' order."""
         return self._run(
-            _as_list(prompts, lambda first: isinstance(first, numbers.Integral)),
+            as_list(prompts),
             lambda prompt: (prompt, True),
             sampling_params,
             use_tqdm,
@@ -68,7 +70,7 @@ class LLM:
         messages: Sequence[Message] | Sequence[Sequence[Message]],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool | Callable[..., Any] = True,
-        lora_request: None = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         priority: Sequence[int] | None = None,
         chat_template: str | None = None,
         chat_template_content_format: str = "auto",
@@ -83,7 +85,7 @@ class LLM:
         preparer = self._open_engine().preparer
         source = None if chat_template is None else read_template(chat_template)
         return self._run(
-            _as_list(messages, lambda first: isinstance(first, Mapping)),
+            as_list(messages, lambda first: isinstance(first, Mapping)),
             lambda conversation: preparer.chat(
                 conversation,
                 chat_template=source,
@@ -184,7 +186,7 @@ class LLM:
         render: Callable[[Any], tuple[Prompt, bool]],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None,
         use_tqdm: object,
-        lora_request: object,
+        lora_request: Any,
         priority: Sequence[int] | None,
         tokenization_kwargs: Mapping[str, Any] | None,
         mm_processor_kwargs: Mapping[str, Any] | None,
@@ -192,17 +194,21 @@ class LLM:
         """Checks every prompt before any is queued, so that a refused call leaves nothing."""
         engine = self._open_engine()
         engine.require_ready()
-        if lora_request is not None:
-            raise RequestError("LoRA is not supported. Merge the adapter into the weights.")
+        if isinstance(lora_request, list | tuple):
+            found: Any = [engine.adapters.find(each) for each in lora_request]
+        else:
+            found = engine.adapters.find(lora_request)
+        adapters = iter(one_each(found, len(items), "lora_request"))
         given: Any = (
             self.get_default_sampling_params() if sampling_params is None else sampling_params
         )
         shared = given if isinstance(given, list | tuple) else engine.preparer.decoding(given)
-        all_params = _one_each(shared, len(items), "sampling_params")
-        priorities = _one_each(0 if priority is None else priority, len(items), "priority")
+        all_params = one_each(shared, len(items), "sampling_params")
+        priorities = one_each(0 if priority is None else priority, len(items), "priority")
         requests: list[Request | MediaError] = []
         decodings: dict[int, Decoding] = {}  # Prompts that have the same object share its copy.
         for item, params, rank in zip(items, all_params, priorities, strict=True):
+            adapter = next(adapters)
             try:
                 prompt, add_special_tokens = render(item)
                 if mm_processor_kwargs:
@@ -211,7 +217,8 @@ class LLM:
                 if not isinstance(params, Decoding) and id(params) not in decodings:
                     decodings[id(params)] = engine.preparer.decoding(params)
                 decoding = decodings.get(id(params), params)
-                requests.append(engine.preparer.prepare(prompt, decoding, rank, options))
+                request = engine.preparer.prepare(prompt, decoding, rank, options)
+                requests.append(dataclasses.replace(request, adapter=adapter))
             except MediaError as error:
                 requests.append(error.with_traceback(None))
             except RequestError as error:
@@ -222,22 +229,3 @@ class LLM:
         call = OfflineCall({str(next(self._request_ids)): each for each in requests})
         del requests, decodings
         return call.run(self._thread, use_tqdm)
-
-
-def _as_list(given: object, is_element: Callable[[object], bool]) -> list[Any]:
-    """One input or many. A list is a single input if it starts with an element of one."""
-    if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
-        return [given]
-    items = list(given)
-    return [items] if items and is_element(items[0]) else items
-
-
-def _one_each(given: Any, count: int, name: str) -> Iterable[Any]:
-    if not isinstance(given, list | tuple):
-        return itertools.repeat(given, count)
-    if len(given) != count:
-        raise RequestError(
-            f"There are {count} prompts but {len(given)} entries in {name}. Give one for each.",
-            name,
-        )
-    return given

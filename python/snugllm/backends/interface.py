@@ -12,6 +12,7 @@ from snugllm.graph.weights import FloatType, WeightReader
 
 if TYPE_CHECKING:
     from snugllm.config import CompilationConfig
+    from snugllm.graph.adapters import AdapterSource
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,8 @@ class Step:
     token_masks: Mapping[int, Ints] = field(default_factory=dict)
     """By index into `sample_rows`: bit `t % 32` of word `t // 32` allows token `t`."""
     scoring: Scoring | None = None
+    adapter_slots: Ints | None = None
+    """`[T]`, if any row has an adapter. Slot 0 is none."""
 
 
 TokenLogprobs = tuple[Ints, Floats, int]
@@ -166,6 +169,9 @@ class Backend(Protocol):
 
     def unload(self) -> None:
         """Gives back the weights, the KV cache and the arena."""
+
+    def load_adapter(self, slot: int, adapter: AdapterSource) -> None:
+        """Replaces what a slot held. Slots count from 1, and `unload` empties them all."""
 
     def add_sequence(self, sequence: int, settings: SamplerSettings) -> None:
         """Needed before the sequence first appears in `sample_sequences`."""

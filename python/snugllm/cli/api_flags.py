@@ -24,6 +24,13 @@ def add_api_flags(parser: argparse.ArgumentParser) -> None:
         help="The names that requests may give as their model. Unset is MODEL.",
     )
     group.add_argument(
+        "--lora-modules",
+        nargs="+",
+        action="extend",
+        metavar="NAME=PATH",
+        help="LoRA adapters that requests may give as their model. Needs --enable-lora.",
+    )
+    group.add_argument(
         "--tool-call-parser",
         choices=CALL_FORMATS,
         metavar="NAME",

@@ -4,6 +4,7 @@ from snugllm.config.compilation import CompilationConfig, CompilationMode, CUDAG
 from snugllm.config.engine_args import EngineArgs
 from snugllm.config.files import ModelFiles
 from snugllm.config.model_config import ModelConfig, load_model_config
+from snugllm.config.pooling import PoolerConfig
 
 __all__ = [
     "CUDAGraphMode",
@@ -12,5 +13,6 @@ __all__ = [
     "EngineArgs",
     "ModelConfig",
     "ModelFiles",
+    "PoolerConfig",
     "load_model_config",
 ]

@@ -16,6 +16,7 @@ from snugllm.errors import ConfigError, ModelError
 
 if TYPE_CHECKING:
     from snugllm.config.engine_args import EngineArgs
+    from snugllm.config.model_config import ModelConfig
 
 Task = Literal["embed", "classify", "token_embed", "token_classify"]
 
@@ -105,7 +106,27 @@ class Pooling:
     max_length: int | None = None
 
 
-def read_pooling(
+def for_pooling(args: EngineArgs, config: ModelConfig) -> ModelConfig:
+    """The same config, unless the model is to pool."""
+    pooling = _read(args, config.files, config.hf, config.architecture)
+    if pooling is None:
+        return config
+    longest, dtype = config.max_position, config.dtype
+    if pooling.family in ENCODERS:
+        longest -= first_position(Section(config.hf), pooling.family)
+        # Their numbers are small, and float16 keeps three more bits of them.
+        dtype = "float16" if args.dtype == "auto" and dtype == "bfloat16" else dtype
+    if (args.max_model_len or -1) < 0:
+        longest = min(longest, pooling.max_length or longest)
+    return dataclasses.replace(config, pooling=pooling, max_position=longest, dtype=dtype)
+
+
+def first_position(config: Section, family: str) -> int:
+    """RoBERTa counts positions from just past its padding token's id."""
+    return 0 if family == "Bert" else config.count("pad_token_id", 1, least=0) + 1
+
+
+def _read(
     args: EngineArgs, files: ModelFiles, hf: Mapping[str, Any], architecture: str
 ) -> Pooling | None:
     """None for a model that is to generate."""

@@ -11,6 +11,8 @@ from snugllm.arrays import Array, Floats, Ints
 from snugllm.backends.interface import SamplerSettings, Step, StepResult
 from snugllm.distributed.messages import Call, Job, portable
 from snugllm.distributed.supervisor import Supervisor
+from snugllm.errors import ModelError
+from snugllm.graph.adapters import AdapterSource
 from snugllm.graph.weights import WeightReader
 from snugllm.heap import resident_bytes
 
@@ -44,6 +46,11 @@ class RankGroup:
     def unload(self) -> None:
         if self._supervisor.failure is None:
             self._ask_all("unload")
+
+    def load_adapter(self, slot: int, adapter: AdapterSource) -> None:
+        """Each rank reads its own part. All have answered before any refusal is raised."""
+        for refusal in filter(None, self._ask_all("load_adapter", slot, adapter)):
+            raise ModelError(refusal)
 
     def add_sequence(self, sequence: int, settings: SamplerSettings) -> None:
         self._supervisor.post(0, Call("add_sequence", (sequence, settings)))

@@ -14,6 +14,8 @@ from snugllm.backends.interface import Backend, SamplerSettings, Step, StepResul
 from snugllm.config import load_model_config
 from snugllm.distributed.messages import Job, Noticeboard
 from snugllm.distributed.shared_memory import share_memory
+from snugllm.errors import ModelError
+from snugllm.graph.adapters import AdapterSource
 from snugllm.heap import resident_bytes, trim_heap
 from snugllm.weights import open_weights
 
@@ -76,6 +78,14 @@ class Rank:
     def unload(self) -> None:
         self._backend.unload()
         trim_heap()
+
+    def load_adapter(self, slot: int, adapter: AdapterSource) -> str | None:
+        """Why not, if its files are at fault."""
+        try:
+            self._backend.load_adapter(slot, adapter)
+        except ModelError as error:
+            return str(error)
+        return None
 
     def add_sequence(self, sequence: int, settings: SamplerSettings) -> None:
         self._backend.add_sequence(sequence, settings)

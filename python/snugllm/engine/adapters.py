@@ -86,7 +86,9 @@ class AdapterSlots:
         return bool(self._waiting or self._failed)
 
     def add(self, request_id: str, request: Request | PoolingRequest) -> None:
-        if request.adapter is None:
+        if not self._held:
+            self._start(request_id, request)
+        elif request.adapter is None:
             self._start(request_id, _in_slot(request, 0))
         else:
             self._waiting.setdefault(request.adapter.key, {})[request_id] = request

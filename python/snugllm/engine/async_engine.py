@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from snugllm.engine.engine import Engine
+from snugllm.engine.pooling.request import PoolingRequest
 from snugllm.engine.request import Delta, Request
 from snugllm.engine.thread import EngineThread
 from snugllm.errors import EngineError
@@ -109,7 +110,7 @@ class AsyncEngine:
     async def between_steps(self, work: Callable[[], _Result]) -> _Result:
         return await asyncio.wrap_future(self._thread.call(work))
 
-    def submit(self, requests: Sequence[Request]) -> DeltaStream:
+    def submit(self, requests: Sequence[Request | PoolingRequest]) -> DeltaStream:
         self.check_health()
         ids = [str(next(self._ids)) for _ in requests]
         stream = DeltaStream(ids, self._abort)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import os
 import uuid
 import weakref
@@ -13,9 +14,12 @@ from snugllm.config import EngineArgs
 from snugllm.engine.async_engine import AsyncEngine
 from snugllm.engine.collector import Collector
 from snugllm.engine.engine import Engine
+from snugllm.engine.pooling.request import PoolingRequest
 from snugllm.engine.request import Delta, Request
 from snugllm.errors import RequestError
-from snugllm.outputs import RequestOutput
+from snugllm.lora.request import LoRARequest
+from snugllm.outputs import PoolingOutput, PoolingRequestOutput, RequestOutput
+from snugllm.pooling_params import PoolingParams
 from snugllm.sampling_params import RequestOutputKind, SamplingParams
 from snugllm.text.chat_template import Message
 from snugllm.text.prompts import Prompt
@@ -55,6 +59,7 @@ class AsyncLLM:
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
@@ -63,6 +68,7 @@ class AsyncLLM:
         return self._stream(
             lambda: preparer.prepare(prompt, params, priority, tokenization_kwargs),
             request_id,
+            lora_request,
             media=isinstance(prompt, Mapping) and "multi_modal_data" in prompt,
         )
 
@@ -72,6 +78,7 @@ class AsyncLLM:
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -85,7 +92,35 @@ class AsyncLLM:
             )
             return preparer.prepare(prompt, params, priority, {"add_special_tokens": special})
 
-        return self._stream(prepare, request_id, media=self.memory_plan.media is not None)
+        return self._stream(prepare, request_id, lora_request, media=self.memory_plan.media is not None)
+
+    async def encode(
+        self,
+        prompt: Prompt,
+        pooling_params: PoolingParams | None = None,
+        request_id: str | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
+        priority: int = 0,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> AsyncGenerator[PoolingRequestOutput[PoolingOutput], None]:
+        """Yields a pooling model's one result. Cancelling the task stops the work."""
+        engine = self._async_engine.engine
+
+        def prepare() -> PoolingRequest:
+            reader = engine.require_pooling()
+            engine.preparer.check_priority(priority)
+            how = reader.tokenizing(tokenization_kwargs)
+            given = reader.single(prompt, reader.wanted(pooling_params), how)
+            return PoolingRequest([given], priority, engine.adapters.find(lora_request))
+
+        request = await self._async_engine.offload(prepare)
+        with self._async_engine.submit([request]) as stream:
+            ((_, delta),) = await anext(stream)
+        if delta.error is not None:
+            raise delta.error
+        ids, output = request.inputs[0].token_ids.tolist(), PoolingOutput(delta.pooled[0])
+        yield PoolingRequestOutput(request_id or uuid.uuid4().hex, output, ids)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Their generators end with the finish reason `abort`. Unknown ids are ignored."""
@@ -141,7 +176,7 @@ class AsyncLLM:
         return await self._async_engine.between_steps(lambda: method(self._async_engine.engine))
 
     async def _stream(
-        self, prepare: Callable[[], Request], request_id: str | None, media: bool
+        self, prepare: Callable[[], Request], request_id: str | None, lora: LoRARequest | None, media: bool
     ) -> AsyncGenerator[RequestOutput, None]:
         request_id = uuid.uuid4().hex if request_id is None else request_id
         if request_id in self._aborts:
@@ -150,6 +185,10 @@ class AsyncLLM:
         self._aborts[request_id] = aborted_early.set
         try:
             request = await self._async_engine.offload(prepare, media)
+            if lora is not None:
+                finder = self._async_engine.engine.adapters
+                adapter = await self._async_engine.offload(lambda: finder.find(lora))
+                request = dataclasses.replace(request, adapter=adapter)
             collector, kind = Collector(request_id, request), request.params.output_kind
             read = collector.take if kind is RequestOutputKind.DELTA else collector.output
             open_indices = set(range(request.params.n))

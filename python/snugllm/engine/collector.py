@@ -34,6 +34,7 @@ class Collector:
                 for index in range(request.params.n)
             ],
             finished=False,
+            lora_request=request.adapter.request if request.adapter else None,
             metrics=RequestMetrics(*(arrival or (time.time(), time.monotonic()))),
         )
         self.error: Exception | None = None

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
+import numbers
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from snugllm.engine.collector import Collector
@@ -98,16 +101,56 @@ class OfflineCall:
         return time.monotonic() - self._started[1]
 
 
-def _progress_bar(use_tqdm: Any, total: int) -> Any:
+def _progress_bar(use_tqdm: Any, total: int, title: str = "Generating") -> Any:
     """`use_tqdm` may be a function that makes the bar, as in vLLM."""
     if callable(use_tqdm):
-        return use_tqdm(total=total, desc="Generating")
+        return use_tqdm(total=total, desc=title)
     on_terminal = sys.stderr is not None and sys.stderr.isatty()
     return progress_bar(
-        "Generating",
+        title,
         total,
         unit="prompt",
         smoothing=0,
         mininterval=_POLL_SECONDS if on_terminal else 5.0,
         dynamic_ncols=True,
     )
+
+
+@contextmanager
+def progress_for(use_tqdm: Any, total: int) -> Iterator[Callable[[int], None]]:
+    """Gives a function to call with the count so far. A quick job shows no bar."""
+    started, bar = time.monotonic(), None
+
+    def show(count: int) -> None:
+        nonlocal bar
+        if bar is None and use_tqdm and time.monotonic() - started >= _BAR_AFTER_SECONDS:
+            bar = _progress_bar(use_tqdm, total, "Reading")
+            stack.callback(bar.close)
+        if bar is not None:
+            bar.update(count - bar.n)
+
+    with ExitStack() as stack:
+        yield show
+
+
+def _is_token(first: object) -> bool:
+    return isinstance(first, numbers.Integral)
+
+
+def as_list(given: object, is_element: Callable[[object], bool] = _is_token) -> list[Any]:
+    """One input or many. A list is a single input if it starts with an element of one."""
+    if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
+        return [given]
+    items = list(given)
+    return [items] if items and is_element(items[0]) else items
+
+
+def one_each(given: Any, count: int, name: str) -> Iterable[Any]:
+    if not isinstance(given, list | tuple):
+        return itertools.repeat(given, count)
+    if len(given) != count:
+        raise RequestError(
+            f"There are {count} prompts but {len(given)} entries in {name}. Give one for each.",
+            name,
+        )
+    return given

@@ -65,6 +65,13 @@ class Preparer:
         if self.grammars is not None:
             self.grammars.release()
 
+    def require_generation(self) -> None:
+        if self._config.pooling:
+            raise RequestError(
+                f"{self._config.name} runs as a pooling model, which writes no text. Use embed, "
+                "score or classify, or in the server /v1/embeddings, /rerank or /classify."
+            )
+
     def require_tokenizer(self, purpose: str, param: str | None = None) -> Tokenizer:
         if self._tokenizer is None:
             raise RequestError(
@@ -76,10 +83,12 @@ class Preparer:
 
     def chat(self, messages: Sequence[Message], **options: Any) -> tuple[dict[str, Any], bool]:
         """As `chat_prompt`."""
+        self.require_generation()
         template = self.require_tokenizer("Chat", "messages").template
         return chat_prompt(template, self._media, messages, **options)
 
     def decoding(self, params: SamplingParams) -> Decoding:
+        self.require_generation()
         if not isinstance(params, SamplingParams):
             raise RequestError(
                 f"sampling_params must be a SamplingParams, not {type(params).__name__}."
@@ -127,9 +136,9 @@ class Preparer:
         scope = scope_of(fields.get("cache_salt"))
         fields = {**fields, "cache_salt": scope}
         add_special_tokens, keep = self._tokenization(tokenization_kwargs or {})
-        self._check_priority(priority)
+        self.check_priority(priority)
         text, given = fields.get("prompt"), fields.get("prompt_token_ids")
-        ids = None if given is None else self._as_token_ids(given)
+        ids = None if given is None else self.as_token_ids(given)
         if ids is None:
             self.require_tokenizer("A text prompt", "prompt")
         content = (text or "") if ids is None else ids.tolist()
@@ -156,13 +165,13 @@ class Preparer:
     def _encode(self, text: str, add_special_tokens: bool, keep: int | None) -> Ints:
         tokenizer = self.require_tokenizer("A text prompt", "prompt")
         if keep is not None:
-            return self._as_token_ids(tokenizer.encode_end(text, keep, add_special_tokens))
+            return self.as_token_ids(tokenizer.encode_end(text, keep, add_special_tokens))
         ids = tokenizer.encode_within(text, self._max_model_len, add_special_tokens)
         if ids is None:
             raise self._too_long(f"{len(text):,} characters, more than {self._max_model_len}")
-        return self._as_token_ids(ids)
+        return self.as_token_ids(ids)
 
-    def _as_token_ids(self, given: Any) -> Ints:
+    def as_token_ids(self, given: Any) -> Ints:
         try:
             ids = np.asarray(given)
         except (ValueError, TypeError):
@@ -223,7 +232,7 @@ class Preparer:
         add_special_tokens = bool(options.get("add_special_tokens", True))
         return add_special_tokens, None if keep is None else most if keep < 0 else min(keep, most)
 
-    def _check_priority(self, priority: object) -> None:
+    def check_priority(self, priority: object) -> None:
         if not isinstance(priority, numbers.Integral) or not -(2**31) <= int(priority) < 2**31:
             raise RequestError(f"priority must be a 32-bit integer, not {priority!r}.", "priority")
         if priority and self._args.scheduling_policy == "fcfs":

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from snugllm.arrays import Ints
+from snugllm.arrays import Floats, Ints
 from snugllm.outputs import Logprob
 from snugllm.sampling_params import SamplingParams
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from snugllm.media.prompt import MediaPrompt
     from snugllm.text.grammar import Constraint
     from snugllm.text.replies.preamble import Preamble
+    from snugllm.weights.adapter import Adapter
 
 Logprobs = dict[int, Logprob]
 
@@ -50,6 +51,9 @@ class Request:
     cache_salt: str | None = None
     """The scope of the caller's key and salt."""
     media: MediaPrompt | None = None
+    adapter: Adapter | None = None
+    adapter_slot: int = 0
+    """Given by the engine, once the adapter is in memory."""
     cut_reason: str | None = None
     """The stop reason at `max_tokens`, if a context that was fitted to memory is what set that."""
 
@@ -78,6 +82,8 @@ class Delta:
     num_cached_tokens: int = 0
     scheduled_time: float = 0.0
     """When the request first ran, on `time.monotonic()`."""
+    pooled: Sequence[Floats] = ()
+    """For a pooling request: the results of its next inputs."""
 
     @classmethod
     def failure(cls, request_id: str, error: Exception) -> Delta:

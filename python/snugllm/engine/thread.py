@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from snugllm.engine.engine import Engine
+from snugllm.engine.pooling.request import PoolingRequest
 from snugllm.engine.request import Delta, Request
 from snugllm.errors import EngineError
 from snugllm.heap import trim_heap
@@ -45,7 +46,7 @@ class EngineThread:
         self._thread.start()
         engine.lost_rank.add_done_callback(lambda lost: self._interrupt(lost.result()))
 
-    def submit(self, requests: Mapping[str, Request], sink: Sink) -> None:
+    def submit(self, requests: Mapping[str, Request | PoolingRequest], sink: Sink) -> None:
         """Queues the requests together. Unless it is aborted, each gets a last delta."""
 
         def add() -> None:

@@ -3,11 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from snugllm.arrays import Floats, Ints
 from snugllm.graph.program import Program
 from snugllm.graph.values import Rows
 from snugllm.graph.weights import WeightSpec
+
+if TYPE_CHECKING:
+    from snugllm.graph.adapters import AdapterRoom
 
 TOKENS = Rows("tokens")
 OUTPUTS = Rows("outputs", within=TOKENS)
@@ -81,10 +85,13 @@ class Model:
     """Regex substitutions that turn other layouts' tensor names into the published ones."""
     unused: tuple[str, ...] = ()
     """Regexes for the published names of tensors that may be present and are never read."""
+    pools: bool = False
+    """Whether it gives vectors rather than tokens: see `graph/whole.py`."""
+    adapters: "AdapterRoom | None" = None
 
     @property
     def programs(self) -> tuple[Program, ...]:
-        return (self.decoder, self.head, *self.encoders.values())
+        return tuple(dict.fromkeys((self.decoder, self.head, *self.encoders.values())))
 
     @cached_property
     def weights(self) -> dict[str, WeightSpec]:

@@ -11,7 +11,7 @@ from typing import ClassVar, Literal, NamedTuple, TypeVar
 from snugllm.graph.values import Buffer, Indices, Rows, Value
 from snugllm.graph.weights import WeightSpec
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu2", "sigmoid"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu2", "sigmoid", "tanh"]
 _Operand = TypeVar("_Operand")
 
 # A native matrix product prepares at most this many rows of its input at a time.
@@ -295,7 +295,7 @@ class PagedAttention(_Copying):
 
 @dataclass
 class Attention(Op):
-    """Unmasked attention within each segment of rows, with as many KV heads as query heads.
+    """Attention within each segment of rows. Consecutive query heads share a KV head.
 
     `segments` holds the offsets of the segments, from 0 up to and including the row count.
     """
@@ -306,9 +306,14 @@ class Attention(Op):
     segments: Indices
     head_size: int
     scale: float
+    reach: tuple[int | None, int | None] = (None, None)
+    """How many rows a query sees behind it and ahead of it, if not all."""
 
     def result(self) -> Value:
-        return _like(self.queries, self.keys, self.vals)
+        _like(self.keys, self.vals)
+        fit = self.queries.rows == self.keys.rows and self.queries.width % self.keys.width == 0
+        _require(fit, "the queries do not fit the keys")
+        return _like(self.queries)
 
     def scratch_bytes(self, num_rows: Mapping[str, int]) -> int:
         """The keys and the values, in tiles of 16 rows."""

@@ -187,12 +187,17 @@ class Fitter:
         media = costs.media(length)
         span = min(media.min_step_tokens, length) if media else 1
         tokens = args.max_num_batched_tokens or max(
-            min(step, seqs * length), seqs, span if args.enable_chunked_prefill else length
+            min(step, seqs * length), seqs, span if costs.chunks_prompts else length
         )
         if tokens < span:
             raise ConfigError(
                 f"max_num_batched_tokens is {tokens}, but this model reads an image's {span} "
                 f"tokens in one step. Raise it to {span}, or turn images off."
+            )
+        if tokens < length and costs.model.pools:
+            raise ConfigError(
+                f"max_num_batched_tokens is {tokens}, but a pooling model reads each input in one "
+                f"step. Raise it to max_model_len, which is {length}."
             )
         seqs = min(seqs, tokens)
         rows = step // 16 if costs.target.backend == "native" else max(16, min(seqs, 256))
@@ -225,7 +230,7 @@ class Fitter:
                     "this check, though the model's output past its limit is likely nonsense."
                 )
             return _Lengths(given, given, block)
-        if not args.enable_chunked_prefill and args.max_num_batched_tokens:
+        if not self.costs.chunks_prompts and args.max_num_batched_tokens:
             longest = min(longest, args.max_num_batched_tokens)
         shortest = max(2, block) if given == -1 or self.ceiling.setting else _SHORTEST_LENGTH
         return _Lengths(min(shortest, longest), longest, block)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from snugllm.config.pooling import Pooling
+from snugllm.config.pooling import Pooling, first_position
 from snugllm.config.section import Section
 from snugllm.graph import ops
 from snugllm.graph.model import LOGITS, OUTPUTS, TOKENS, Model
@@ -23,11 +23,6 @@ _RENAMES = (
     (r"LayerNorm\.beta$", "LayerNorm.bias"),
 )
 _UNUSED = (r"^embeddings\.(position|token_type)_ids$", r"^(cls|lm_head|pooler|classifier)\..*$")
-
-
-def first_position(config: Section, family: str) -> int:
-    """RoBERTa counts positions from just past its padding token's id."""
-    return 0 if family == "Bert" else config.count("pad_token_id", 1, least=0) + 1
 
 
 def trace(root: Scope, config: Section, pooling: Pooling) -> Model:

@@ -7,12 +7,16 @@ import gc
 import sys
 import threading
 import time
+from typing import TYPE_CHECKING
 from collections.abc import Callable, Iterator
 
 from snugllm._native import Ledger
 from snugllm.config.sizes import format_size
 from snugllm.heap import trim_heap
 from snugllm.server.failures import ApiError
+
+if TYPE_CHECKING:
+    from snugllm.weights.adapter import Adapter
 
 # Every request's tasks and bookkeeping.
 _REQUEST_BYTES = 24 << 10
@@ -98,6 +102,8 @@ class Ticket:
     def __init__(self, queue: RequestQueue) -> None:
         self.queue = queue
         self.arrival_time = time.monotonic()
+        self.adapter: Adapter | None = None
+        """The one that the request named as its model."""
         self._claim = queue._ledger.claim("queue")
         self._result_bytes = 0
         self._is_placed = False

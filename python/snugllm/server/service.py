@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import TypeVar
@@ -11,6 +12,7 @@ from typing import TypeVar
 from snugllm.engine.async_llm import AsyncLLM, async_engine_of
 from snugllm.engine.request import Delta, Request
 from snugllm.errors import EngineError
+from snugllm.server.adapters import NamedAdapters
 from snugllm.server.admission import RequestQueue, Ticket
 from snugllm.server.failures import ApiError
 from snugllm.server.metrics import Metrics, RequestTimer
@@ -34,6 +36,7 @@ class Service:
         self.engine = self.async_engine.engine
         self.settings = settings
         self.names = settings.served_model_name or (self.engine.args.model,)
+        self.adapters = NamedAdapters(settings.lora_modules, self.names, self.engine.adapters)
         self.queue = RequestQueue(self.engine.plan.max_queued_requests, self.engine.ledger)
         self.responses = DocumentStore(self.engine.ledger, "responses")
         self.metrics = Metrics(self.async_engine, self.queue, self.names[0])
@@ -44,13 +47,19 @@ class Service:
         return self.engine.preparer.require_tokenizer("This request")
 
     def require_model(self, name: str) -> None:
-        if name not in self.names:
+        if name not in self.names and name not in self.adapters:
             raise ApiError(
                 404,
                 f"The model {name[:200]!r} does not exist here. Ask for {self.names[0]!r}, or add "
                 "that name with --served-model-name.",
                 "model",
             )
+
+    async def choose_model(self, name: str, ticket: Ticket) -> None:
+        """If the name is an adapter's, all that the request then runs uses it."""
+        self.require_model(name)
+        if named := self.adapters.get(name):
+            ticket.adapter = await self.prepare(lambda: self.engine.adapters.find(named), ticket)
 
     async def prepare(
         self, work: Callable[[], _Result], ticket: Ticket, media: bool = False
@@ -71,6 +80,8 @@ class Service:
         self, requests: Sequence[Request], ticket: Ticket
     ) -> AsyncGenerator[tuple[int, Delta], None]:
         """Each delta with its request's position. Closing the generator stops the work."""
+        if ticket.adapter:
+            requests = [dataclasses.replace(each, adapter=ticket.adapter) for each in requests]
         timers = [RequestTimer(self.metrics, each, ticket.arrival_time) for each in requests]
         unfinished_reason = "abort"
         try:

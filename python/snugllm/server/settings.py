@@ -12,6 +12,7 @@ class ApiSettings:
     """How requests are understood, in the server and in a batch alike."""
 
     served_model_name: tuple[str, ...] = ()
+    lora_modules: tuple[str, ...] = ()
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
     default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)

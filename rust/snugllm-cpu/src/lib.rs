@@ -4,6 +4,7 @@
 //! when a program is added and indices when it runs, so no input can reach outside them. A row's
 //! result has the same bits however it is batched, and at any thread count.
 
+mod adapter;
 mod affinity;
 mod attention;
 pub mod ceilings;
@@ -20,6 +21,7 @@ mod simd;
 mod view;
 mod weights;
 
+pub use adapter::{Adapter, Factors};
 pub use attention::cache::{KvGroup, KvType};
 pub use error::{Error, Result};
 pub use executor::{Batch, Executor, Hooks, Inputs, Usage};

@@ -1,11 +1,13 @@
 //! All of a model's weights: matrices in a store, and vectors.
 
-use crate::Result;
+use crate::{Adapter, Result};
 use crate::matrix::{Format, Matrix, Store};
 
 pub(crate) struct Weights {
     pub matrices: Vec<Matrix>,
     pub vectors: Vec<Vec<f32>>,
+    /// By slot. A row that names slot 0 has none.
+    pub adapters: Vec<Option<Adapter>>,
     store: Store,
 }
 
@@ -14,6 +16,7 @@ impl Weights {
         Ok(Self {
             matrices: Vec::new(),
             vectors: Vec::new(),
+            adapters: Vec::new(),
             store: Store::resident(matrix_bytes)?,
         })
     }
@@ -30,6 +33,7 @@ impl Weights {
 
     pub fn bytes(&self) -> usize {
         let orders = self.matrices.iter().filter_map(|matrix| matrix.order.as_ref().map(Vec::len));
-        self.store.used_bytes() + 4 * self.vectors.iter().map(Vec::len).chain(orders).sum::<usize>()
+        let adapters: usize = self.adapters.iter().flatten().map(Adapter::bytes).sum();
+        self.store.used_bytes() + adapters + 4 * self.vectors.iter().map(Vec::len).chain(orders).sum::<usize>()
     }
 }

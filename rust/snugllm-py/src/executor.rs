@@ -6,7 +6,7 @@ use std::time::Duration;
 use numpy::{Element, IntoPyArray, PyReadonlyArrayDyn, PyReadwriteArrayDyn};
 use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
-use snugllm_cpu::{Batch, Error, Hooks, Inputs, Isa, KvGroup, KvType, Pool, ceilings};
+use snugllm_cpu::{Adapter, Factors, Batch, Error, Hooks, Inputs, Isa, KvGroup, KvType, Pool, ceilings};
 
 use crate::formats::{FormatFields, SlabFields};
 use crate::program::{Lowered, unknown};
@@ -222,6 +222,26 @@ impl Executor {
 
     fn add_vector(&mut self, values: Floats) -> usize {
         self.0.add_vector(values.as_array().iter().copied().collect())
+    }
+
+    fn load_adapter(
+        &mut self,
+        slot: u16,
+        factors: Bound<PyAny>,
+        num_sites: usize,
+        num_bytes: usize,
+        halved: bool,
+    ) -> PyResult<()> {
+        self.0.set_adapter(slot.into(), None);
+        let mut adapter = Adapter::new(num_sites, num_bytes, halved).map_err(exception)?;
+        for each in factors.try_iter()? {
+            let (site, down, up, scale): (usize, Floats, Floats, f32) = each?.extract()?;
+            let rank = down.as_array().shape().first().copied().unwrap_or(0);
+            let given = Factors { rank, down: flat(&down)?, up: flat(&up)?, scale };
+            detached(factors.py(), || adapter.add(site, given))?;
+        }
+        self.0.set_adapter(slot.into(), Some(adapter));
+        Ok(())
     }
 
     fn add_program(&mut self, program: Lowered) -> PyResult<usize> {

@@ -27,6 +27,7 @@ from snugllm.graph.weights import WeightReader
 
 if TYPE_CHECKING:
     from snugllm._native import Stepped
+    from snugllm.graph.adapters import AdapterSource
 
 logger = logging.getLogger(__name__)
 
@@ -72,15 +73,23 @@ class CpuBackend:
             Runner, executor, weight_ids=ids, collectives=self._collectives, log=self._log
         )
         self._runners = {program: self._runner(program) for program in self._model.programs}
+        self._executor = executor
+        if self._model.pools:
+            return
         model, sampler = self._model, self._sampler if self._samples else None
         decoder, head = self._runners[model.decoder], self._runners[model.head]
         self._stepper = Stepper(model, executor, sampler, decoder, head, self._settings.logits_rows)
-        self._executor = executor
 
     def unload(self) -> None:
         self.trim()
         self._runners, self._runner = {}, None
         self._executor = self._stepper = None
+
+    def load_adapter(self, slot: int, adapter: AdapterSource) -> None:
+        room, dtype = self._model.adapters, self._settings.dtype
+        assert room and self._executor
+        sizes = len(room.sites), room.slot_bytes(dtype)
+        self._executor.load_adapter(slot, adapter.factors(self._model), *sizes, dtype != "float32")
 
     def add_sequence(self, sequence: int, settings: SamplerSettings) -> None:
         self._sampler.add(sequence, settings)
@@ -121,8 +130,9 @@ class CpuBackend:
 
     def trim(self) -> None:
         self._sampler.trim()
-        if self._executor and self._stepper:
+        if self._executor:
             self._executor.trim()
+        if self._stepper:
             self._stepper.trim()
 
     def memory_usage(self) -> Mapping[str, int]:

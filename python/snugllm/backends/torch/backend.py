@@ -21,10 +21,12 @@ from snugllm.backends.torch.step.arrays import blank_step, decoder_arrays
 from snugllm.backends.torch.step.graphs import DecodeGraphs
 from snugllm.backends.torch.step.packing import Packing, upload
 from snugllm.backends.torch.step.paging import TABLES
+from snugllm.backends.torch.storage.adapters import Adapters
 from snugllm.backends.torch.storage.kv_cache import KVCache
 from snugllm.backends.torch.storage.weights import Weights
 from snugllm.config.compilation import CompilationConfig
 from snugllm.errors import ConfigError, EngineError
+from snugllm.graph.adapters import AdapterSource
 from snugllm.graph.model import Model
 from snugllm.graph.program import Program
 from snugllm.graph.weights import WeightReader
@@ -90,6 +92,12 @@ class TorchBackend:
                 finally:
                     self._loaded = None
                 self._device.release()
+
+    def load_adapter(self, slot: int, adapter: AdapterSource) -> None:
+        adapters = self._require_loaded().executor.adapters
+        assert adapters
+        with self._working("loading an adapter"):
+            adapters.load(slot, adapter.factors(self._model))
 
     def add_sequence(self, sequence: int, settings: SamplerSettings) -> None:
         self._histories[sequence] = History(settings, self._model.vocab_size)
@@ -186,8 +194,11 @@ class TorchBackend:
         ]
         dtype, compiled = getattr(torch, settings.dtype), bool(compilation.mode)
         executor = Executor(model.programs, weights, caches, device, dtype, compiled)
+        if model.adapters:
+            executor.adapters = Adapters(model.adapters, model.decoder, device, dtype)
+            weights.num_bytes += executor.adapters.num_bytes
         loaded = _Loaded(weights, caches, executor, device.empty((0,), torch.int32))
-        if device.where.type == "cuda":
+        if device.where.type == "cuda" and not model.pools:
             logger.info("Compiling kernels for %s. Later starts find them cached.", device.where)
             self._rehearse(executor)
         if sizes := compilation.cudagraph_capture_sizes:

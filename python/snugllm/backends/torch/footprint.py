@@ -89,11 +89,13 @@ def step_bytes(
         (group.cross_tokens or max_model_len)
         * (16 * group.num_kv_heads * group.head_size + 8 * PLAIN_QUERY_ROWS)
         for group in model.kv_groups
-    )
+    ) if model.kv_groups else 0
     return tables + context + 16 * PLAIN_WEIGHTS
 
 
 def logits_bytes(model: Model, logits_rows: int, dtype: FloatType) -> int:
+    if model.pools:
+        return 0
     sampler = min(logits_rows, SAMPLER_ROWS) * model.vocab_size * _SAMPLER_BYTES
     return activation_bytes(model.head, {LOGITS.name: logits_rows}, dtype) + sampler
 

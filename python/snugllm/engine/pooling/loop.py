@@ -7,15 +7,23 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from snugllm._native import Scheduler
 from snugllm.backends.interface import Backend
 from snugllm.engine.pooling.pooler import Pooler
 from snugllm.engine.pooling.request import Input, PoolingRequest
 from snugllm.engine.request import Delta
 from snugllm.errors import RequestError, StepError
+from snugllm.graph.model import KVGroup
 
 logger = logging.getLogger(__name__)
 
 _NOT_FINITE = "The model's output is not finite. Start it with dtype='float32'."
+
+
+def idle_scheduler() -> Scheduler:
+    """A pooling engine has no sequences. This one answers for its caches that they are empty."""
+    sizes = {"block_size": 2, "max_model_len": 2, "max_num_seqs": 1, "max_num_batched_tokens": 2}
+    return Scheduler([KVGroup(1, 1, 1)], [1], **sizes)  # type: ignore[arg-type]
 
 
 @dataclass(slots=True)
@@ -33,7 +41,8 @@ class PoolingLoop:
         self._open: dict[str, _Open] = {}
         self.step_tokens = self.prompt_tokens = 0
 
-    def __len__(self) -> int:
+    @property
+    def num_open(self) -> int:
         return len(self._open)
 
     def has_work(self) -> bool:

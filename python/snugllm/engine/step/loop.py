@@ -8,6 +8,7 @@ import random
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -54,6 +55,7 @@ class StepLoop:
         self._completions: dict[int, Completion] = {}
         self._constrained = Constrained()
         self._masks: dict[int, Callable[[], Ints]] = {}
+        self._adapter_slots: dict[int, int] = {}
         self._in_flight: _Launched | None = None
         self._deltas: list[Delta] = []
         self.step_tokens = 0
@@ -136,6 +138,9 @@ class StepLoop:
             rows = enumerate(batch.sample_sequences) if self._masks else ()
             masks |= {row: self._masks[each]() for row, each in rows if each in self._masks}
             step = Step(batch, media_rows, media, masks, self._scoring(batch))
+            if self._adapter_slots:
+                slots = np.array([self._adapter_slots.get(it, 0) for it in batch.sequences], np.int32)
+                step = replace(step, adapter_slots=slots.repeat(np.diff(batch.query_starts)))
             return batch, self._backend.submit(step)
         finally:
             for sequence, error in failed.items():
@@ -221,6 +226,8 @@ class StepLoop:
         sequence, owner = next(self._sequence_ids), completion.owner
         self._completions[sequence] = completion
         owner.sequences.append(sequence)
+        if request.adapter_slot:
+            self._adapter_slots[sequence] = request.adapter_slot
         if completion.grammar is not None and not completion.current.choices:
             self._constrained.add(sequence, completion.grammar)
             self._constrained.ask(sequence, partial(self._enter, sequence))
@@ -279,6 +286,7 @@ class StepLoop:
     def _drop(self, sequence: int) -> None:
         self._completions.pop(sequence).owner.sequences.remove(sequence)
         self._constrained.remove(sequence)
+        self._adapter_slots.pop(sequence, None)
         self._masks.pop(sequence, None)
         self._scheduler.abort(sequence)
         self._backend.remove_sequence(sequence)

@@ -8,11 +8,13 @@ from typing import cast
 from snugllm.backends.interface import BackendSettings
 from snugllm.config import EngineArgs, ModelConfig
 from snugllm.config.compilation import resolve_compilation
+from snugllm.graph.adapters import with_adapters
 from snugllm.graph.footprint import KVType, kv_bytes_per_token
 from snugllm.graph.model import Shard
 from snugllm.media.footprint import MediaNeeds, active_modalities, media_needs
 from snugllm.memory.estimate import Estimate, Sizes
 from snugllm.memory.pricing import runtime
+from snugllm.memory.pricing.extras import adapter_bytes, dense_bytes
 from snugllm.memory.pricing.footprints import Footprint, NativeFootprint, TorchFootprint
 from snugllm.memory.pricing.tokenizer import reserve_for_tokenizer
 from snugllm.memory.probe.target import Site, choose_target, count_local_ranks
@@ -37,6 +39,7 @@ class Costs:
         self.kv_type = self._choose_kv_type()
         self.offload_bytes = int(args.cpu_offload_gb * (1 << 30)) if self.target.on_cuda else 0
         self.threads = assign_threads(site.machine, args, self.target.on_cuda)
+        self.chunks_prompts = args.enable_chunked_prefill and not config.pooling
         self.traces = traces
         self.footprints = self._trace()
         self.model = self.footprints[0].model
@@ -74,7 +77,7 @@ class Costs:
         if target.backend == "torch":
             compilation = resolve_compilation(
                 self.args.compilation_config,
-                enforce_eager=self.args.enforce_eager,
+                enforce_eager=self.args.enforce_eager or self.model.pools,
                 device=target.device,
                 max_num_seqs=sizes.max_num_seqs,
                 max_num_batched_tokens=sizes.max_num_batched_tokens,
@@ -107,6 +110,8 @@ class Costs:
         settings = self.settings(sizes, rank)
         work = footprint.workspace(settings, media.encoder_rows if media else {})
         process = runtime.process_bytes(self.args, settings, rank)
+        weights_bytes = footprint.weights_bytes + adapter_bytes(footprint.model, settings)
+        process += footprint.model.adapters.loading_bytes if footprint.model.adapters else 0
         requests = parsing = 0
         host_media = self._piped_media_bytes(media, sizes)
         if rank == 0:
@@ -114,7 +119,7 @@ class Costs:
             process += runtime.SERVER_BYTES if self.serving else 0
             process += 0 if self.config.files.is_complete else runtime.HUB_BYTES
             parsing = process + self._tokenizer.loading_bytes
-            process += self._tokenizer.resident_bytes
+            process += self._tokenizer.resident_bytes + dense_bytes(self.config)
             requests = runtime.request_bytes(sizes, self.block_size) + sizes.max_queued_bytes
             requests += runtime.stored_response_bytes(sizes.max_queued_bytes)
             if media:
@@ -130,12 +135,12 @@ class Costs:
             process = reserve_bytes(target.context_bytes, len(self.footprints))
             requests = host_media = 0
         else:
-            loaded = process + footprint.weights_bytes
+            loaded = process + weights_bytes
             busy = loaded + kv_bytes + sum(vars(work).values()) + requests + host_media
             loading = max(busy, parsing, loaded + STAGING_BYTES) - busy
         return Estimate(
             runtime_bytes=process,
-            weights_bytes=footprint.weights_bytes,
+            weights_bytes=weights_bytes,
             kv_cache_bytes=kv_bytes,
             activation_bytes=work.activation_bytes,
             logits_bytes=work.logits_bytes,
@@ -176,7 +181,8 @@ class Costs:
         args, config = self.args, self.config
         size, modalities = args.tensor_parallel_size, active_modalities(args, config)
         backend = self.target.backend
-        key = (size, modalities, args.quantization, config.dtype, backend, self.offload_bytes)
+        key: tuple[object, ...] = (size, modalities, args.quantization, config.dtype, backend, self.offload_bytes)
+        key += ((args.max_loras, args.max_lora_rank) if args.enable_lora else None,)
         if key not in self.traces:
             source = find_source(config, args)
             alignment = source.column_alignment
@@ -184,6 +190,8 @@ class Costs:
                 build_model(config, Shard(i, size, alignment), modalities) for i in range(size)
             ]
             formats = [source.formats(model) for model in models]
+            if args.enable_lora:
+                models = [with_adapters(it, args.max_loras, args.max_lora_rank) for it in models]
             self.traces[key] = [
                 NativeFootprint(model, forms)
                 if backend == "native"

@@ -28,6 +28,8 @@ class Ceiling:
 
 def find_ceiling(costs: Costs) -> Ceiling:
     args, target = costs.args, costs.target
+    if costs.model.pools:
+        return Ceiling()
     if args.num_gpu_blocks_override:
         return Ceiling("num_gpu_blocks_override", num_blocks=args.num_gpu_blocks_override)
     if not target.on_cuda and (text := os.environ.get(KV_SPACE, "").strip()):
@@ -89,4 +91,5 @@ class Pools:
 
     def count_sequences(self, num_blocks: tuple[int, ...]) -> float:
         """How many full-length sequences the pools hold at once."""
-        return min(count / least for count, least in zip(num_blocks, self._least, strict=True))
+        pools = zip(num_blocks, self._least, strict=True)
+        return min((count / least for count, least in pools), default=0)

@@ -98,7 +98,7 @@ def sequence_pool_bytes(sizes: Sizes, block_size: int) -> int:
     return (
         2 * sizes.max_num_seqs * _SEQUENCE_BYTES
         + sizes.max_model_len * _PROMPT_TOKEN_BYTES
-        + max(sizes.num_blocks) * block_size * _LIVE_TOKEN_BYTES
+        + max(sizes.num_blocks, default=0) * block_size * _LIVE_TOKEN_BYTES
     )
 
 

@@ -39,5 +39,5 @@ class Route:
 
     async def answer(self, service: Service, request: BaseModel, ticket: Ticket) -> Reply:
         if name := getattr(request, "model", None):
-            service.require_model(name)
+            await service.choose_model(name, ticket)
         return await self.handler(service, request, ticket)

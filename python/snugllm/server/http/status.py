@@ -19,20 +19,21 @@ def add_status_routes(app: FastAPI, service: Service) -> None:
     plan, created = service.engine.plan, int(time.time())
 
     def card(name: str) -> dict[str, Any]:
+        adapter = service.adapters.get(name)
         return {
             "id": name,
             "object": "model",
             "created": created,
             "owned_by": "snugllm",
-            "root": service.engine.args.model,
-            "parent": None,
+            "root": adapter.path if adapter else service.engine.args.model,
+            "parent": adapter.base_model_name or service.names[0] if adapter else None,
             "max_model_len": plan.max_model_len,
             "permission": [],
         }
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return JSONResponse({"object": "list", "data": [card(name) for name in service.names]})
+        return JSONResponse({"object": "list", "data": [card(name) for name in (*service.names, *service.adapters)]})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:

@@ -11,13 +11,15 @@ use crate::kernels::Context;
 use crate::simd::LANES;
 use crate::view::View;
 
-/// Each view has the same rows and width.
+/// Each view has the same rows. Neighbouring query heads may share a KV head.
 pub(crate) struct Packed {
     pub queries: View,
     pub keys: View,
     pub values: View,
     pub head_size: usize,
     pub scale: f32,
+    /// How many rows a query sees behind it and ahead of it, if not all of its segment.
+    pub reach: [Option<usize>; 2],
     pub out: View,
 }
 
@@ -26,6 +28,7 @@ impl Packed {
     pub fn run(&self, context: &mut Context, segments: impl Iterator<Item = Range<usize>>) {
         let mut context = Context { pool: context.pool, ..*context };
         let tiles = Tiles::in_scratch(&mut context.shared, self.keys, self.head_size);
+        let [behind, ahead] = self.reach.map(|rows| rows.unwrap_or(usize::MAX).min(self.keys.rows));
         let mut segments = segments.filter(|segment| !segment.is_empty()).peekable();
         // The tiles hold the rows without padding. Any one segment fits, but all may need turns.
         while let Some(first_row) = segments.peek().map(|segment| segment.start) {
@@ -34,7 +37,8 @@ impl Packed {
             while let Some(segment) =
                 segments.next_if(|segment| used + segment.len().div_ceil(LANES) <= tiles.count)
             {
-                seen.extend(std::iter::repeat_n(0..segment.len(), segment.len()));
+                let keys = |row: usize| row.saturating_sub(behind)..segment.len().min(row + ahead + 1);
+                seen.extend((0..segment.len()).map(keys));
                 slots.extend(used * LANES..used * LANES + segment.len());
                 query_starts.push(slots.len() as i32);
                 first_tiles.push(used);

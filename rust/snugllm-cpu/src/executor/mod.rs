@@ -15,7 +15,7 @@ use crate::error::ensure;
 use crate::pages::Pages;
 use crate::program::{Checked, Program};
 use crate::weights::Weights;
-use crate::{Error, Format, Isa, KvGroup, Pool, Result, Slab};
+use crate::{Adapter, Error, Format, Isa, KvGroup, Pool, Result, Slab};
 
 /// What one run of a program reads. Each list follows the program's own.
 #[derive(Clone, Copy, Default)]
@@ -108,6 +108,13 @@ impl Executor {
     pub fn add_vector(&mut self, values: Vec<f32>) -> usize {
         self.weights.vectors.push(values);
         self.weights.vectors.len() - 1
+    }
+
+    /// Fills or empties a slot. Slots count from 1.
+    pub fn set_adapter(&mut self, slot: usize, adapter: Option<Adapter>) {
+        let slots = &mut self.weights.adapters;
+        slots.resize_with(slots.len().max(slot + 1), || None);
+        slots[slot] = adapter;
     }
 
     /// Checks the program against the weights added so far.

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::batch::runs;
 use super::{Hooks, Inputs};
-use crate::Result;
+use crate::{Error, Result};
 use crate::attention::cache::KvCache;
 use crate::attention::packed::Packed;
 use crate::attention::{Attention, Visibility};
@@ -13,6 +13,7 @@ use crate::kernels::Context;
 use crate::kernels::experts::{self, Experts};
 use crate::kernels::linear::{self, Part};
 use crate::kernels::route::Router;
+use crate::kernels::low_rank::{activate, low_rank};
 use crate::kernels::rows::{self, for_each_row};
 use crate::program::{Checked, Expert, Norm, Op, Projection, Value};
 use crate::simd::dispatch;
@@ -213,11 +214,27 @@ impl<'a> Run<'a> {
                 Attention { tiles: cache.layer(layer), visibility, queries, scale, sinks, out }
                     .run(&mut self.context);
             }
-            Op::Attention { out, queries, keys, values, segments, head_size, scale } => {
+            Op::Attention { out, queries, keys, values, segments, head_size, scale, reach } => {
                 let [out, queries, keys, values] = self.views([out, queries, keys, values]);
                 let segments = runs(self.inputs.indices[segments], queries.rows)?;
-                Packed { queries, keys, values, head_size, scale, out }
+                Packed { queries, keys, values, head_size, scale, reach, out }
                     .run(&mut self.context, segments);
+            }
+            Op::LowRank { out, x, ref sites, slots, picks, activation } => {
+                let [out, x] = self.views([out, x]);
+                let slots = self.indices(slots, 0..weights.adapters.len().max(1) as i32)?;
+                let picks = picks.map(|it| self.indices(it, 0..slots.len() as i32)).transpose()?;
+                let slot = |row: usize| slots[picks.map_or(row, |picks| picks[row] as usize)];
+                let mut rows: Vec<_> = (0..x.rows).filter(|&row| slot(row) > 0).collect();
+                rows.sort_by_key(|&row| slot(row));
+                for rows in rows.chunk_by(|&a, &b| slot(a) == slot(b)) {
+                    let adapter = weights.adapters[slot(rows[0]) as usize].as_ref();
+                    let adapter = adapter.ok_or_else(|| Error::Invalid("a slot is empty".into()))?;
+                    low_rank(&mut self.context, adapter, sites, rows, x, out)?;
+                }
+                if let Some(activation) = activation {
+                    activate(&mut self.context, activation, out);
+                }
             }
             Op::TakeRows { out, x, indices } | Op::MeanRows { out, x, indices } => {
                 let ([out, x], taking) = (self.views([out, x]), matches!(op, Op::TakeRows { .. }));

@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use super::Context;
 use super::float_tile::{Operands, accumulate};
-use crate::Result;
+use super::rows::for_each_row;
+use crate::{Activation, Result};
 use crate::adapter::{Adapter, HIGHEST_RANK, Site};
 use crate::error::ensure;
 use crate::simd::element::{Element, F16, F32};
@@ -81,6 +82,18 @@ pub(crate) fn low_rank(
         stage!(go_up, ups, parts[0].site.rank);
     }
     Ok(())
+}
+
+/// What a product would have done last, had no adapter come between.
+pub(crate) fn activate(context: &mut Context, activation: Activation, x: View) {
+    let isa = context.isa;
+    for_each_row(context, x, &|_, row| {
+        dispatch!(isa, s => vectorized!(s, {
+            for run in row.chunks_mut(LANES) {
+                s.write(run, activation.apply(s, s.read(run)));
+            }
+        }));
+    });
 }
 
 /// As many of an adapter's rows as the scratch has sums for.

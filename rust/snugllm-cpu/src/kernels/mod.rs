@@ -10,6 +10,7 @@ pub(crate) mod experts;
 pub(crate) mod float_tile;
 mod integer_tile;
 pub(crate) mod linear;
+pub(crate) mod low_rank;
 mod prepare;
 pub(crate) mod route;
 pub(crate) mod rows;

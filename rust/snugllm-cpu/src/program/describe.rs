@@ -5,6 +5,7 @@ use super::check::Checker;
 use crate::Result;
 use crate::attention::cache::{LARGEST_HEAD, Tiles};
 use crate::error::ensure;
+use crate::kernels::low_rank::MOST_PARTS;
 use crate::kernels::experts;
 
 /// An expert's number passes from op to op as a float.
@@ -112,14 +113,26 @@ impl Op {
                 it.writes(out, shape)
             }
             Self::Attention { out, queries, keys, values, segments, head_size, .. } => {
-                let shape = it.reads(&[queries, keys, values])?;
+                let (shape, (rows, width)) = (it.reads(&[queries])?, it.reads(&[keys, values])?);
                 ensure!(
-                    head_size <= LARGEST_HEAD && queries.width.is_multiple_of(head_size),
+                    rows == shape.0 && queries.width.is_multiple_of(width),
+                    "the queries do not fit the keys"
+                );
+                ensure!(
+                    head_size <= LARGEST_HEAD && width.is_multiple_of(head_size),
                     "heads of size {head_size} are not supported here"
                 );
                 it.list(segments)?;
-                it.needs_scratch(Tiles::bytes_in_scratch, shape);
+                it.needs_scratch(Tiles::bytes_in_scratch, (rows, width));
                 it.writes(out, shape)
+            }
+            Self::LowRank { out, x, ref sites, slots, picks, .. } => {
+                let (rows, _) = it.reads(&[x])?;
+                it.list(slots)?;
+                ensure!(it.list(picks.unwrap_or(slots))? == rows, "each row needs its slot");
+                ensure!(sites.len() <= MOST_PARTS, "{} matrices are too many", sites.len());
+                let width = sites.iter().fold(0usize, |sum, site| sum.saturating_add(site.1));
+                it.writes(out, (rows, width))
             }
             Self::TakeRows { out, x, indices } => {
                 let ((_, width), indices) = (it.reads(&[x])?, it.indices(indices)?);

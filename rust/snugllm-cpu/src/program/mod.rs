@@ -190,6 +190,17 @@ pub enum Op {
         segments: usize,
         head_size: usize,
         scale: f32,
+        /// How many rows a query sees behind it and ahead of it, if not all.
+        reach: [Option<usize>; 2],
+    },
+    LowRank {
+        out: Value,
+        x: Value,
+        /// For each run of `out`'s columns: its number among an adapter's sites, and its width.
+        sites: Vec<(usize, usize)>,
+        slots: usize,
+        picks: Option<usize>,
+        activation: Option<Activation>,
     },
     TakeRows {
         out: Value,

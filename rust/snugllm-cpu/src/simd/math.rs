@@ -39,6 +39,7 @@ pub enum Activation {
     /// The square of ReLU.
     Relu2,
     Sigmoid,
+    Tanh,
 }
 
 impl Activation {
@@ -48,6 +49,10 @@ impl Activation {
         match self {
             Self::Silu => s.div(x, s.add(one, exp(s, s.sub(zero, x)))),
             Self::Sigmoid => s.div(one, s.add(one, exp(s, s.sub(zero, x)))),
+            Self::Tanh => {
+                let falling = exp(s, s.mul(x, s.splat(-2.0)));
+                s.div(s.sub(one, falling), s.add(one, falling))
+            }
             Self::GeluTanh => {
                 // (1 + tanh u) / 2 is the logistic function of 2u.
                 const SLOPE: f32 = -1.595_769_2;

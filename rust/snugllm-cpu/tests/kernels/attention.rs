@@ -279,7 +279,7 @@ fn encode(executor: &mut Executor, sequence: &Sequence, offsets: &[i32]) -> Vec<
     let segments = rig.indices(&Vec::from_iter(offsets.iter().map(|at| at - offsets[0])), 1);
     rig.run(
         executor,
-        Op::Attention { out, queries, keys, values, segments, head_size, scale: SCALE },
+        Op::Attention { out, queries, keys, values, segments, head_size, scale: SCALE, reach: [None; 2] },
     )
 }
 

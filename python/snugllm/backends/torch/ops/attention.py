@@ -22,7 +22,13 @@ _ENCODER_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, 
 
 
 def segment_attention(
-    queries: Tensor, keys: Tensor, vals: Tensor, offsets: Ints, head_size: int, scale: float
+    queries: Tensor,
+    keys: Tensor,
+    vals: Tensor,
+    offsets: Ints,
+    head_size: int,
+    scale: float,
+    reach: tuple[int | None, int | None] = (None, None),
 ) -> Tensor:
     """Neighbouring segments of one length run as a batch."""
     out = queries.new_empty(queries.shape)
@@ -35,9 +41,32 @@ def segment_attention(
                 x.narrow(0, start, num_rows).view(shape).transpose(1, 2)
                 for x in (queries, keys, vals, out)
             )
-            target.copy_(functional.scaled_dot_product_attention(q, k, v, scale=scale))
+            if (sharing := q.shape[1] // k.shape[1]) > 1:
+                # The kernels that share heads themselves do not take every type and mask.
+                k, v = (x.repeat_interleave(sharing, 1) for x in (k, v))
+            _attend_within(q, k, v, scale, reach, target)
             start += num_rows
     return out
+
+
+def _attend_within(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, reach: tuple[int | None, int | None], out: Tensor
+) -> None:
+    length = q.shape[2]
+    behind, ahead = (length if each is None else each for each in reach)
+    if behind >= length - 1 and (ahead == 0 or ahead >= length - 1):
+        causal = ahead == 0
+        out.copy_(functional.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale))
+        return
+    tokens = torch.arange(length, device=q.device)
+    for row in range(0, length, PLAIN_QUERY_ROWS):
+        rows = slice(row, row + PLAIN_QUERY_ROWS)
+        seen = slice(max(0, row - behind), rows.stop + ahead)
+        distances = tokens[seen] - tokens[rows, None]
+        mask = (distances >= -behind) & (distances <= ahead)
+        out[:, :, rows] = functional.scaled_dot_product_attention(
+            q[:, :, rows], k[:, :, seen], v[:, :, seen], mask, scale=scale
+        )
 
 
 def write_kv(layer: KVLayer, keys: Tensor, vals: Tensor, slots: Tensor) -> None:

@@ -54,6 +54,8 @@ def activate(x: Tensor, activation: Activation) -> Tensor:
         return functional.silu(x)
     if activation == "sigmoid":
         return torch.sigmoid(x)
+    if activation == "tanh":
+        return torch.tanh(x)
     if activation == "relu2":
         return functional.relu(x).square()
     return functional.gelu(x, approximate="tanh" if activation == "gelu_tanh" else "none")

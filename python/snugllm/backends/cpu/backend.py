@@ -99,7 +99,8 @@ class CpuBackend:
 
     def encode(self, encoder: str, inputs: Mapping[str, Array]) -> Floats | None:
         program = find_encoder(self._model, encoder)
-        self._require_loaded()
+        if self._executor is None:
+            self._require_loaded()
         if self._runner and program not in self._runners:
             self._runners[program] = self._runner(program)
         output = self._runners[program].run(inputs)

@@ -110,7 +110,7 @@ class StepLoop:
         overlap = backend.overlaps and not is_masked
         if not overlap:
             self._confirm()
-        if isinstance(backend, CpuBackend) and not (overlap or is_masked):
+        if isinstance(backend, CpuBackend) and not (overlap or is_masked or self._adapter_slots):
             stepped = backend.step(self._scheduler, started)
         else:
             stepped = self._scheduler.schedule()

@@ -1,22 +1,13 @@
 """vLLM's engine arguments that snugllm lacks."""
 
-_NO_LORA = "Merge the adapter into the weights, and load the merged checkpoint."
-_GENERATES = "Only text generation and transcription are built."
-
 UNSUPPORTED: dict[str, tuple[tuple[object, ...], str]] = {
     "swap_space": ((0,), "Preempted requests are recomputed, never swapped. Remove it."),
     "pipeline_parallel_size": ((1,), "Split the model with tensor_parallel_size."),
     "data_parallel_size": ((1,), "Start one engine for each replica."),
     "enable_expert_parallel": ((False,), "Mixture-of-experts models are not built."),
-    "enable_lora": ((False,), _NO_LORA),
-    "max_loras": ((1,), _NO_LORA),
-    "max_lora_rank": ((16,), _NO_LORA),
     "speculative_config": ((), "Speculative decoding is not built. Remove it."),
     "kv_transfer_config": ((), "The KV cache stays within one engine. Remove it."),
-    "runner": (("auto", "generate"), _GENERATES),
-    "task": (("auto", "generate"), _GENERATES),
-    "convert": (("auto", "none"), _GENERATES),
-    "pooler_config": ((), _GENERATES),
+    "task": (("auto", "generate"), "Choose with runner and convert."),
     "logits_processors": ((), "Use logit_bias, allowed_token_ids or structured_outputs."),
     "logprobs_mode": (("raw_logprobs",), "Logprobs always come from the raw logits."),
     "enable_prompt_embeds": ((False,), "Give prompts as text or token ids."),

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from snugllm.server.api import anthropic, openai, responses
+from snugllm.server.api import adapters, anthropic, openai, responses, pooling
 from snugllm.server.failures import ApiError
 
-ROUTES = {**openai.ROUTES, **responses.ROUTES, **anthropic.ROUTES}
+ROUTES = {**openai.ROUTES, **pooling.ROUTES, **adapters.ROUTES, **responses.ROUTES, **anthropic.ROUTES}
 
 
 def error_body(path: str, failure: ApiError) -> dict[str, Any]:

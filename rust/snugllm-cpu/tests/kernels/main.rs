@@ -5,5 +5,6 @@ mod experts;
 mod guards;
 mod integers;
 mod linear;
+mod low_rank;
 mod rig;
 mod rows;

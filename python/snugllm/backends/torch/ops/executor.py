@@ -14,10 +14,12 @@ from snugllm.backends.torch.ops.elementwise import Elementwise
 from snugllm.backends.torch.ops.experts import Groups
 from snugllm.backends.torch.step.paging import Paging
 from snugllm.backends.torch.storage import matrix
+from snugllm.backends.torch.storage.adapters import Adapters
 from snugllm.backends.torch.storage.kv_cache import KVCache
 from snugllm.backends.torch.storage.weights import Bank, Product, Weights
 from snugllm.graph import ops
 from snugllm.graph.experts import Experts, Route
+from snugllm.graph.adapters import LowRank
 from snugllm.graph.placement import lifetimes
 from snugllm.graph.program import Program
 from snugllm.graph.values import Buffer, Indices, Value
@@ -52,6 +54,7 @@ class Executor:
         dtype: torch.dtype,
         compiled: bool,
     ) -> None:
+        self.adapters: Adapters | None = None
         self._weights = weights
         self._caches = caches
         self._device = device
@@ -136,6 +139,12 @@ class Executor:
         self._multiply_grouped(inner, downs, groups, outs.flatten(0, 1))
         return weights.to(x.dtype).unsqueeze(1).bmm(outs).squeeze(1)
 
+    def low_rank(self, op: LowRank, run: _Run) -> Tensor | None:
+        assert self.adapters
+        slots = run[op.slots].index_select(0, run[op.picks]) if op.picks else run[op.slots]
+        self.adapters.add(op, run[op.x], slots, run[op.total])
+        return self._each.activate(run[op.total], op.activation) if op.activation else None
+
     def norm(self, op: ops.Norm, run: _Run) -> Tensor:
         weight, bias = self._weights.vectors[op.weight.name], self._weights.optional(op.bias)
         return self._each.norm(run[op.x], op.centred, weight, bias, op.eps)
@@ -184,7 +193,7 @@ class Executor:
     def attention(self, op: ops.Attention, run: _Run) -> Tensor:
         qkv = (run[op.queries], run[op.keys], run[op.vals])
         offsets = run.host_inputs[op.segments.name]
-        return attention.segment_attention(*qkv, offsets, op.head_size, op.scale)
+        return attention.segment_attention(*qkv, offsets, op.head_size, op.scale, op.reach)
 
     def take_rows(self, op: ops.TakeRows, run: _Run) -> Tensor:
         indices = run[op.indices].flatten()

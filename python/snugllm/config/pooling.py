@@ -153,11 +153,9 @@ def _read(
     if task == "embed":
         mean = family in ENCODERS or ending != "ForCausalLM"
         found = Pooling(family, task, ("mean" if mean else "lasttoken",), activation="Normalize")
-        # A cache that transformers filled has the weights without this file.
-        stages = files.first("modules.json")
     else:
         found = _classifier(family, task, config, _section(files, _SETTINGS))
-        stages = files.path("modules.json")
+    stages = files.path("modules.json")
     found = _with_stages(found, files, read_json_value(stages) if stages else [])
     given = args.pooler_config or PoolerConfig()
     if mode := given.seq_pooling_type or given.pooling_type:

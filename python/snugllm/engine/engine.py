@@ -14,7 +14,12 @@ from snugllm._native import Scheduler
 from snugllm.backends import create_backend
 from snugllm.backends.interface import Backend
 from snugllm.config import EngineArgs, ModelConfig, load_model_config
+from snugllm.engine.adapters import AdapterFinder, AdapterSlots
 from snugllm.engine.defaults import load_sampling_defaults
+from snugllm.engine.pooling.inputs import InputReader
+from snugllm.engine.pooling.loop import PoolingLoop, idle_scheduler
+from snugllm.engine.pooling.pooler import Pooler
+from snugllm.engine.pooling.request import PoolingRequest
 from snugllm.engine.preparer import Preparer
 from snugllm.engine.request import Delta, Request
 from snugllm.engine.stats import EngineStats, StatsLog
@@ -22,7 +27,7 @@ from snugllm.engine.step.backlog import Backlog
 from snugllm.engine.step.completion import Completion
 from snugllm.engine.step.loop import StepLoop
 from snugllm.engine.transcriber import SpeechPreparer, Transcriber
-from snugllm.errors import ConfigError, EngineError
+from snugllm.errors import ConfigError, EngineError, RequestError
 from snugllm.heap import resident_bytes, trim_heap
 from snugllm.logs import configure_logging
 from snugllm.media.pipeline import Media
@@ -71,11 +76,17 @@ class Engine:
         self.defaults = dataclasses.replace(self.defaults, values=defaults)
         preparer = SpeechPreparer if self.media.required else Preparer
         self.preparer = preparer(args, config, plan, self.tokenizer, self.media)
+        self.adapters = AdapterFinder(args, plan.model())
+        self._reader = pooler = None
+        if config.pooling:
+            sizes = plan.max_model_len, plan.model().hidden_size
+            self._reader = InputReader(config, config.pooling, self.preparer, *sizes)
+            pooler = Pooler(config, config.pooling, plan.model(), args.load_format == "dummy")
         self.is_sleeping = False
         self.lost_rank: Future[EngineError] = Future()
         """Completes, on another thread, if a rank dies or is stuck, even while nothing runs."""
         self._refusal: str | None = None
-        self._scheduler = self._create_scheduler(serving)
+        self._scheduler = idle_scheduler() if pooler else self._create_scheduler(serving)
         self._backend = self._create_backend()
         self.ledger = plan.ledger()
         self._backlog = Backlog(2 * plan.max_num_seqs, self.ledger.claim("sequences"))
@@ -84,7 +95,7 @@ class Engine:
             tokenizer=self.tokenizer,
             eos_token_id=None if self.tokenizer is None else self.tokenizer.eos_token_id,
         )
-        self._loop = StepLoop(
+        self._loop: StepLoop | PoolingLoop = StepLoop(
             self._scheduler,
             self._backend,
             self.media.encoder,
@@ -92,27 +103,32 @@ class Engine:
             new_completion,
             args.seed,
         )
+        if pooler:
+            self._loop = PoolingLoop(self._backend, pooler, plan.max_num_batched_tokens, plan.max_num_seqs)
+        self._slots = AdapterSlots(args.max_loras * args.enable_lora, self._backend, self._loop.add)
         quiet = not serving if args.disable_log_stats is None else args.disable_log_stats
         self._stats_log = None if quiet else StatsLog()
         self._next_sweep = 0.0
         self._last_step: float | None = None
         logger.info("Loaded %s in %.1f s.", config.name, time.monotonic() - started)
 
-    def add_request(self, request_id: str, request: Request) -> None:
+    def add_request(self, request_id: str, request: Request | PoolingRequest) -> None:
         self.require_ready()
-        self._loop.add(request_id, request)
+        self._slots.add(request_id, request)
 
     def abort(self, *request_ids: str) -> None:
         """Ids that are unknown or have finished are ignored."""
         self._loop.abort(*request_ids)
+        self._slots.remove(*request_ids)
 
     def has_work(self) -> bool:
-        return not self.is_sleeping and self._loop.has_work()
+        return not self.is_sleeping and (self._loop.has_work() or self._slots.has_work())
 
     def step(self) -> list[Delta]:
         if self._stats_log is not None:
             self._stats_log.tick(self.stats)
-        deltas = self._loop.step()
+        deltas = self._slots.admit() + self._loop.step()
+        self._slots.remove(*(delta.request_id for delta in deltas if delta.finished))
         self._last_step = now = time.monotonic()
         if now >= self._next_sweep:
             self._next_sweep = now + _SWEEP_SECONDS
@@ -166,17 +182,19 @@ class Engine:
             except BaseException:
                 self._backend.unload()
                 raise
+            self.abort(*self._slots.reload())
             self.is_sleeping = False
 
     def stats(self) -> EngineStats:
         scheduler, media = self._scheduler.stats(), self.media.stats()
+        pooling = self._loop if isinstance(self._loop, PoolingLoop) else None
         return EngineStats(
-            num_requests_running=scheduler.num_running,
-            num_requests_waiting=scheduler.num_waiting + self._backlog.num_sequences,
+            num_requests_running=pooling.num_open if pooling else scheduler.num_running,
+            num_requests_waiting=scheduler.num_waiting + self._backlog.num_sequences + self._slots.num_waiting,
             kv_cache_usage_perc=scheduler.kv_cache_usage,
             used_blocks=sum(scheduler.used_blocks),
             step_tokens=self._loop.step_tokens,
-            prompt_tokens=scheduler.prompt_tokens,
+            prompt_tokens=(pooling or scheduler).prompt_tokens,
             generation_tokens=scheduler.generation_tokens,
             num_preemptions=scheduler.num_preemptions,
             prefix_cache_queries=scheduler.prefix_cache_queries,
@@ -198,6 +216,15 @@ class Engine:
             raise EngineError(self._refusal)
         if self.is_sleeping:
             raise EngineError("The engine is asleep. Call wake_up() first.")
+
+    def require_pooling(self) -> InputReader:
+        """Safe from any thread."""
+        if self._reader is None:
+            raise RequestError(
+                f"{self.config.name} is running to generate text. For vectors or scores, start "
+                "it with runner='pooling' (--runner pooling), or use a model made for them."
+            )
+        return self._reader
 
     def refuse_requests(self, reason: str) -> None:
         self._refusal = self._refusal or reason

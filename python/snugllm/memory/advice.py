@@ -170,6 +170,8 @@ class _Adviser:
             yield [{"max_num_batched_tokens": each} for each in steps]
         if not args.enable_chunked_prefill:
             yield [{"enable_chunked_prefill": True}]
+        if args.enable_lora:
+            yield [{"max_loras": each} for each in _falling(args.max_loras, 1)]
         if args.max_queued_bytes:
             sizes = _falling(least.max_queued_bytes // MIB, 8)
             yield [{"max_queued_bytes": each * MIB} for each in sizes]

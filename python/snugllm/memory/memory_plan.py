@@ -53,6 +53,8 @@ class MemoryPlan:
     """`weights_bytes`, less the experts that one token does not choose."""
     estimates: tuple[str, ...]
     """The entries that are estimated, where the rest are computed or measured."""
+    adapter_bytes: int
+    """The part of `weights_bytes` that is room for LoRA adapters."""
     host_bytes: int
     """RAM beside a GPU. 0 on a CPU."""
     structured_outputs_bytes: int

@@ -13,6 +13,7 @@ from snugllm.memory.fitting import Fitter
 from snugllm.memory.memory_plan import MemoryPlan
 from snugllm.memory.pricing import runtime
 from snugllm.memory.pricing.costs import Costs, Traces
+from snugllm.memory.pricing.extras import adapter_bytes
 from snugllm.memory.pricing.kv_pools import KV_SPACE, Pools
 from snugllm.memory.probe.machine import Machine, probe_machine
 from snugllm.memory.probe.target import Site
@@ -76,6 +77,7 @@ def make_plan(
         peak_bytes=ranks[largest].peak_bytes,
         **asdict(ranks[largest]),
         active_weights_bytes=ranks[largest].weights_bytes - costs.footprints[largest].idle_bytes,
+        adapter_bytes=adapter_bytes(costs.footprints[largest].model, settings[largest]),
         estimates=_estimates(costs),
         structured_outputs_bytes=fitter.grammar_bytes(sizes),
         start_bytes=target.needed_bytes(costs.estimates(fitter.least())),
@@ -86,7 +88,7 @@ def make_plan(
         limit_bytes=target.limit_bytes,
         limit_source=target.limit_source,
         kv_bytes_per_token=sum(costs.kv_bytes_per_token[largest][index] for index in own),
-        kv_cache_tokens=costs.block_size * min(sizes.num_blocks[index] for index in unbounded),
+        kv_cache_tokens=costs.block_size * min((sizes.num_blocks[i] for i in unbounded), default=0),
         kv_cache_sequences=Pools(costs, sizes).count_sequences(sizes.num_blocks),
         kv_cache_dtype=costs.kv_type,
         block_size=costs.block_size,
@@ -164,6 +166,8 @@ def _estimates(costs: Costs) -> tuple[str, ...]:
 
 def _ignored(fitter: Fitter) -> Iterator[str]:
     setting = fitter.ceiling.setting
+    if fitter.costs.model.pools:
+        return
     if fitter.costs.args.kv_cache_memory_bytes and setting != "kv_cache_memory_bytes":
         yield f"{setting} takes the place of kv_cache_memory_bytes."
     if fitter.costs.target.on_cuda and os.environ.get(KV_SPACE):

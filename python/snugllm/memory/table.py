@@ -126,6 +126,13 @@ def _capacity(plan: MemoryPlan) -> list[str]:
         f"max_model_len={plan.max_model_len}, max_num_seqs={plan.max_num_seqs}, "
         f"max_num_batched_tokens={plan.max_num_batched_tokens}",
     ]
+    if plan.model().pools:
+        lines[0] = "A pooling model reads each input whole, and has no KV cache."
+    if room := plan.model().adapters:
+        lines.append(
+            f"The weights include {format_size(plan.adapter_bytes)} for adapters: "
+            f"max_loras={room.num_slots}, max_lora_rank={room.max_rank}."
+        )
     if sizes := plan.cudagraph_capture_sizes:
         lines.append(f"CUDA graphs: {len(sizes)}, for up to {sizes[-1]} sequences.")
     for limit in plan.media.limits if plan.media else ():

@@ -30,6 +30,7 @@ from snugllm.models import (
     whisper,
 )
 from snugllm.models.family import Family, Variant
+from snugllm.models.pooling import trace_pooling
 
 if TYPE_CHECKING:
     from snugllm.config import ModelConfig
@@ -79,10 +80,13 @@ def build_model(
     config: ModelConfig, shard: Shard = _WHOLE, modalities: frozenset[str] = frozenset()
 ) -> Model:
     """One rank's part of the model, with the encoders that `modalities` need."""
+    variant = Variant(Section(config.hf), config.dtype, modalities)
+    if config.pooling:
+        return trace_pooling(Scope(shard), variant, config.pooling, ARCHITECTURES)
     family = ARCHITECTURES.get(config.architecture)
     if family is None:
         raise ModelError(
             f"{config.name} has the architecture {config.architecture!r}, which is not supported. "
             f"Choose a model of one of these: {', '.join(ARCHITECTURES)}."
         )
-    return family(Scope(shard), Variant(Section(config.hf), config.dtype, modalities))
+    return family(Scope(shard), variant)

@@ -77,6 +77,10 @@ class NativeFootprint:
             (_ROTARY_BYTES if name in model.rotaries else 4) * each.width
             for name, each in model.decoder.float_inputs.items()
         )
+        if model.pools:
+            rows = settings.max_num_batched_tokens
+            pooling = run_bytes(model.head, {LOGITS.name: rows}) + rows * _pooled_bytes(model)
+            return Workspace(step + rows * row_bytes + pooling, 0, 0)
         samplers = min(threads, settings.logits_rows)
         token_bytes = 4 * settings.logits_rows + samplers * _SAMPLER_BYTES_PER_TOKEN
         return Workspace(
@@ -126,6 +130,8 @@ class TorchFootprint:
             for name, rows in encoders.items()
         )
         beside = estimates.step_bytes(model, settings.device, *context, settings.max_num_seqs)
+        if model.pools:
+            beside += settings.max_num_batched_tokens * (4 * model.hidden_size + _pooled_bytes(model))
         graphs = settings.compilation.cudagraph_capture_sizes if settings.compilation else None
         # The graphs' pool has its own room for offloaded weights in transit.
         pooled = self._in_transit_bytes if graphs else 0
@@ -135,6 +141,11 @@ class TorchFootprint:
             encoder_bytes=max([step, *encoding]) - step,
             graph_bytes=estimates.graph_bytes(model, graphs or (), dtype, *context) + pooled,
         )
+
+
+def _pooled_bytes(model: Model) -> int:
+    """For each token of a step: its indices, and its result while that is pooled and copied."""
+    return 256 + 12 * (model.hidden_size + (model.head.output.width if model.head.output else 0))
 
 
 def _decoder_rows(model: Model, settings: BackendSettings) -> dict[str, int]:

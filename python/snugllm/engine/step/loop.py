@@ -226,8 +226,8 @@ class StepLoop:
         sequence, owner = next(self._sequence_ids), completion.owner
         self._completions[sequence] = completion
         owner.sequences.append(sequence)
-        if request.adapter_slot:
-            self._adapter_slots[sequence] = request.adapter_slot
+        if slot := owner.request.adapter_slot:
+            self._adapter_slots[sequence] = slot
         if completion.grammar is not None and not completion.current.choices:
             self._constrained.add(sequence, completion.grammar)
             self._constrained.ask(sequence, partial(self._enter, sequence))

@@ -1,6 +1,7 @@
 """What a pooling engine accepts, refuses and holds."""
 
 import asyncio
+import shutil
 from unittest import mock
 
 import numpy as np
@@ -50,7 +51,7 @@ def test_an_embedder_scores_by_the_cosine(llm):
         (lambda llm: llm.classify("Hi"), "can do embed and token_embed"),
         (lambda llm: llm.embed([[9999]]), "outside the vocabulary"),
         (lambda llm: llm.embed({"prompt_token_ids": []}), "empty"),
-        (lambda llm: llm.embed("\ud800"), "Unicode"),
+        (lambda llm: llm.embed({"prompt": "a", "multi_modal_data": {}}), "multi_modal_data"),
         (lambda llm: llm.embed("Hi", pooling_params=PoolingParams(dimensions=65)), "at most 64"),
         (lambda llm: llm.embed("Hi", tokenization_kwargs={"truncate_prompt_tokens": 1}), "least 3"),
         (lambda llm: llm.score(["a", "b"], ["c"]), "one query or one for each"),
@@ -79,13 +80,19 @@ def test_the_plan_has_no_cache_and_covers_what_is_held(llm):
     assert "It fits" in str(planned)
 
 
-def test_a_budget_shortens_the_context_or_gives_advice(plain):
-    model = str(plain("Qwen3Model"))
-    settings = {"hf_overrides": {"max_position_embeddings": 1 << 20}, "max_model_len": -1}
-    assert plan(model, max_model_len=4096, hf_overrides=settings["hf_overrides"]).fits
-    short = plan(model, memory_budget="128MiB", **settings | {"max_model_len": 1 << 20})
-    assert not short.fits
+def test_a_budget_shortens_the_context_or_gives_advice(plain, tmp_path):
+    folder = shutil.copytree(plain("Qwen3Model", max_position_embeddings=1 << 20), tmp_path / "long")
+    (folder / "tokenizer_config.json").write_text("{}")
+    fitted = plan(str(folder), memory_budget="128MiB", device="cpu")
+    assert fitted.fits
+    assert 512 < fitted.max_model_len == fitted.max_num_batched_tokens < 1 << 20
+    short = plan(str(folder), memory_budget="128MiB", device="cpu", max_model_len=1 << 20)
     assert any("max_model_len" in each.args for each in short.advice)
+
+
+def test_a_copy_that_would_lose_the_pooling_files_is_refused(llm, tmp_path):
+    with pytest.raises(ConfigError, match="pooling"):
+        llm.save_sharded_state(tmp_path / "state")
 
 
 def test_sleep_and_a_failed_step_lose_nothing(llm):

@@ -70,7 +70,7 @@ def test_each_kind_of_bad_request_says_what_is_wrong(batch):
     bad = {
         "already that of line 1": line("a", prompt="again"),
         "custom_id": line(None, prompt="Hi"),
-        "/v1/embeddings": line("b", "/v1/embeddings"),
+        "/v1/moderations": line("b", "/v1/moderations"),
         "cannot stream": line("c", prompt="Hi", stream=True),
         "--served-model-name": line("d", prompt="Hi", model="gpt-4"),
         "--max-queued-bytes": line("e", prompt="x" * 300_000),

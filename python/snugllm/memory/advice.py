@@ -30,6 +30,7 @@ _PRICES = {
     "kv_cache_dtype=fp8": "an fp8 cache loses a little quality",
     "kv_cache_dtype": "slightly other logprobs",
     "dtype": "slightly other logprobs",
+    "max_loras": "requests for other adapters wait",
     "max_num_seqs": "fewer requests at once",
     "max_num_batched_tokens": "long prompts are read more slowly",
     "max_queued_bytes": "a shorter queue, and smaller requests",

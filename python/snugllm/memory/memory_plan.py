@@ -123,6 +123,8 @@ class MemoryPlan:
 
         Unset, that is measured here. None on a GPU or several ranks, where it cannot be.
         """
+        if self.model().pools:
+            return None
         if bandwidth is None:
             if self.device != "cpu" or self.tensor_parallel_size > 1:
                 return None

@@ -78,7 +78,9 @@ def _flag(name: str, value: object) -> str:
 
 def _headline(plan: MemoryPlan, speed: float | None) -> list[str]:
     rows = [_row("to start", plan.start_bytes, "the smallest budget that these settings run in")]
-    if plan.fits and plan.device == "cpu":
+    if plan.fits and plan.model().pools:
+        rows.append(_row("at most", plan.needed_bytes, "with the longest inputs"))
+    elif plan.fits and plan.device == "cpu":
         rows += [
             _row("a chat", plan.chat_bytes, f"in use with {plan.chat_tokens:,} tokens of context"),
             _row(

@@ -30,6 +30,8 @@ class Ceiling:
 
 def find_ceiling(costs: Costs) -> Ceiling:
     args, target = costs.args, costs.target
+    if costs.model.pools:
+        return Ceiling()
     if args.num_gpu_blocks_override:
         return Ceiling("num_gpu_blocks_override", num_blocks=args.num_gpu_blocks_override)
     if not target.on_cuda and (text := os.environ.get(KV_SPACE, "").strip()):
@@ -103,7 +105,8 @@ class Pools:
     def count_sequences(self) -> float:
         """How many full-length sequences the sizes' own cache holds at once."""
         pairs = zip(self._sizes.num_blocks, self._least, strict=True)
-        return min(self._sizes.state_slots or math.inf, *(count / least for count, least in pairs))
+        by_blocks = min((count / least for count, least in pairs), default=0)
+        return min(self._sizes.state_slots or math.inf, by_blocks)
 
     def _blocks_for(self, num_seqs: int) -> list[int]:
         return [

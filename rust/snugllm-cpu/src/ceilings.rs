@@ -3,9 +3,9 @@
 use std::hint::black_box;
 use std::time::Instant;
 
-use crate::pages::Pages;
 use crate::simd::{LANES, Simd, dispatch, prefetch, vectorized};
 use crate::{Isa, Pool, Result};
+use snugllm_store::Pages;
 
 const REPEATS: usize = 5;
 

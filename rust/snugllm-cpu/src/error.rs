@@ -9,9 +9,12 @@ pub enum Error {
     /// One op of a program is malformed, or was given an index out of range.
     #[error("op {op}: {reason}")]
     Op { op: usize, reason: String },
-    /// The operating system refused address space or a thread.
+    /// The operating system refused a thread.
     #[error("the operating system refused {what}: {source}")]
     System { what: String, source: std::io::Error },
+    /// Memory could not be had, or stored weights could not be read.
+    #[error(transparent)]
+    Store(#[from] snugllm_store::Error),
     /// One of the caller's hooks failed. The caller keeps the cause.
     #[error("a hook stopped the run")]
     Stopped,

@@ -1,15 +1,18 @@
 //! The CPU executor. Every call that computes releases the GIL.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use numpy::{Element, IntoPyArray, PyReadonlyArrayDyn, PyReadwriteArrayDyn};
 use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use snugllm_cpu::{Batch, Error, Hooks, Inputs, Isa, KvGroup, KvType, Pool, ceilings};
+use snugllm_store::Store;
 
 use crate::formats::{FormatFields, SlabFields};
 use crate::program::{Lowered, unknown};
+use crate::store::{ExtentFields, Panels, StoreError};
 
 pub type Floats<'py> = PyReadonlyArrayDyn<'py, f32>;
 pub type Ints<'py> = PyReadonlyArrayDyn<'py, i32>;
@@ -34,7 +37,12 @@ fn exception(error: impl Into<snugllm::Error>) -> PyErr {
             PyValueError::new_err((reason, op, program))
         }
         Program { source, .. } => exception(source),
-        Cpu(error @ Error::System { .. }) => PyMemoryError::new_err(error.to_string()),
+        Cpu(Error::Store(error)) if !matches!(error, snugllm_store::Error::System { .. }) => {
+            StoreError::new_err(error.to_string())
+        }
+        Cpu(error @ (Error::System { .. } | Error::Store(_))) => {
+            PyMemoryError::new_err(error.to_string())
+        }
         other => PyValueError::new_err(other.to_string()),
     }
 }
@@ -205,14 +213,50 @@ impl Executor {
         self.0.pool().pinning_refused()
     }
 
+    fn attach(
+        &mut self,
+        py: Python,
+        paths: Vec<PathBuf>,
+        extents: Vec<(ExtentFields, bool)>,
+        pool_bytes: usize,
+        stay_shared: bool,
+    ) -> PyResult<()> {
+        let extents = extents.into_iter().map(|(each, is_paged)| each.extent(is_paged)).collect();
+        let num_threads = self.0.pool().num_threads();
+        detached(py, || {
+            self.0.attach(Store::open(&paths, extents, pool_bytes, num_threads, stay_shared)?)
+        })
+    }
+
+    #[getter]
+    fn is_settled(&self) -> bool {
+        self.0.store().is_none_or(Store::is_settled)
+    }
+
+    fn traffic(&self) -> (u64, u64, u64, u64) {
+        let pager = self.0.store().and_then(|store| store.pager.as_ref());
+        let traffic = pager.map(|pager| pager.traffic()).unwrap_or_default();
+        (traffic.queries, traffic.hits, traffic.foreseen, traffic.bytes_read)
+    }
+
+    fn panels(&mut self, matrix: usize) -> PyResult<Panels> {
+        self.0.panels(matrix).map(Panels).map_err(exception)
+    }
+
+    #[pyo3(signature = (form, shape, order, stored=None))]
     fn add_matrix(
         &mut self,
         form: FormatFields,
         shape: [usize; 2],
         order: Option<Ints>,
+        stored: Option<(usize, usize)>,
     ) -> PyResult<usize> {
         let order = order.map(|order| order.as_array().iter().map(|&input| input as u32).collect());
-        self.0.add_matrix(form.format()?, shape, order).map_err(exception)
+        let added = match stored {
+            Some(at) => self.0.add_stored_matrix(form.format()?, shape, order, at),
+            None => self.0.add_matrix(form.format()?, shape, order),
+        };
+        added.map_err(exception)
     }
 
     fn write_rows(&mut self, py: Python, matrix: usize, slab: SlabFields) -> PyResult<()> {

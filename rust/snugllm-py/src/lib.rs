@@ -11,6 +11,7 @@ mod quantize;
 mod sampler;
 mod scheduler;
 mod step;
+mod store;
 
 use pyo3::prelude::*;
 
@@ -23,6 +24,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     ledger::register(module)?;
     media_cache::register(module)?;
     quantize::register(module)?;
+    store::register(module)?;
     sampler::register(module)?;
     scheduler::register(module)?;
     step::register(module)

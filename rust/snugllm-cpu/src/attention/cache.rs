@@ -10,10 +10,10 @@ use std::marker::PhantomData;
 use crate::Result;
 use crate::error::ensure;
 use crate::kernels::Context;
-use crate::pages::Pages;
 use crate::simd::element::Storable;
 use crate::simd::{LANES, Simd, dispatch, vectorized};
 use crate::view::{Scratch, View};
+use snugllm_store::Pages;
 
 pub(crate) const LARGEST_HEAD: usize = 512;
 

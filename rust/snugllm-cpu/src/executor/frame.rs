@@ -4,9 +4,9 @@ use super::Inputs;
 use crate::Result;
 use crate::error::ensure;
 use crate::kernels::{PRIVATE_BYTES, THREAD_SCRATCH_BYTES};
-use crate::pages::Pages;
 use crate::program::{Buffer, Checked, Home, Program};
 use crate::view::{Scratch, View};
+use snugllm_store::Pages;
 
 /// Keeps every product of a width and a row count far from overflow.
 const MOST_ROWS: usize = 1 << 26;

@@ -1,21 +1,23 @@
 //! Owns one model's weights, KV cache, arena and threads, and runs its programs.
 
 mod batch;
+mod foresight;
 mod frame;
 mod run;
 
 use std::time::{Duration, Instant};
 
 pub use batch::Batch;
+use foresight::Foresight;
 use frame::Frame;
 use run::Run;
+use snugllm_store::{Pages, Store};
 
 use crate::attention::cache::KvCache;
 use crate::error::ensure;
-use crate::pages::Pages;
 use crate::program::{Checked, Program};
 use crate::weights::Weights;
-use crate::{Error, Format, Isa, KvGroup, Pool, Result, Slab};
+use crate::{Error, Format, Isa, KvGroup, Panels, Pool, Result, Slab};
 
 /// What one run of a program reads. Each list follows the program's own.
 #[derive(Clone, Copy, Default)]
@@ -63,6 +65,7 @@ pub struct Executor {
     programs: Vec<Checked>,
     arena: Option<Pages>,
     arena_bytes: usize,
+    foresight: Foresight,
 }
 
 impl Executor {
@@ -77,6 +80,7 @@ impl Executor {
             programs: Vec::new(),
             arena: None,
             arena_bytes: 0,
+            foresight: Foresight::default(),
         })
     }
 
@@ -97,7 +101,35 @@ impl Executor {
         shape: [usize; 2],
         order: Option<Vec<u32>>,
     ) -> Result<usize> {
-        self.weights.add_matrix(format, shape, order)
+        self.weights.add_matrix(format, shape, order, None)
+    }
+
+    /// Takes the extents that `add_stored_matrix` then refers to.
+    pub fn attach(&mut self, store: Store) -> Result<()> {
+        ensure!(self.weights.store.is_none(), "an executor has one store");
+        self.weights.store = Some(store);
+        Ok(())
+    }
+
+    pub fn store(&self) -> Option<&Store> {
+        self.weights.store.as_ref()
+    }
+
+    /// Adds the matrix whose panels start at byte `start` of an extent.
+    pub fn add_stored_matrix(
+        &mut self,
+        format: Format,
+        shape: [usize; 2],
+        order: Option<Vec<u32>>,
+        (extent, start): (usize, usize),
+    ) -> Result<usize> {
+        self.weights.add_matrix(format, shape, order, Some((extent, start)))
+    }
+
+    /// Shares a matrix that is in memory. It can no longer be written.
+    pub fn panels(&mut self, matrix: usize) -> Result<Panels> {
+        let panels = self.weights.matrices.get_mut(matrix).and_then(|matrix| matrix.freeze());
+        panels.ok_or_else(|| Error::Invalid(format!("there is no matrix {matrix} in memory")))
     }
 
     pub fn write_rows(&mut self, matrix: usize, slab: Slab) -> Result<()> {
@@ -141,7 +173,8 @@ impl Executor {
         let (views, private, shared) = frame.bind(arena);
         let context =
             crate::kernels::Context { isa: self.isa, pool: &mut self.pool, private, shared };
-        let mut run = Run::new(context, &self.weights, &mut self.caches, views, inputs);
+        let mut run =
+            Run::new(context, &self.weights, &mut self.caches, views, inputs, &mut self.foresight);
         let observing = hooks.observing();
         for (index, needs) in program.needs.iter().enumerate() {
             let started = observing.then(Instant::now);

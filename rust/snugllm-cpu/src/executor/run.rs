@@ -3,17 +3,19 @@
 use std::ops::Range;
 
 use super::batch::runs;
+use super::foresight::Foresight;
 use super::{Hooks, Inputs};
 use crate::Result;
 use crate::attention::cache::KvCache;
 use crate::attention::packed::Packed;
 use crate::attention::{Attention, Visibility};
 use crate::error::ensure;
-use crate::kernels::Context;
 use crate::kernels::experts::{self, Experts};
 use crate::kernels::linear::{self, Part};
 use crate::kernels::route::Router;
 use crate::kernels::rows::{self, for_each_row};
+use crate::kernels::{Context, streamed};
+use crate::matrix::Matrix;
 use crate::program::{Checked, Expert, Norm, Op, Projection, Value};
 use crate::simd::dispatch;
 use crate::view::View;
@@ -21,8 +23,9 @@ use crate::weights::Weights;
 
 /// One run of a checked program.
 pub(super) struct Run<'a> {
-    context: Context<'a>,
-    weights: &'a Weights,
+    pub context: Context<'a>,
+    pub weights: &'a Weights,
+    foresight: &'a mut Foresight,
     caches: &'a mut [KvCache],
     buffers: Vec<View>,
     inputs: Inputs<'a>,
@@ -31,15 +34,21 @@ pub(super) struct Run<'a> {
 }
 
 impl Weights {
-    fn vector(&self, index: Option<usize>) -> Option<&[f32]> {
+    pub(super) fn vector(&self, index: Option<usize>) -> Option<&[f32]> {
         index.map(|index| &self.vectors[index][..])
     }
 
-    fn projection(&self, projection: Projection) -> linear::Projection<'_> {
+    pub(super) fn projection(&self, projection: Projection) -> linear::Projection<'_> {
         linear::Projection {
             matrix: &self.matrices[projection.matrix],
             bias: self.vector(projection.bias),
         }
+    }
+
+    /// The matrix that is multiplied next after op `index`.
+    fn upcoming(&self, checked: &Checked, index: usize) -> Option<&Matrix> {
+        let next = checked.needs[index + 1..].iter().find_map(|needs| needs.first_matrix);
+        next.map(|matrix| &self.matrices[matrix])
     }
 
     fn expert(&self, Expert { gate, up, down }: Expert) -> experts::Expert<'_> {
@@ -59,9 +68,10 @@ impl<'a> Run<'a> {
         caches: &'a mut [KvCache],
         buffers: Vec<View>,
         inputs: Inputs<'a>,
+        foresight: &'a mut Foresight,
     ) -> Self {
         let visibilities = caches.iter().map(|_| None).collect();
-        Self { context, weights, caches, buffers, inputs, visibilities }
+        Self { context, weights, foresight, caches, buffers, inputs, visibilities }
     }
 
     fn views<const N: usize>(&self, values: [Value; N]) -> [View; N] {
@@ -83,22 +93,46 @@ impl<'a> Run<'a> {
         Ok(indices)
     }
 
+    /// The first pieces that the products after op `index` will read.
+    fn next_pieces(&self, checked: &Checked, index: usize) -> Vec<usize> {
+        let matrices = checked.needs[index + 1..].iter().filter_map(|needs| needs.first_matrix);
+        matrices.take(2).flat_map(|matrix| self.weights.matrices[matrix].pieces()).collect()
+    }
+
+    fn linear(
+        &mut self,
+        parts: &[Part],
+        [x, out]: [View; 2],
+        checked: &Checked,
+        index: usize,
+    ) -> Result<()> {
+        let weights = self.weights;
+        let is_paged = parts.iter().flat_map(Part::projections).any(|each| each.matrix.is_paged());
+        if let Some(pager) = weights.pager().filter(|_| is_paged) {
+            let next = self.next_pieces(checked, index);
+            return streamed::linear(&mut self.context, pager, parts, [x, out], &next);
+        }
+        linear::linear(&mut self.context, parts, x, out, weights.upcoming(checked, index));
+        Ok(())
+    }
+
     pub fn op(&mut self, checked: &Checked, index: usize, hooks: &mut dyn Hooks) -> Result<()> {
         let (isa, weights) = (self.context.isa, self.weights);
         let op = &checked.program.ops[index];
-        let upcoming = || {
-            let next = checked.needs[index + 1..].iter().find_map(|needs| needs.first_matrix);
-            next.map(|matrix| &weights.matrices[matrix])
-        };
         match *op {
             Op::Embed { out, ids, matrix, scale, first_id } => {
                 let ([out], ids, matrix) =
                     (self.views([out]), self.indices(ids, 0..i32::MAX)?, &weights.matrices[matrix]);
-                for_each_row(&mut self.context, out, &|row, out| match (ids[row] as usize)
-                    .checked_sub(first_id)
-                {
-                    Some(id) if id < matrix.outputs => matrix.read_row(id, scale, out),
-                    _ => out.fill(0.0),
+                let id = |row: usize| {
+                    (ids[row] as usize).checked_sub(first_id).filter(|&id| id < matrix.outputs)
+                };
+                if let Some(pager) = weights.pager().filter(|_| matrix.is_paged()) {
+                    let next = self.next_pieces(checked, index);
+                    return streamed::look_up(pager, matrix, &id, (scale, out), &next);
+                }
+                for_each_row(&mut self.context, out, &|row, out| match id(row) {
+                    Some(id) => matrix.read_row(id, scale, out),
+                    None => out.fill(0.0),
                 });
             }
             Op::Linear { out, x, ref parts, activation, scale } => {
@@ -107,13 +141,13 @@ impl<'a> Run<'a> {
                     .iter()
                     .map(|&part| Part::plain(weights.projection(part), activation, scale))
                     .collect();
-                linear::linear(&mut self.context, &parts, x, out, upcoming());
+                self.linear(&parts, [x, out], checked, index)?;
             }
             Op::GatedLinear { out, x, gate, up, activation } => {
                 let [out, x] = self.views([out, x]);
                 let part =
                     Part::gated(weights.projection(gate), weights.projection(up), activation);
-                linear::linear(&mut self.context, &[part], x, out, upcoming());
+                self.linear(&[part], [x, out], checked, index)?;
             }
             Op::Route { out, logits, scoring, bias, renormalise, eps, scale, expert_scales } => {
                 let [out, logits] = self.views([out, logits]);
@@ -127,8 +161,16 @@ impl<'a> Run<'a> {
                 let [out, x, routes] = self.views([out, x, routes]);
                 let held = first_expert..first_expert + experts.len();
                 let expert = &|index| weights.expert(experts[index]);
-                Experts { held, expert, activation, clamp, x, routes, out }
-                    .run(&mut self.context, upcoming());
+                let mixture = Experts { held, expert, activation, clamp, x, routes, out };
+                let mut reading = None;
+                if let Some((pager, (layer, chosen))) = weights.pager().zip(mixture.chosen_pieces())
+                {
+                    self.foresight.learn(&chosen);
+                    self.foresight.guesses = self.guess_experts(checked, index, x);
+                    let (guesses, most) = (&self.foresight.guesses, self.foresight.most_reads());
+                    reading = Some(pager.read_experts(layer, &chosen, guesses, most));
+                }
+                mixture.run(&mut self.context, reading, weights.upcoming(checked, index))?;
             }
             Op::Norm { out, x, norm } => {
                 let ([out, x], norm) = (self.views([out, x]), weights.norm(norm));

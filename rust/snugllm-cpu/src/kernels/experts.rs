@@ -7,18 +7,22 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
+use snugllm_store::Reading;
+
 use super::linear::{self, Block, Clamp, Part, Product, Projection};
 use super::tile::EvenRuns;
 use super::{Context, rows};
-use crate::Activation;
 use crate::matrix::Matrix;
 use crate::simd::{LANES, Simd, dispatch, vectorized};
 use crate::view::{Scratch, View};
+use crate::{Activation, Result};
 
 /// The most choices in a wave. Their activations should stay in cache.
 const WAVE_ROWS: usize = 256;
 /// The scratch holds this many choices for each row, which makes a decode step one wave.
 const CHOICES_A_ROW: usize = 16;
+/// In the pager's counts, a step weighs as much as this many tokens at most.
+const MOST_COUNTED_ROWS: f32 = 4.0;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Expert<'a> {
@@ -49,7 +53,11 @@ struct Choice {
 }
 
 /// One expert with some of its rows, and their place in the scratch.
+#[derive(Clone, Copy)]
 struct Job<'a> {
+    /// The expert's place among those that were chosen, and whether these are its last rows.
+    place: usize,
+    is_last: bool,
     choices: &'a [Choice],
     gate_and_up: Part<'a>,
     down: Part<'a>,
@@ -68,14 +76,32 @@ pub(crate) fn scratch_bytes(rows: usize, choice_width: usize) -> usize {
 }
 
 impl<'a> Experts<'a> {
-    /// Threads that run out of work start to fetch `upcoming`, the matrix to be multiplied next.
-    pub fn run(&self, context: &mut Context, upcoming: Option<&Matrix>) {
+    /// If the experts are paged: all their pieces, and those of the chosen ones, each with a weight.
+    #[allow(clippy::type_complexity)]
+    pub fn chosen_pieces(&self) -> Option<(Range<usize>, Vec<(usize, f32)>)> {
+        let first =
+            self.held.clone().next().and_then(|_| (self.expert)(0).gate.matrix.piece_of(0))?.0;
+        let weight = (MOST_COUNTED_ROWS / self.x.rows as f32).min(1.0);
+        let starts = self.sort_choices().1;
+        let counts = (first..).zip(starts.windows(2).map(|run| (run[1] - run[0]) as f32 * weight));
+        Some((first..first + self.held.len(), counts.filter(|each| each.1 > 0.0).collect()))
+    }
+
+    /// Paged experts need a `reading` of `chosen_pieces`. Threads that run out of work start to
+    /// fetch `upcoming`, the matrix to be multiplied next.
+    pub fn run(
+        &self,
+        context: &mut Context,
+        mut reading: Option<Reading>,
+        upcoming: Option<&Matrix>,
+    ) -> Result<()> {
         rows::for_each_row(context, self.out, &|_, out| out.fill(0.0));
         let (choices, starts) = self.sort_choices();
         let (mut wave, mut wave_rows) = (Vec::new(), 0);
         // Rows are cut from the front of `free`. What remains must hold them prepared.
         let (mut free, mut prepared_bytes) = (context.shared, 0);
-        for (index, run) in starts.windows(2).enumerate().filter(|(_, run)| run[0] < run[1]) {
+        let chosen = starts.windows(2).enumerate().filter(|(_, run)| run[0] < run[1]);
+        for (place, (index, run)) in chosen.enumerate() {
             let (gate_and_up, down) = self.parts((self.expert)(index));
             let widths = [self.x.width, down.main.matrix.inputs];
             let prepared = [gate_and_up, down].map(|part| linear::prepared_row_bytes(&[part]));
@@ -87,17 +113,27 @@ impl<'a> Experts<'a> {
             for part in EvenRuns::new(choices.len(), most_rows.max(1)).iter() {
                 let count = part.len();
                 if wave_rows + count > WAVE_ROWS || prepared_bytes + count * row_bytes > free.len {
-                    self.finish_wave(context, &wave, free, Some(gate_and_up.main.matrix));
+                    let next = Some(gate_and_up.main.matrix);
+                    self.finish_wave(context, &wave, free, &mut reading, next)?;
                     wave.clear();
                     (wave_rows, free, prepared_bytes) = (0, context.shared, 0);
                 }
                 let [outer, inner] = widths.map(|width| take_rows(&mut free, count, width));
-                wave.push(Job { choices: &choices[part], gate_and_up, down, outer, inner });
+                let is_last = part.end == choices.len();
+                wave.push(Job {
+                    place,
+                    is_last,
+                    choices: &choices[part],
+                    gate_and_up,
+                    down,
+                    outer,
+                    inner,
+                });
                 wave_rows += count;
                 prepared_bytes += count * most_prepared;
             }
         }
-        self.finish_wave(context, &wave, free, upcoming);
+        self.finish_wave(context, &wave, free, &mut reading, upcoming)
     }
 
     /// The choices of held experts, by expert and then by row, and where each expert's start.
@@ -134,13 +170,45 @@ impl<'a> Experts<'a> {
         context: &mut Context,
         wave: &[Job],
         free: Scratch,
+        reading: &mut Option<Reading>,
         upcoming: Option<&Matrix>,
-    ) {
+    ) -> Result<()> {
         // The longest go first, so that the threads end together.
         let mut jobs: Vec<_> = wave.iter().collect();
         jobs.sort_by_key(|job| Reverse(job.choices.len()));
-        self.compute(context, &jobs, free, upcoming);
+        match reading {
+            Some(reading) => self.compute_as_read(context, jobs, free, reading)?,
+            None => self.compute(context, &jobs, free, upcoming),
+        }
         self.add_up(context, wave);
+        Ok(())
+    }
+
+    /// Computes those whose experts are in their slots, while the others are read.
+    fn compute_as_read(
+        &self,
+        context: &mut Context,
+        mut jobs: Vec<&Job>,
+        free: Scratch,
+        reading: &mut Reading,
+    ) -> Result<()> {
+        while !jobs.is_empty() {
+            let ready = reading.any_of(&Vec::from_iter(jobs.iter().map(|job| job.place)))?;
+            let piece =
+                |job: &Job| ready.iter().find(|each| each.0 == job.place).map(|each| each.1);
+            let now: Vec<_> = jobs.extract_if(.., |job| piece(job).is_some()).collect();
+            let views = |job: &&Job| {
+                let all =
+                    job.gate_and_up.projections().chain([job.down.main]).map(|each| each.matrix);
+                // SAFETY: an expert is one piece, which stays until it is done, below.
+                Vec::from_iter(all.map(|it| unsafe { it.view(0..it.num_panels(), piece(job)) }))
+            };
+            let matrices: Vec<_> = now.iter().map(views).collect();
+            let lent: Vec<_> = now.iter().zip(&matrices).map(|(job, all)| job.with(all)).collect();
+            self.compute(context, &Vec::from_iter(&lent), free, None);
+            now.iter().filter(|job| job.is_last).for_each(|job| reading.done(job.place));
+        }
+        Ok(())
     }
 
     /// Leaves each job's outputs in its `outer`.
@@ -214,7 +282,15 @@ impl<'a> Experts<'a> {
     }
 }
 
-impl Job<'_> {
+impl<'a> Job<'a> {
+    /// With other gate, up and down matrices.
+    fn with(mut self, matrices: &'a [Matrix]) -> Self {
+        let Part { main: gate, factor: up, .. } = &mut self.gate_and_up;
+        let projections = [gate].into_iter().chain(up).chain([&mut self.down.main]);
+        projections.zip(matrices).for_each(|(each, matrix)| each.matrix = matrix);
+        self
+    }
+
     fn rows(&self) -> impl Iterator<Item = usize> {
         self.choices.iter().map(|choice| choice.row)
     }

@@ -165,7 +165,7 @@ pub(super) fn multiply(context: &mut Context, products: &[Product], upcoming: Op
     // A long run over products of unequal rows could hold most of the work.
     let even = products[0].block.x.rows == block.x.rows;
     let most = if even { usize::MAX } else { part.main.matrix.num_panels() / 2 };
-    if let Some(matrix) = upcoming {
+    if let Some(matrix) = upcoming.filter(|matrix| !matrix.is_paged()) {
         context.pool.warm_when_idle(matrix.panel(0), matrix.bytes());
     }
     let private = context.private;

@@ -13,6 +13,7 @@ pub(crate) mod linear;
 mod prepare;
 pub(crate) mod route;
 pub(crate) mod rows;
+pub(crate) mod streamed;
 mod tile;
 
 use crate::view::Scratch;

@@ -15,6 +15,7 @@
 
 mod format;
 mod pack;
+mod plain;
 mod planes;
 mod store;
 mod unpack;
@@ -22,15 +23,18 @@ mod unpack;
 pub(crate) use format::INPUT_STEP;
 pub use format::{Coding, Format, Kind, ScaleType};
 pub use pack::Slab;
+pub use plain::{Panels, PlainRows};
 pub(crate) use planes::Plane;
-use store::Extent;
-pub(crate) use store::Store;
+pub(crate) use store::{Place, Room};
+
+use std::ops::Range;
+use std::sync::Arc;
 
 use crate::Result;
 use crate::error::ensure;
 use crate::simd::LANES;
 
-/// A view of `[outputs, inputs]` weights in a store. They are zero until their rows are written.
+/// A view of `[outputs, inputs]` weights. New ones are zero until their rows are written.
 pub(crate) struct Matrix {
     pub format: Format,
     pub outputs: usize,
@@ -40,17 +44,17 @@ pub(crate) struct Matrix {
     pub group_len: usize,
     pub panel_bytes: usize,
     /// Stored column `j` multiplies input `order[j]`.
-    pub order: Option<Vec<u32>>,
-    extent: Extent,
+    pub order: Option<Arc<[u32]>>,
+    place: Place,
 }
 
 impl Matrix {
-    /// Takes `Format::matrix_bytes` from the store.
+    /// `find` gives the place for so many bytes.
     pub fn new(
-        store: &mut Store,
         format: Format,
         [outputs, inputs]: [usize; 2],
         order: Option<Vec<u32>>,
+        find: impl FnOnce(usize) -> Result<Place>,
     ) -> Result<Self> {
         const MOST: usize = 1 << 28;
         ensure!(
@@ -69,8 +73,8 @@ impl Matrix {
         let grouped = format.quantized() && format.group_size > 0;
         let group_len = if grouped { format.group_size.min(padded_inputs) } else { padded_inputs };
         let panel_bytes = format.panel_bytes(inputs);
-        let extent = store.take(format.matrix_bytes([outputs, inputs]))?;
-        Ok(Self { format, outputs, inputs, padded_inputs, group_len, panel_bytes, order, extent })
+        let (place, order) = (find(format.matrix_bytes([outputs, inputs]))?, order.map(Arc::from));
+        Ok(Self { format, outputs, inputs, padded_inputs, group_len, panel_bytes, order, place })
     }
 
     pub fn num_panels(&self) -> usize {
@@ -88,6 +92,41 @@ impl Matrix {
     #[inline(always)]
     pub fn panel(&self, index: usize) -> *const u8 {
         assert!(index < self.num_panels());
-        self.extent.as_ptr().wrapping_add(index * self.panel_bytes)
+        let Place::Memory { start, .. } = self.place else { panic!("the matrix is on disk") };
+        start.wrapping_add(index * self.panel_bytes)
+    }
+
+    pub fn is_paged(&self) -> bool {
+        matches!(self.place, Place::Disk { .. })
+    }
+
+    /// If it is paged: the piece that holds a panel, and all of its panels that are there.
+    pub fn piece_of(&self, panel: usize) -> Option<(usize, Range<usize>)> {
+        let Place::Disk { piece, num_panels, .. } = self.place else { return None };
+        let first = panel - panel % num_panels;
+        Some((piece + panel / num_panels, first..self.num_panels().min(first + num_panels)))
+    }
+
+    /// Its pieces, in order. One in memory has none.
+    pub fn pieces(&self) -> Range<usize> {
+        let ends = self.piece_of(0).zip(self.piece_of(self.num_panels() - 1));
+        ends.map_or(0..0, |(first, last)| first.0..last.0 + 1)
+    }
+
+    /// Some of its panels, as a matrix in memory.
+    ///
+    /// # Safety
+    /// If it is paged, `piece` must be the bytes of the one piece that holds them. Those bytes, or
+    /// this matrix, must outlive the view.
+    pub unsafe fn view(&self, panels: Range<usize>, piece: Option<*const u8>) -> Self {
+        let start = match (&self.place, piece) {
+            (&Place::Disk { start, num_panels, .. }, Some(piece)) => {
+                assert!(panels.start % num_panels + panels.len() <= num_panels);
+                piece.wrapping_add(start + panels.start % num_panels * self.panel_bytes)
+            }
+            _ => self.panel(panels.start),
+        };
+        let outputs = self.outputs.min(panels.end * LANES) - panels.start * LANES;
+        Self { outputs, order: self.order.clone(), place: Place::lent(start), ..*self }
     }
 }

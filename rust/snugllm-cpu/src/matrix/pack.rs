@@ -2,7 +2,7 @@
 
 use half::f16;
 
-use super::{INPUT_STEP, Kind, Matrix, Plane, ScaleType};
+use super::{INPUT_STEP, Kind, Matrix, Place, Plane, ScaleType};
 use crate::error::ensure;
 use crate::simd::LANES;
 use crate::{Pool, Result};
@@ -30,6 +30,8 @@ impl Matrix {
     }
 
     pub fn write_rows(&mut self, pool: &mut Pool, slab: Slab) -> Result<()> {
+        let is_writable = matches!(self.place, Place::Memory { is_writable: true, .. });
+        ensure!(is_writable, "the matrix is read-only");
         let rows = slab.values.len() / self.row_bytes();
         let end = slab.first_row.saturating_add(rows);
         ensure!(

@@ -1,44 +1,48 @@
-//! Where packed weights lie. A matrix knows only its extent, not what kind of memory that is.
+//! Where a matrix's panels lie.
 
 use std::sync::Arc;
 
+use snugllm_store::Pages;
+
 use crate::Result;
 use crate::error::ensure;
-use crate::pages::Pages;
 
-/// Hands out extents that never overlap, one after another.
-pub(crate) struct Store {
+#[derive(Clone)]
+pub(crate) enum Place {
+    /// At an address that `pages` keeps alive, or without them, that a pager has lent.
+    Memory { start: *mut u8, pages: Option<Arc<Pages>>, is_writable: bool },
+    /// From byte `start` of a piece, and then `num_panels` in each of the pieces that follow.
+    Disk { piece: usize, start: usize, num_panels: usize },
+}
+
+// SAFETY: the bytes are written only through `&mut Matrix`, by the one matrix that they are for.
+unsafe impl Send for Place {}
+// SAFETY: as above.
+unsafe impl Sync for Place {}
+
+impl Place {
+    /// Bytes that the caller keeps in place for as long as the matrix lives.
+    pub fn lent(start: *const u8) -> Self {
+        Self::Memory { start: start.cast_mut(), pages: None, is_writable: false }
+    }
+}
+
+/// Zeroed anonymous memory in one reservation, so that small matrices get huge pages too.
+pub(crate) struct Room {
     pages: Arc<Pages>,
     used: usize,
 }
 
-impl Store {
-    /// Zeroed anonymous memory in one reservation, so that small matrices get huge pages too.
-    pub fn resident(bytes: usize) -> Result<Self> {
+impl Room {
+    pub fn reserve(bytes: usize) -> Result<Self> {
         Ok(Self { pages: Arc::new(Pages::reserve(bytes)?), used: 0 })
     }
 
-    pub fn take(&mut self, len: usize) -> Result<Extent> {
-        let (start, room) = (self.used, self.pages.len());
-        ensure!(len <= room - start, "the weights outgrow their {room} bytes");
+    /// Places never overlap.
+    pub fn take(&mut self, len: usize) -> Result<Place> {
+        let (start, room) = (self.pages.as_ptr().wrapping_add(self.used), self.pages.len());
+        ensure!(len <= room - self.used, "the weights outgrow their {room} bytes");
         self.used += len;
-        Ok(Extent { pages: self.pages.clone(), start })
-    }
-
-    pub fn used_bytes(&self) -> usize {
-        self.used
-    }
-}
-
-/// The only handle to the bytes that `Store::take` was asked for. It keeps them alive.
-pub(crate) struct Extent {
-    pages: Arc<Pages>,
-    start: usize,
-}
-
-impl Extent {
-    #[inline(always)]
-    pub fn as_ptr(&self) -> *mut u8 {
-        self.pages.as_ptr().wrapping_add(self.start)
+        Ok(Place::Memory { start, pages: Some(self.pages.clone()), is_writable: true })
     }
 }

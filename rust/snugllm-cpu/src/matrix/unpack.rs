@@ -31,13 +31,14 @@ impl Matrix {
 }
 
 /// A weight is `(level - zero) * scale + offset`.
-struct Grid {
-    scale: f32,
-    zero: f32,
-    offset: f32,
+pub(super) struct Grid {
+    pub scale: f32,
+    pub zero: f32,
+    pub offset: f32,
 }
 
-fn grid(format: Format, header: &[u8], lane: usize, subgroup: usize) -> Grid {
+/// Before any multipliers.
+pub(super) fn group_grid(format: Format, header: &[u8], lane: usize) -> Grid {
     if !format.quantized() {
         return Grid { scale: 1.0, zero: 0.0, offset: 0.0 };
     }
@@ -52,6 +53,11 @@ fn grid(format: Format, header: &[u8], lane: usize, subgroup: usize) -> Grid {
         (_, true) => (0.0, f16::from_ne_bytes(unit(shifts, 0, lane)).to_f32()),
         _ => (f32::from(coding.middle_code), 0.0),
     };
+    Grid { scale, zero, offset }
+}
+
+fn grid(format: Format, header: &[u8], lane: usize, subgroup: usize) -> Grid {
+    let Grid { scale, zero, offset } = group_grid(format, header, lane);
     let byte = |line: usize| header[format.multipliers_start() + line * LANES + lane];
     let [times, offset_times] = match (format.subgroup_size, format.has_offsets) {
         (0, _) => [1.0; 2],
@@ -75,20 +81,28 @@ fn level(format: Format, codes: &[u8], lane: usize, k: usize) -> f32 {
             let code = i8::from_ne_bytes(unit(codes, k, lane));
             f16::from_bits((code as u16) << 7 & 0xBFFF).to_f32() * 256.0
         }
-        Kind::Int8 => f32::from(unit::<2>(codes, k / 2, lane)[k % 2] ^ 0x80),
-        kind => {
-            let (bits, mut code) = (kind.coding().bits, 0);
-            for plane in Plane::of(bits).into_iter().filter(|plane| plane.bits > 0) {
-                let (line, bit) = plane.place(k % INPUT_STEP / 4);
-                let byte = unit::<4>(codes, k / INPUT_STEP * bits + line, lane)[k % 4];
-                code |= (byte >> bit & plane.mask() as u8) << plane.below;
-            }
-            if kind == Kind::Table4 { format.table[usize::from(code)].into() } else { code.into() }
-        }
+        Kind::Table4 => format.table[usize::from(code(Kind::Table4, codes, lane, k))].into(),
+        kind => code(kind, codes, lane, k).into(),
+    }
+}
+
+/// Of a quantized weight, as a slab has it.
+#[inline(always)]
+pub(super) fn code(kind: Kind, codes: &[u8], lane: usize, k: usize) -> u8 {
+    let bits = kind.coding().bits;
+    let part = |plane: Plane| {
+        let (line, bit) = plane.place(k % INPUT_STEP / 4);
+        let byte = unit::<4>(codes, k / INPUT_STEP * bits + line, lane)[k % 4];
+        (byte >> bit & plane.mask() as u8) << plane.below
+    };
+    match kind {
+        Kind::Fp8 => unit::<1>(codes, k, lane)[0],
+        Kind::Int8 => unit::<2>(codes, k / 2, lane)[k % 2] ^ 0x80,
+        _ => Plane::of(bits).into_iter().filter(|plane| plane.bits > 0).map(part).sum(),
     }
 }
 
 /// The bytes of one lane of a 16-lane line.
-fn unit<const BYTES: usize>(bytes: &[u8], line: usize, lane: usize) -> [u8; BYTES] {
+pub(super) fn unit<const BYTES: usize>(bytes: &[u8], line: usize, lane: usize) -> [u8; BYTES] {
     bytes.as_chunks().0[line * LANES + lane]
 }

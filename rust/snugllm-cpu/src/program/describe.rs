@@ -43,6 +43,7 @@ impl Op {
                 it.expect(routes, (rows, routes.width / 2 * 2))?;
                 ensure!(first_expert < MOST_EXPERTS, "there is no expert {first_expert}");
                 let mut widest = 0;
+                let mut pieces = Vec::new();
                 for expert in experts {
                     let inner = it.projects(width, expert.gate)?;
                     ensure!(
@@ -51,7 +52,18 @@ impl Op {
                         "an expert's matrices do not fit each other"
                     );
                     widest = widest.max(experts::choice_width(width, inner));
+                    for each in [expert.gate, expert.up, expert.down] {
+                        pieces.push(it.matrix(each.matrix)?.pieces());
+                    }
                 }
+                let in_turn = |(index, run): (usize, &std::ops::Range<usize>)| {
+                    *run == (pieces[0].start + index / 3..pieces[0].start + index / 3 + 1)
+                };
+                ensure!(
+                    pieces.iter().all(|run| run.is_empty())
+                        || pieces.iter().enumerate().all(in_turn),
+                    "paged experts must each be one piece, and follow each other"
+                );
                 it.needs_scratch(experts::scratch_bytes, (rows, widest));
                 it.writes(out, (rows, width))
             }

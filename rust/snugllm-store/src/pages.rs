@@ -6,12 +6,12 @@ use memmap2::{MmapOptions, MmapRaw};
 
 use crate::{Error, Result};
 
-const HUGE_PAGE_BYTES: usize = 2 << 20;
+pub(crate) const HUGE_PAGE_BYTES: usize = 2 << 20;
 /// Kernels may read this far beyond either end, into lanes that they discard.
 const SLACK_BYTES: usize = 4096;
 
 /// Zeroed memory, aligned to a huge page. Dropping it returns every page to the OS.
-pub(crate) struct Pages {
+pub struct Pages {
     map: MmapRaw,
     start: usize,
     len: usize,
@@ -33,6 +33,7 @@ impl Pages {
         Ok(Self { map, start, len })
     }
 
+    #[allow(clippy::len_without_is_empty)]
     pub fn len(&self) -> usize {
         self.len
     }
@@ -44,8 +45,7 @@ impl Pages {
     /// Gives the pages that lie wholly within `bytes` back. Their contents become unspecified.
     #[cfg(unix)]
     pub fn release(&mut self, bytes: Range<usize>) {
-        // SAFETY: `sysconf` has no preconditions.
-        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+        let page = page_bytes();
         let first = bytes.start.next_multiple_of(page);
         let end = bytes.end.min(self.len) / page * page;
         if first < end {
@@ -56,7 +56,25 @@ impl Pages {
         }
     }
 
+    /// Drops pages whose whole length has been moved away. Another thread may own that hole by now.
+    #[cfg(target_os = "linux")]
+    pub(crate) fn drop_around_hole(self) {
+        let (base, end) = (self.map.as_mut_ptr(), self.start + self.len);
+        // SAFETY: these two ends are all that remains of the mapping, which is then forgotten.
+        unsafe {
+            libc::munmap(base.cast(), self.start);
+            libc::munmap(base.add(end).cast(), self.map.len() - end);
+        }
+        std::mem::forget(self);
+    }
+
     /// Windows keeps the pages until the whole reservation is dropped.
     #[cfg(not(unix))]
     pub fn release(&mut self, _bytes: Range<usize>) {}
+}
+
+#[cfg(unix)]
+pub(crate) fn page_bytes() -> usize {
+    // SAFETY: `sysconf` has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }

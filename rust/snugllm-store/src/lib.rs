@@ -1,0 +1,22 @@
+//! Where packed weights lie: in anonymous memory, in a mapping of their file, or on disk.
+//!
+//! A packed file is a run of extents that start on multiples of [`ALIGNMENT`]. Each is cut into
+//! pieces with a CRC-32 of their own, and no piece is used before it has been checked.
+
+mod error;
+mod file;
+#[cfg(target_os = "linux")]
+mod mapping;
+mod pager;
+mod pages;
+mod reading;
+mod slots;
+mod store;
+
+pub use error::{Error, Result};
+pub use file::{ALIGNMENT, Extent};
+pub use pager::{Pager, Traffic};
+pub use pages::Pages;
+pub use reading::Reading;
+pub use slots::Slots;
+pub use store::{Home, Store};

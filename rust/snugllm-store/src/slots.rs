@@ -1,0 +1,72 @@
+//! Which pieces hold the slots, and which gives way to the next.
+//!
+//! Layers come in a cycle, so with fewer slots than a token uses, the least recently used piece is
+//! always the one needed next. Counts of uses that fade have no such cliff. Two are kept, because a
+//! model favours some experts for a few tokens and others for a whole text.
+
+use std::ops::Range;
+
+/// What remains of each count after a token: they halve in 4 and in 64.
+const FADING: [f32; 2] = [0.8409, 0.9892];
+/// What a use adds to each.
+const GAINS: [f32; 2] = [1.0, 0.1];
+
+/// A pool of slots of one size. It knows no bytes, only who holds what.
+pub struct Slots {
+    holders: Vec<Option<usize>>,
+    /// For each piece. The counts outlive its slot.
+    slots: Vec<Option<usize>>,
+    counts: Vec<[f32; 2]>,
+}
+
+impl Slots {
+    pub fn new(num_slots: usize, num_pieces: usize) -> Self {
+        Self {
+            holders: vec![None; num_slots],
+            slots: vec![None; num_pieces],
+            counts: vec![[0.0; 2]; num_pieces],
+        }
+    }
+
+    pub fn slot_of(&self, piece: usize) -> Option<usize> {
+        self.slots[piece]
+    }
+
+    /// One step's turn at a layer's pieces, and how much it used each.
+    pub fn count(&mut self, layer: Range<usize>, uses: impl Iterator<Item = (usize, f32)>) {
+        for counts in &mut self.counts[layer] {
+            // Flushed, since subnormal arithmetic is slow.
+            *counts = [0, 1].map(|i| if counts[i] > 1e-9 { counts[i] * FADING[i] } else { 0.0 });
+        }
+        for (piece, weight) in uses {
+            let counts = &mut self.counts[piece];
+            *counts = [0, 1].map(|i| counts[i] + weight * GAINS[i]);
+        }
+    }
+
+    /// Gives a piece the slot that is worth least, of those whose holders `may_go`.
+    ///
+    /// Returns who held it, or `None` if none may go. A holder that was never counted goes before a
+    /// fresh slot is touched.
+    pub fn place(&mut self, piece: usize, may_go: impl Fn(usize) -> bool) -> Option<Option<usize>> {
+        let worth = |holder: Option<usize>| match holder {
+            None => Some(f32::MIN_POSITIVE),
+            Some(piece) => may_go(piece).then(|| self.counts[piece].iter().sum()),
+        };
+        let offers = self.holders.iter().enumerate();
+        let offers = offers.filter_map(|(slot, &holder)| Some((slot, worth(holder)?)));
+        let (slot, _) = offers.min_by(|a, b| a.1.total_cmp(&b.1))?;
+        let evicted = self.holders[slot].replace(piece);
+        if let Some(evicted) = evicted {
+            self.slots[evicted] = None;
+        }
+        self.slots[piece] = Some(slot);
+        Some(evicted)
+    }
+
+    pub fn vacate(&mut self, piece: usize) {
+        if let Some(slot) = self.slots[piece].take() {
+            self.holders[slot] = None;
+        }
+    }
+}

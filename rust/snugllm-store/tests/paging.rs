@@ -1,0 +1,126 @@
+use std::path::PathBuf;
+
+use snugllm_store::{ALIGNMENT, Error, Extent, Home, Slots, Store};
+
+const PIECES: usize = 24;
+/// No multiple of the alignment, so most pieces start inside a block.
+const PIECE_BYTES: usize = 5000;
+
+/// A file of one extent, whose piece `n` is all `n`.
+struct Packed(PathBuf, Extent);
+
+impl Packed {
+    fn new(name: &str, piece_bytes: usize, is_paged: bool) -> Self {
+        let path = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(name);
+        let mut bytes: Vec<_> = (0..PIECES).flat_map(|n| vec![n as u8; piece_bytes]).collect();
+        let (len, checksums) =
+            (bytes.len(), bytes.chunks(piece_bytes).map(crc32fast::hash).collect());
+        bytes.resize(len.next_multiple_of(ALIGNMENT), 0);
+        std::fs::write(&path, bytes).unwrap();
+        Self(path, Extent { file: 0, offset: 0, len, piece_bytes, checksums, is_paged })
+    }
+
+    fn open(&self, num_slots: usize) -> Result<Store, Error> {
+        let (paths, extents) = (std::slice::from_ref(&self.0), vec![self.1.clone()]);
+        Store::open(paths, extents, num_slots * 3 * ALIGNMENT, 2, false)
+    }
+
+    fn spoil(&self, piece: usize) {
+        let mut bytes = std::fs::read(&self.0).unwrap();
+        bytes[piece * self.1.piece_bytes + 7] ^= 1;
+        std::fs::write(&self.0, bytes).unwrap();
+    }
+}
+
+fn holds(at: *const u8, len: usize, value: usize) -> bool {
+    // SAFETY: the store has lent these bytes.
+    unsafe { std::slice::from_raw_parts(at, len) }.iter().all(|&byte| usize::from(byte) == value)
+}
+
+#[test]
+fn every_piece_arrives_whole_with_any_slots_and_guesses() {
+    let (packed, mut state) = (Packed::new("any", PIECE_BYTES, true), 1u64);
+    let mut draw = |end: usize| {
+        state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        (state >> 33) as usize % end
+    };
+    for num_slots in [2, 3, 7, PIECES] {
+        let pager = packed.open(num_slots).unwrap().pager.unwrap();
+        for round in 0..200 {
+            let odds = 1 + draw(6);
+            let pieces: Vec<_> = (0..PIECES).filter(|_| draw(odds) == 0).collect();
+            let guesses = [draw(PIECES), draw(PIECES), draw(PIECES)];
+            let chosen: Vec<_> = pieces.iter().map(|&piece| (piece, 1.0)).collect();
+            let mut reading = match round % 3 {
+                0 => pager.read_passing(pieces.clone(), &guesses),
+                _ => pager.read_experts(0..PIECES, &chosen, &guesses, 2),
+            };
+            // In waves, and sometimes given up half way.
+            let places = Vec::from_iter(0..pieces.len() / (1 + draw(5) / 4));
+            for wave in places.chunks(1 + draw(5)) {
+                let mut left = wave.to_vec();
+                while !left.is_empty() {
+                    for (place, at) in reading.any_of(&left).unwrap() {
+                        assert!(holds(at, PIECE_BYTES, pieces[place]));
+                        reading.done(place);
+                        left.retain(|&each| each != place);
+                    }
+                }
+            }
+        }
+        let traffic = pager.traffic();
+        assert!(traffic.hits > 0 && traffic.slot_bytes <= num_slots * 3 * ALIGNMENT);
+    }
+}
+
+#[test]
+fn a_damaged_piece_fails_only_those_who_need_it() {
+    let packed = Packed::new("damaged", PIECE_BYTES, true);
+    let pager = packed.open(4).unwrap().pager.unwrap();
+    packed.spoil(5);
+    assert!(holds(pager.read_passing(vec![4], &[5]).one(0).unwrap(), 0, 4));
+    let error = pager.read_passing(vec![5], &[]).one(0).unwrap_err();
+    assert!(error.to_string().contains("damaged is damaged"), "{error}");
+    packed.spoil(5);
+    let mut reading = pager.read_passing(vec![5, 20], &[]);
+    assert!(holds(reading.one(0).unwrap(), PIECE_BYTES, 5));
+    drop(reading);
+    std::fs::write(&packed.0, []).unwrap();
+    assert!(matches!(pager.read_passing(vec![9], &[]).one(0), Err(Error::Read { .. })));
+}
+
+#[test]
+fn mapped_bytes_are_checked_and_never_change_as_they_move() {
+    let packed = Packed::new("mapped", 700_001, false);
+    let store = packed.open(0).unwrap();
+    let Home::Memory { pages, .. } = &store.extents[0].1 else { panic!("it is not in memory") };
+    let mut is_settled = false;
+    while !is_settled {
+        is_settled = store.is_settled();
+        assert!((0..PIECES).all(|n| holds(pages.as_ptr().wrapping_add(n * 700_001), 999, n)));
+        std::thread::sleep(std::time::Duration::from_millis(1));
+    }
+    drop(store);
+    packed.spoil(23);
+    assert!(matches!(packed.open(0), Err(Error::Damaged { .. })));
+}
+
+#[test]
+fn an_extent_outside_its_file_is_refused() {
+    let mut packed = Packed::new("outside", PIECE_BYTES, true);
+    packed.1.offset = ALIGNMENT as u64;
+    assert!(matches!(packed.open(4), Err(Error::Invalid(_))));
+}
+
+#[test]
+fn fewer_slots_than_a_token_uses_still_hit() {
+    let (mut slots, mut hits) = (Slots::new(10, 40), 0);
+    for layer in (0..40).step_by(2).cycle().take(20 * 50) {
+        slots.count(layer..layer + 2, [(layer, 1.0 + layer as f32)].into_iter());
+        match slots.slot_of(layer) {
+            Some(_) => hits += 1,
+            None => _ = slots.place(layer, |_| true),
+        }
+    }
+    assert!(hits >= 9 * 48, "{hits}");
+}

@@ -58,11 +58,14 @@ impl<'a> Part<'a> {
     pub fn gated(gate: Projection<'a>, up: Projection<'a>, activation: Activation) -> Self {
         Self { factor: Some(up), ..Self::plain(gate, Some(activation), 1.0) }
     }
+
+    pub fn projections(&self) -> impl Iterator<Item = Projection<'a>> + use<'a> {
+        std::iter::once(self.main).chain(self.factor)
+    }
 }
 
 fn matrices<'a>(parts: &[Part<'a>]) -> impl Iterator<Item = &'a Matrix> {
-    let projections = parts.iter().flat_map(|part| std::iter::once(part.main).chain(part.factor));
-    projections.map(|projection| projection.matrix)
+    parts.iter().flat_map(Part::projections).map(|projection| projection.matrix)
 }
 
 /// The distinct forms in which the parts want their input.

@@ -1,6 +1,7 @@
 """The Rust extension. Bad input raises `ValueError` and changes nothing."""
 
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Literal, TypeAlias, final
 
 import numpy as np
@@ -13,7 +14,7 @@ from snugllm.backends.cpu.runner import Runner
 from snugllm.backends.interface import SamplerSettings, TokenLogprobs
 from snugllm.graph.footprint import KVType
 from snugllm.graph.model import KVGroup, Model, Rotary
-from snugllm.graph.weights import Slab, WeightFormat
+from snugllm.graph.weights import Extent, Slab, WeightFormat
 
 __version__: str
 
@@ -352,7 +353,28 @@ class Executor:
     ) -> Executor: ...
     @property
     def pinning_refused(self) -> bool: ...
-    def add_matrix(self, form: WeightFormat, shape: Sequence[int], order: Ints | None) -> int: ...
+    def attach(
+        self,
+        paths: Sequence[Path],
+        extents: Sequence[tuple[Extent, bool]],
+        pool_bytes: int,
+        stay_shared: bool,
+    ) -> None:
+        """Each extent comes with whether it is paged. The others are checked now."""
+    @property
+    def is_settled(self) -> bool:
+        """Whether mapped weights have finished moving to huge pages, or never will."""
+    def traffic(self) -> tuple[int, int, int, int]:
+        """Paged experts asked for, found in a slot, and foreseen; and the bytes read."""
+    def panels(self, matrix: int) -> Panels: ...
+    def add_matrix(
+        self,
+        form: WeightFormat,
+        shape: Sequence[int],
+        order: Ints | None,
+        stored: tuple[int, int] | None = None,
+    ) -> int:
+        """With `stored`, it is already at that byte of that extent."""
     def write_rows(self, matrix: int, slab: Slab) -> None: ...
     def add_vector(self, values: Floats) -> int: ...
     def add_program(self, program: Lowered) -> int:
@@ -417,6 +439,19 @@ def rotary_table(rotary: Rotary, positions: Ints) -> Floats:
 
 def weight_codings() -> list[tuple[str, int, bool, int, int]]:
     """The table of weight formats: each kind's name, then the fields of its `Coding`."""
+
+class StoreError(OSError):
+    """Packed weights could not be read, or fail their checksum."""
+
+@final
+class Panels:
+    def read(self, start: int, most_bytes: int) -> bytes: ...
+
+def pack_panels(form: WeightFormat, shape: Sequence[int], slab: Slab) -> bytes: ...
+def unpack_panels(
+    form: WeightFormat, shape: Sequence[int], panels: Array
+) -> tuple[Array, Floats, Floats, Floats, Array]:
+    """A slab's arrays, flat. Those that the format lacks are empty."""
 
 def multiplier_bytes(form: WeightFormat) -> int:
     """What one row's multipliers take in each group."""

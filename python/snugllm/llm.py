@@ -145,10 +145,10 @@ class LLM:
 
         The weights are streamed from the checkpoint again, so the engine serves meanwhile.
         """
-        from snugllm.weights.sharded.writer import save_sharded_state
+        from snugllm.engine.packing import pack_model
 
         engine = self._open_engine()
-        save_sharded_state(
+        pack_model(
             engine.args,
             engine.config,
             path,

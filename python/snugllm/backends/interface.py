@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Protocol
 
 from snugllm.arrays import Array, Floats, Ints
+from snugllm.graph.extents import Paging
 from snugllm.graph.footprint import KVType
 from snugllm.graph.weights import FloatType, WeightReader
 
@@ -39,6 +40,7 @@ class BackendSettings:
     compilation: CompilationConfig | None = None
     """With its mode and capture sizes resolved. None is eager."""
     offload_bytes: int = 0
+    paging: Paging | None = None
 
 
 class Batch(Protocol):

@@ -18,7 +18,9 @@ COMMANDS = {
     "bench": "Measure a model's speed and peak memory on this machine.",
     "serve": "Serve a model over OpenAI's and Anthropic's APIs.",
     "run-batch": "Answer a file of requests in OpenAI's batch format.",
-    "shard": "Write a checkpoint that is already split over ranks, or quantized.",
+    "pack": "Write a model in the kernels' layout, so that it starts at once and can be paged.",
+    "shard": "The same, by vLLM's name for it: sharded state.",
+    "cache": "List or clear the cache of packed weights.",
 }
 
 _USAGE_ERROR, _INTERRUPTED, _BROKEN_PIPE = 2, 130, 141
@@ -44,7 +46,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 def command_parser(name: str) -> argparse.ArgumentParser:
     from snugllm.cli.parser import CommandParser
 
-    module = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
+    module = importlib.import_module(
+        f"{__name__}.{'pack' if name == 'shard' else name.replace('-', '_')}"
+    )
     parser = CommandParser(prog=f"snugllm {name}", description=COMMANDS[name])
     module.add_arguments(parser)
     parser.set_defaults(run=module.run)

@@ -148,6 +148,12 @@ class EngineArgs:
     prefix_cache_idle_seconds: float = _arg(60.0, MEMORY, Number(0, 1e6),
         "After this long without a request, blocks kept only for the prefix cache and the "
         "working space go back to the OS.")
+    weight_paging: str = _arg("auto", MEMORY, Choice(("auto", "all", "none")),
+        "What stays on disk if the weights do not fit, with one rank on a CPU: for `auto`, experts "
+        "and large lookup tables; for `all`, dense layers too.")
+    weight_cache: bool = _arg(True, MEMORY, boolean,
+        "Keep packed weights in SNUGLLM_CACHE, so that the next start is instant. Paging needs it, "
+        "unless the model is a packed folder.")
     cpu_offload_gb: float = _arg(0.0, MEMORY, Number(),
         "GiB of weights for each GPU to keep in host memory instead.")
     enable_sleep_mode: bool = _arg(False, MEMORY, boolean,
@@ -270,6 +276,12 @@ class EngineArgs:
             raise ConfigError("model is empty. Give a Hugging Face repository id or a folder.")
         if self.backend == "native" and self.device.startswith("cuda"):
             raise ConfigError("backend='native' runs only on a CPU. Leave backend unset for CUDA.")
+        is_elsewhere = self.backend == "torch" or self.device.startswith("cuda")
+        if self.weight_paging == "all" and (is_elsewhere or self.tensor_parallel_size > 1):
+            raise ConfigError(
+                "weight_paging='all' needs one rank on the native CPU backend. On a GPU, use "
+                "cpu_offload_gb."
+            )
         tokens, sequences = self.max_num_batched_tokens, self.max_num_seqs
         if tokens and sequences and tokens < sequences:
             raise ConfigError(

@@ -45,12 +45,19 @@ class ModelFiles:
         _require_repository_id(name, self._folder)
         self._repository = hub.Repository(name, revision or "main", token, download_dir)
         snapshot = self._repository.snapshot()
-        self._has_weights = snapshot is not None and any(snapshot.glob("*.safetensors"))
+        self._has_weights = snapshot is not None and any(
+            each.suffix in (".safetensors", ".weights") for each in snapshot.glob("*")
+        )
         self._complete = self._has_weights
 
     @property
     def is_local(self) -> bool:
         return self._repository is None
+
+    @property
+    def home(self) -> Path:
+        """The folder that holds it, or that it is downloaded into."""
+        return self._repository.cache if self._repository else self._folder
 
     @property
     def is_complete(self) -> bool:

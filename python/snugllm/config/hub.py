@@ -98,8 +98,8 @@ class Repository:
         self._name = name
         self._revision = revision
         self._token = token
-        self._cache = Path(os.path.expandvars(os.path.expanduser(cache or _default_cache())))
-        self._root = self._cache / f"models--{name.replace('/', '--')}"
+        self.cache = Path(os.path.expandvars(os.path.expanduser(cache or _default_cache())))
+        self._root = self.cache / f"models--{name.replace('/', '--')}"
         self._commit = revision if _COMMIT.fullmatch(revision) else None
         self._answers = False
         self.outage: str | None = None
@@ -130,7 +130,7 @@ class Repository:
                     name,
                     revision=self._commit or self._revision,
                     token=self._token,
-                    cache_dir=self._cache,
+                    cache_dir=self.cache,
                     endpoint=os.environ.get("HF_ENDPOINT"),
                 )
             except errors.LocalEntryNotFoundError as error:
@@ -229,7 +229,7 @@ class Repository:
         cause = error.__cause__ or error
         if isinstance(error, OSError) and error.errno and error.filename:
             return (
-                f"Cannot save {what} of {self._name} in {self._cache}: {error.strerror}. "
+                f"Cannot save {what} of {self._name} in {self.cache}: {error.strerror}. "
                 "Make room there, or choose another folder with download_dir."
             )
         status = _status(error)

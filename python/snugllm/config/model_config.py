@@ -12,7 +12,7 @@ from snugllm.config.engine_args import EngineArgs
 from snugllm.config.files import ModelFiles, read_json
 from snugllm.config.gguf import locate, settings
 from snugllm.config.gguf.model import GgufFile, GgufModel, read_model
-from snugllm.config.sharded import MARKER, VOCABULARY
+from snugllm.config.sharded import MANIFEST, MARKER, PACKED, VOCABULARY
 from snugllm.errors import ConfigError, ModelError
 
 if TYPE_CHECKING:
@@ -59,6 +59,12 @@ class ModelConfig:
         ids = self.generation.get("eos_token_id", self.text.get("eos_token_id"))
         listed = map(_as_int, ids if isinstance(ids, list) else [ids])
         return tuple(i for i in listed if isinstance(i, int))
+
+    @property
+    def is_saved(self) -> bool:
+        """Whether it is a folder that snugllm wrote."""
+        has_manifest = self.files.is_local and any(map(self.files.path, (PACKED, MANIFEST)))
+        return self.gguf is None and (MARKER in self.hf or has_manifest)
 
     def tokenizer_files(self, args: EngineArgs) -> ModelFiles | GgufFile:
         if args.tokenizer in (None, args.model) and args.tokenizer_revision is None:
@@ -127,7 +133,7 @@ def _lacks_checkpoint(files: ModelFiles) -> bool:
     present = files.present_paths()
     if any(each.endswith(".gguf") for each in present):
         return not any(
-            each.endswith((".safetensors", ".safetensors.index.json")) for each in present
+            each.endswith((".safetensors", ".safetensors.index.json", PACKED)) for each in present
         )
     return ("gguf" in files.name.lower() and not files.is_complete) or not files.first(
         "config.json"

@@ -1,4 +1,4 @@
-"""Recognises a folder of sharded state, whose manifest supplies a default."""
+"""Recognises a folder of packed weights or sharded state, whose manifest supplies a default."""
 
 import os
 from contextlib import suppress
@@ -7,7 +7,9 @@ from pathlib import Path
 from snugllm.config.files import read_json
 from snugllm.errors import ModelError
 
+PACKED, PROGRAMS = "packed.json", "programs.json"
 MANIFEST = "sharded_state.json"
+"""That of sharded state in its first format, which is only read."""
 MARKER = "snugllm_sharded_state"
 """A key of config.json, so that no other model's hub repository is asked for a manifest."""
 VOCABULARY = "vocabulary.gguf"
@@ -15,12 +17,12 @@ VOCABULARY = "vocabulary.gguf"
 
 
 def saved_rank_count(model: object) -> int | None:
-    """If `model` is a local folder of sharded state. Loading explains a damaged manifest."""
+    """If `model` is such a folder. Loading explains a damaged manifest."""
     if not isinstance(model, str | os.PathLike):
         return None
-    path = Path(os.path.expanduser(model), MANIFEST)
-    with suppress(ModelError):
-        count = read_json(path).get("tensor_parallel_size") if os.path.isfile(path) else None
-        if isinstance(count, int) and count > 0:
-            return count
+    for path in (Path(os.path.expanduser(model), name) for name in (PACKED, MANIFEST)):
+        with suppress(ModelError):
+            count = read_json(path).get("tensor_parallel_size") if os.path.isfile(path) else None
+            if isinstance(count, int) and count > 0:
+                return count
     return None

@@ -32,6 +32,7 @@ class Rank:
         self._rendezvous: Rendezvous | None = None
         self._in_flight: deque[Callable[[], StepResult]] = deque()
         self._bytes_read = 0
+        self._stamp: object = None
         self._opened = ExitStack()
 
     def may_refuse(self, method: str) -> bool:
@@ -69,8 +70,14 @@ class Rank:
     def load(self) -> None:
         job = self._job
         with open_weights(job.model, self._config, job.args, job.settings.num_threads) as weights:
+            self._stamp = weights.require_stamp(self._stamp, self._config.name)
             self._backend.load(weights)
-            self._bytes_read = weights.bytes_read
+            # The native backend reads packed matrices by itself.
+            stored = weights.stored if job.settings.backend == "native" else None
+            taken = {stored.places[name][0] for name in weights.formats} if stored else set()
+            self._bytes_read = weights.bytes_read + sum(
+                stored.extents[i].num_bytes for i in taken if stored
+            )
         trim_heap()
 
     def unload(self) -> None:

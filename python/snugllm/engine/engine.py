@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from snugllm._native import Scheduler
 from snugllm.backends import create_backend
+from snugllm.backends.cpu.backend import CpuBackend
 from snugllm.backends.interface import Backend
 from snugllm.config import EngineArgs, ModelConfig, load_model_config
 from snugllm.engine.defaults import load_sampling_defaults
@@ -22,13 +23,13 @@ from snugllm.engine.step.backlog import Backlog
 from snugllm.engine.step.completion import Completion
 from snugllm.engine.step.loop import StepLoop
 from snugllm.engine.transcriber import SpeechPreparer, Transcriber
+from snugllm.engine.weight_keeper import WeightKeeper
 from snugllm.errors import ConfigError, EngineError
 from snugllm.heap import resident_bytes, trim_heap
 from snugllm.logs import configure_logging
 from snugllm.media.pipeline import Media
 from snugllm.memory import MemoryPlan, make_plan
 from snugllm.text.tokenizer import load_tokenizer
-from snugllm.weights import open_weights
 from snugllm.weights.tied_head import untie_trained_head
 
 if TYPE_CHECKING:
@@ -76,6 +77,7 @@ class Engine:
         """Completes, on another thread, if a rank dies or is stuck, even while nothing runs."""
         self._refusal: str | None = None
         self._scheduler = self._create_scheduler(serving)
+        self._weights = WeightKeeper(plan.model(), config, args, plan.backend_settings())
         self._backend = self._create_backend()
         self.ledger = plan.ledger()
         self._backlog = Backlog(2 * plan.max_num_seqs, self.ledger.claim("sequences"))
@@ -112,7 +114,9 @@ class Engine:
     def step(self) -> list[Delta]:
         if self._stats_log is not None:
             self._stats_log.tick(self.stats)
+        self._weights.engine_is_busy = True
         deltas = self._loop.step()
+        self._weights.engine_is_busy = self._loop.has_work()
         self._last_step = now = time.monotonic()
         if now >= self._next_sweep:
             self._next_sweep = now + _SWEEP_SECONDS
@@ -156,6 +160,7 @@ class Engine:
             self._scheduler.restart()
             self.preparer.release()
             self.media.release()
+            self._weights.finish()
             self._backend.unload()
             trim_heap()
 
@@ -170,6 +175,7 @@ class Engine:
 
     def stats(self) -> EngineStats:
         scheduler, media = self._scheduler.stats(), self.media.stats()
+        traffic = self._backend.traffic() if isinstance(self._backend, CpuBackend) else (0, 0, 0, 0)
         return EngineStats(
             num_requests_running=scheduler.num_running,
             num_requests_waiting=scheduler.num_waiting + self._backlog.num_sequences,
@@ -183,6 +189,10 @@ class Engine:
             prefix_cache_hits=scheduler.prefix_cache_hits,
             mm_cache_queries=media.hits + media.misses,
             mm_cache_hits=media.hits,
+            expert_queries=traffic[0],
+            expert_hits=traffic[1],
+            expert_prefetch_hits=traffic[2],
+            paged_read_bytes=traffic[3],
         )
 
     def memory_usage(self) -> dict[str, int]:
@@ -206,6 +216,7 @@ class Engine:
         self.refuse_requests("The engine is closed. Create a new one.")
         self.preparer.release()
         self.media.close()
+        self._weights.close()
         self._backend.close()
 
     def _create_scheduler(self, serving: bool) -> Scheduler:
@@ -249,9 +260,7 @@ class Engine:
         if self._is_distributed:
             backend.load(None)  # type: ignore[arg-type]  # Each rank opens its own.
         else:
-            model = self.plan.model()
-            with open_weights(model, self.config, self.args, self.plan.num_threads) as weights:
-                backend.load(weights)
+            self._weights.load(backend)
         trim_heap()
 
     def _release(self, released: Released) -> None:

@@ -29,6 +29,11 @@ class EngineStats:
     prefix_cache_hits: int
     mm_cache_queries: int
     mm_cache_hits: int
+    expert_queries: int
+    """This and the rest are snugllm's own, and count from the last load."""
+    expert_hits: int
+    expert_prefetch_hits: int
+    paged_read_bytes: int
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,15 @@
 """What a model asks of a checkpoint, and the forms in which weights reach a backend."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from snugllm._native import multiplier_bytes, weight_codings
 from snugllm.arrays import Array, Floats, Ints
-from snugllm.graph.bits import pack_bits, unpack_bits
+from snugllm.graph.bits import pack_bits
 
 FloatType = Literal["float32", "float16", "bfloat16"]
 CodeType = Literal["fp8", "int8", "int6", "int5", "int4", "int3", "int2", "table4"]
@@ -154,7 +155,7 @@ class Slab:
         return self.values.view(np.uint8)
 
     def packed(self, form: WeightFormat) -> dict[str, Array]:
-        """As torch and sharded state hold it: codes end to end from the lowest bit of each row."""
+        """As torch holds it: codes end to end from the lowest bit of each row."""
         parts = self.arrays
         if form.quantized:
             parts["values"] = pack_bits(self.values, form.coding.bits)
@@ -164,21 +165,6 @@ class Slab:
             parts["zeros"] = np.rint(self.zeros * form.coding.zero_steps).astype(np.uint8)
         return parts
 
-    @classmethod
-    def unpacked(
-        cls, first_row: int, parts: Mapping[str, Array], form: WeightFormat, num_columns: int
-    ) -> "Slab":
-        """The reverse of `packed`."""
-        arrays = dict(parts)
-        if form.quantized:
-            arrays["values"] = unpack_bits(parts["values"], form.coding.bits)[:, :num_columns]
-            arrays["scales"] = scale_values(parts["scales"])
-        if form.has_zeros:
-            arrays["zeros"] = np.divide(parts["zeros"], form.coding.zero_steps, dtype=np.float32)
-        if form.has_offsets:
-            arrays["offsets"] = parts["offsets"].astype(np.float32)
-        return cls(first_row, **arrays)
-
 
 def scale_values(stored: Array) -> Floats:
     """Scales of any `ScaleType`, in float32."""
@@ -187,11 +173,34 @@ def scale_values(stored: Array) -> Floats:
     return stored.astype(np.float32)
 
 
+class Extent(NamedTuple):
+    """A run of bytes in a packed file, cut into pieces that each have a CRC-32."""
+
+    file: int
+    offset: int
+    num_bytes: int
+    piece_bytes: int
+    checksums: list[int]
+
+
+class Stored(NamedTuple):
+    """Files that hold a rank's matrices in the native kernels' layout."""
+
+    paths: Sequence[Path]
+    extents: Sequence[Extent]
+    places: Mapping[str, tuple[int, int]]
+    """Each matrix's extent, and its first byte there."""
+    cure: str
+    """What to tell the user if they prove damaged, after calling `on_damage`."""
+    on_damage: Callable[[], None] = lambda: None
+
+
 class WeightReader(Protocol):
     """Streams one rank's weights to a backend."""
 
     formats: Mapping[str, WeightFormat]
     """The format of every matrix, by `WeightSpec.name`."""
+    stored: Stored | None = None
 
     def vector(self, spec: WeightSpec) -> Floats: ...
 

@@ -11,6 +11,7 @@ from snugllm.config import load_model_config
 from snugllm.errors import SnugError
 from snugllm.media.footprint import media_savings
 from snugllm.memory.fitting import Fitter
+from snugllm.memory.paging import PagingFitter
 from snugllm.memory.pricing.costs import Costs
 from snugllm.memory.pricing.runtime import MIB
 
@@ -22,6 +23,7 @@ _GIB = 1 << 30
 # Free memory moves, and advice must still hold when it is followed a minute later.
 _DEPENDABLE_SHARE = 0.97
 _MOST_RANKS = 8
+_METHODS = ("int8", "int6", "int5", "int4", "int3")
 # By the setting, or by the setting and its value. docs/quantization.md has the measurements.
 _PRICES = {
     "quantization=int8": "8-bit weights lose almost no quality",
@@ -81,13 +83,18 @@ class _Adviser:
             found.append(self._first(ladder) or self._first_combined(ladder, limits))
         if not any(found):
             found.append(self._combine({}, [*limits, *trades]))
+        if not any(found):
+            found.append(
+                self._first_combined([{"weight_paging": "all"}], limits)
+                or self._try({"weight_paging": "all"})
+            )
         found += [self._first(ladder) for ladder in self._allowances()]
         distinct = (each for i, each in enumerate(found) if each and each not in found[:i])
         return tuple(map(self._priced, distinct))
 
     def _priced(self, advice: Advice) -> Advice:
         """A change that only just fits leaves a short context, whatever else it costs."""
-        length = Fitter(self._costs_with(advice.args)).fit().max_model_len
+        length = PagingFitter(self._costs_with(advice.args)).fit().max_model_len
         prices = [_PRICES.get(f"{n}={v}", _PRICES.get(n)) for n, v in advice.args.items()]
         cost = "; ".join([f"a context of {length:,} tokens", *dict.fromkeys(filter(None, prices))])
         return replace(advice, max_model_len=length, cost=cost)
@@ -105,7 +112,7 @@ class _Adviser:
             if target.available_bytes is not None:
                 dependable = int(target.available_bytes * _DEPENDABLE_SHARE)
                 costs.target = replace(target, limit_bytes=min(target.limit_bytes, dependable))
-            fitter = Fitter(costs)
+            fitter = PagingFitter(costs)
             least = fitter.least()
             if fitter.problem(least):
                 return None
@@ -198,11 +205,18 @@ class _Adviser:
         if costs.kv_type in ("float32", "float16", "bfloat16"):
             types = ("float16", "int8", "fp8") if costs.kv_type == "float32" else ("int8", "fp8")
             yield [{"kv_cache_dtype": each} for each in types]
+        if args.weight_paging == "none":
+            yield [{"weight_paging": "auto"}]
         if costs.config.dtype == "float32":
             yield [{"dtype": "bfloat16"}]
-        if args.quantization is None:
-            yield [{"quantization": "int8"}]
-        if args.quantization != "int4":
+        # The best that fits, and int4 beside it, which leaves more room and is the fastest.
+        methods = (
+            _METHODS[_METHODS.index(args.quantization) + 1 :]
+            if args.quantization in _METHODS
+            else _METHODS
+        )
+        yield [{"quantization": each} for each in methods]
+        if "int4" in methods:
             yield [{"quantization": "int4"}]
         # Local ranks on a CPU share one budget, so more of them would only add to it.
         size = args.tensor_parallel_size

@@ -49,8 +49,14 @@ class MemoryPlan:
     graph_bytes: int
     request_bytes: int
     loading_bytes: int
+    paged_bytes: int
+    """Weights that stay on disk. `weights_bytes` counts only the slots that they are read into."""
+    download_bytes: int
+    """About what is yet to be downloaded."""
+    packed_bytes: int
+    """The disk that paging takes in the weight cache."""
     active_weights_bytes: int
-    """`weights_bytes`, less the experts that one token does not choose."""
+    """All the weights, less the experts that one token does not choose."""
     estimates: tuple[str, ...]
     """The entries that are estimated, where the rest are computed or measured."""
     host_bytes: int

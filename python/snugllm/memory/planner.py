@@ -11,6 +11,7 @@ from snugllm.memory.advice import find_advice
 from snugllm.memory.estimate import Estimate, Sizes
 from snugllm.memory.fitting import Fitter
 from snugllm.memory.memory_plan import MemoryPlan
+from snugllm.memory.paging import PagingFitter
 from snugllm.memory.pricing import runtime
 from snugllm.memory.pricing.costs import Costs, Traces
 from snugllm.memory.pricing.kv_pools import KV_SPACE, Pools
@@ -50,7 +51,7 @@ def make_plan(
     """`starting` says that the plan will run here, so that it is held to what this machine has."""
     site = Site(machine or probe_machine(), starting)
     costs = Costs(args, config or load_model_config(args), site, serving, {})
-    fitter = Fitter(costs)
+    fitter = PagingFitter(costs)
     sizes = fitter.fit()
     problem = fitter.problem(sizes)
     advice = find_advice(fitter) if problem else ()
@@ -63,6 +64,7 @@ def make_plan(
     unbounded = [index for index in own if not groups[index].window] or own
     queued = args.max_queued_requests
     reads, chat_tokens = Reads.of(costs, largest), min(CHAT_TOKENS, sizes.max_model_len)
+    download_bytes, packed_bytes = fitter.disk_bytes()
     return MemoryPlan(
         model_name=args.model,
         fits=problem is None,
@@ -71,14 +73,19 @@ def make_plan(
         notes=(
             *target.notes,
             *_ignored(fitter),
+            *fitter.notes(),
             *(_AT_LEAST if problem else _fitted(fitter, sizes)),
         ),
         peak_bytes=ranks[largest].peak_bytes,
         **asdict(ranks[largest]),
-        active_weights_bytes=ranks[largest].weights_bytes - costs.footprints[largest].idle_bytes,
+        paged_bytes=costs.paging.disk_bytes if costs.paging else 0,
+        download_bytes=download_bytes,
+        packed_bytes=packed_bytes if costs.paging else 0,
+        active_weights_bytes=costs.footprints[largest].weights_bytes
+        - costs.footprints[largest].idle_bytes,
         estimates=_estimates(costs),
         structured_outputs_bytes=fitter.grammar_bytes(sizes),
-        start_bytes=target.needed_bytes(costs.estimates(fitter.least())),
+        start_bytes=fitter.start_bytes(),
         chat_bytes=_chat_bytes(costs, sizes, ranks, chat_tokens),
         chat_tokens=chat_tokens,
         token_read_bytes=reads.total_bytes(chat_tokens // 2),
@@ -125,7 +132,7 @@ def budget_for_context(
 
     def suffices(mebibytes: int) -> bool:
         changed = args.replace(memory_budget=mebibytes << 20, gpu_memory_utilization=None)
-        fitter = Fitter(Costs(changed, config, site, serving, traces))
+        fitter = PagingFitter(Costs(changed, config, site, serving, traces))
         sizes = fitter.fit()
         return sizes.max_model_len >= num_tokens and not fitter.problem(sizes)
 

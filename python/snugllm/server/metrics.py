@@ -39,6 +39,12 @@ _COUNTS = {
     "prompt_tokens_cached": "Prompt tokens that came from the prefix cache.",
     "generation_tokens": "Tokens generated.",
 }
+_PAGING_COUNTS = {
+    "expert_queries": "Times that a step asked for a paged expert.",
+    "expert_hits": "Those that found it in a slot.",
+    "expert_prefetch_hits": "Those that found its read begun on a guess.",
+    "paged_read_bytes": "Bytes of weights read from disk.",
+}
 _ENGINE_COUNTS = {
     "num_preemptions": "Sequences set back to free their KV cache.",
     "prefix_cache_queries": "Tokens looked up in the prefix cache.",
@@ -96,6 +102,10 @@ class Metrics:
             yield gauge
         for name, text in _ENGINE_COUNTS.items():
             counter = CounterMetricFamily(f"vllm:{name}", text, labels=_LABELS)
+            counter.add_metric(self._labels, getattr(stats, name))
+            yield counter
+        for name, text in _PAGING_COUNTS.items():
+            counter = CounterMetricFamily(f"snugllm:{name}", text, labels=_LABELS)
             counter.add_metric(self._labels, getattr(stats, name))
             yield counter
         refused = CounterMetricFamily("snugllm:requests_refused", "429s given.", labels=_LABELS)

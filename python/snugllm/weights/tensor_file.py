@@ -42,7 +42,7 @@ _OTHER_FORMATS = {
 class StoredTensor:
     """One tensor of a file, seen as a matrix of `shape[0]` rows."""
 
-    file: TensorFile
+    file: RawFile
     name: str
     dtype: str
     """As safetensors spells it. BF16 is read as uint16 and F8_E4M3 as uint8."""
@@ -72,8 +72,8 @@ class StoredTensor:
         return buffer.view(dtype).reshape(len(rows), len(columns))
 
 
-class TensorFile:
-    """An open safetensors file whose header has been checked against its size."""
+class RawFile:
+    """An open file of weights, whose failures are explained."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -82,14 +82,12 @@ class TensorFile:
             self._file = open(path, "rb", buffering=0)  # noqa: SIM115
         except OSError as error:
             raise self._unreadable(error) from error
-        try:
-            self.tensors = self._read_header()
-        except BaseException:
-            self.close()
-            raise
 
     def close(self) -> None:
         self._file.close()
+
+    def status(self) -> os.stat_result:
+        return os.fstat(self._file.fileno())
 
     def read_into(self, offset: int, view: memoryview) -> None:
         try:
@@ -103,8 +101,30 @@ class TensorFile:
         except OSError as error:
             raise self._unreadable(error) from error
 
+    def _damaged(self, problem: str) -> ModelError:
+        # In the hub cache the path is a link, and deleting that alone would keep the bad copy.
+        target = f" (and {self.path.resolve()})" if self.path.is_symlink() else ""
+        return ModelError(f"{self.path} {problem}. Delete it{target} and fetch it again.")
+
+    def _unreadable(self, error: OSError) -> ModelError:
+        return ModelError(
+            f"Cannot read {self.path}: {error.strerror}. Check the file and its permissions."
+        )
+
+
+class TensorFile(RawFile):
+    """A safetensors file whose header has been checked against its size."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        try:
+            self.tensors = self._read_header()
+        except BaseException:
+            self.close()
+            raise
+
     def _read_header(self) -> dict[str, StoredTensor]:
-        size = os.fstat(self._file.fileno()).st_size
+        size = self.status().st_size
         opening = self._file.read(32)
         header_bytes = int.from_bytes(opening[:8], "little")
         if size < 8 or header_bytes > min(size - 8, _MAX_HEADER_BYTES):
@@ -134,13 +154,3 @@ class TensorFile:
         if known and last - first != math.prod(shape) * np.dtype(known).itemsize:
             raise ValueError(f"the size of {name} does not match its shape")
         return StoredTensor(self, name, dtype, shape, start + first)
-
-    def _damaged(self, problem: str) -> ModelError:
-        # In the hub cache the path is a link, and deleting that alone would keep the bad copy.
-        target = f" (and {self.path.resolve()})" if self.path.is_symlink() else ""
-        return ModelError(f"{self.path} {problem}. Delete it{target} and fetch it again.")
-
-    def _unreadable(self, error: OSError) -> ModelError:
-        return ModelError(
-            f"Cannot read {self.path}: {error.strerror}. Check the file and its permissions."
-        )

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
-from snugllm._native import Batch, Executor, Sampler, Scheduler, Stepper
+from snugllm._native import Batch, Executor, Panels, Sampler, Scheduler, Stepper, StoreError
 from snugllm.arrays import Array, Floats, Ints
 from snugllm.backends.cpu.debug import OpLog, debugging
-from snugllm.backends.cpu.loading import create_executor, load_weights
+from snugllm.backends.cpu.loading import create_executor, explain_damage, load_weights
 from snugllm.backends.cpu.runner import Runner
 from snugllm.backends.interface import (
     BackendSettings,
@@ -23,7 +23,7 @@ from snugllm.errors import EngineError
 from snugllm.graph.model import Model
 from snugllm.graph.program import Program
 from snugllm.graph.stages import find_encoder
-from snugllm.graph.weights import WeightReader
+from snugllm.graph.weights import Stored, WeightReader
 
 if TYPE_CHECKING:
     from snugllm._native import Stepped
@@ -55,6 +55,8 @@ class CpuBackend:
         self._runners: dict[Program, Runner] = {}
         self._runner: Callable[[Program], Runner] | None = None
         self._stepper: Stepper | None = None
+        self._ids: dict[str, int] = {}
+        self._stored: Stored | None = None
         self._warned_of_pinning = False
 
     def load(self, weights: WeightReader) -> None:
@@ -67,7 +69,9 @@ class CpuBackend:
                 "VLLM_CPU_OMP_THREADS_BIND=nobind silences this.",
                 ",".join(map(str, self._settings.cores or ())),
             )
-        ids = load_weights(executor, self._model.weights.values(), weights)
+        ids = load_weights(executor, self._model.weights.values(), weights, self._settings.paging)
+        self._ids = ids
+        self._stored = weights.stored and weights.stored._replace(extents=(), places={})
         self._runner = partial(
             Runner, executor, weight_ids=ids, collectives=self._collectives, log=self._log
         )
@@ -81,6 +85,16 @@ class CpuBackend:
         self.trim()
         self._runners, self._runner = {}, None
         self._executor = self._stepper = None
+
+    def panels(self) -> dict[str, Panels]:
+        """The matrices as they lie in memory, which these keep alive."""
+        assert self._executor is not None
+        matrices = (name for name, spec in self._model.weights.items() if spec.role != "vector")
+        return {name: self._executor.panels(self._ids[name]) for name in matrices}
+
+    def traffic(self) -> tuple[int, int, int, int]:
+        """See `Executor.traffic`."""
+        return self._executor.traffic() if self._executor else (0, 0, 0, 0)
 
     def add_sequence(self, sequence: int, settings: SamplerSettings) -> None:
         self._sampler.add(sequence, settings)
@@ -100,15 +114,15 @@ class CpuBackend:
         """Schedules, runs and updates in one call: see `Stepper.step`."""
         try:
             return self._require_loaded().step(scheduler, now)
-        except ValueError as error:
-            self._locate(error)
+        except (ValueError, StoreError) as error:
+            self._explain(error)
             raise
 
     def submit(self, step: Step) -> Callable[[], StepResult]:
         try:
             result = StepResult(*self._require_loaded().run(step))
-        except ValueError as error:
-            self._locate(error)
+        except (ValueError, StoreError) as error:
+            self._explain(error)
             raise
         return lambda: result
 
@@ -144,7 +158,10 @@ class CpuBackend:
             raise EngineError("The model's weights are not loaded.")
         return self._stepper
 
-    def _locate(self, error: ValueError) -> None:
+    def _explain(self, error: ValueError | StoreError) -> None:
+        if isinstance(error, StoreError):
+            assert self._stored is not None
+            raise explain_damage(self._stored, error) from None
         for runner in self._runners.values():
             if error.args[2:] == (runner.id,):
                 runner.locate(error)

@@ -3,12 +3,13 @@
 import os
 from collections.abc import Iterable
 
-from snugllm._native import Executor, instruction_sets
+from snugllm._native import Executor, StoreError, instruction_sets
 from snugllm.backends.interface import BackendSettings
-from snugllm.errors import ConfigError
+from snugllm.errors import ConfigError, ModelError
+from snugllm.graph.extents import Paging
 from snugllm.graph.footprint import weight_bytes
 from snugllm.graph.model import Model
-from snugllm.graph.weights import WeightReader, WeightSpec
+from snugllm.graph.weights import Stored, WeightReader, WeightSpec
 
 
 def instruction_set() -> str:
@@ -24,7 +25,7 @@ def instruction_set() -> str:
 
 
 def create_executor(model: Model, settings: BackendSettings, reader: WeightReader) -> Executor:
-    matrices = [spec for spec in model.weights.values() if spec.role != "vector"]
+    matrices = [] if reader.stored else [s for s in model.weights.values() if s.role != "vector"]
     try:
         return Executor(
             model.kv_groups,
@@ -47,17 +48,43 @@ def create_executor(model: Model, settings: BackendSettings, reader: WeightReade
 
 
 def load_weights(
-    executor: Executor, specs: Iterable[WeightSpec], reader: WeightReader
+    executor: Executor,
+    specs: Iterable[WeightSpec],
+    reader: WeightReader,
+    paging: Paging | None = None,
 ) -> dict[str, int]:
     """Returns each weight's number among the executor's matrices, or among its vectors."""
-    ids = {}
+    ids, places = {}, _attach(executor, reader.stored, paging) if reader.stored else {}
     for spec in specs:
         if spec.role == "vector":
             ids[spec.name] = executor.add_vector(reader.vector(spec))
             continue
-        form = reader.formats[spec.name]
+        form, place = reader.formats[spec.name], places.get(spec.name)
         order = reader.column_order(spec) if form.reordered else None
-        ids[spec.name] = matrix = executor.add_matrix(form, spec.shape, order)
-        for slab in reader.slabs(spec):
+        ids[spec.name] = matrix = executor.add_matrix(form, spec.shape, order, place)
+        for slab in () if place else reader.slabs(spec):
             executor.write_rows(matrix, slab)
     return ids
+
+
+def explain_damage(stored: Stored, error: StoreError) -> ModelError:
+    stored.on_damage()
+    return ModelError(f"{str(error).replace('cannot', 'Cannot', 1)}. {stored.cure}")
+
+
+def _attach(
+    executor: Executor, stored: Stored, paging: Paging | None
+) -> dict[str, tuple[int, int]]:
+    """Opens the extents that the model uses. Gives each matrix's place among those."""
+    used = sorted({extent for extent, _ in stored.places.values()})
+    paged = {stored.places[name][0] for name in paging.groups} if paging else set()
+    extents = [(stored.extents[each], each in paged) for each in used]
+    stay_shared = os.environ.get("SNUGLLM_SHARE_WEIGHTS") == "1"
+    try:
+        executor.attach(stored.paths, extents, paging.pool_bytes if paging else 0, stay_shared)
+    except StoreError as error:
+        raise explain_damage(stored, error) from None
+    except MemoryError as error:
+        raise ConfigError(f"Cannot start: {error}. Raise the process's limits (ulimit).") from None
+    numbers = {extent: number for number, extent in enumerate(used)}
+    return {name: (numbers[extent], start) for name, (extent, start) in stored.places.items()}

@@ -8,6 +8,7 @@ from typing import cast
 from snugllm.backends.interface import BackendSettings
 from snugllm.config import EngineArgs, ModelConfig
 from snugllm.config.compilation import resolve_compilation
+from snugllm.graph.extents import Paging
 from snugllm.graph.footprint import KVType, kv_bytes_per_token
 from snugllm.graph.model import Shard
 from snugllm.media.footprint import MediaNeeds, active_modalities, media_needs
@@ -37,6 +38,7 @@ class Costs:
         self.kv_type = self._choose_kv_type()
         self.offload_bytes = int(args.cpu_offload_gb * (1 << 30)) if self.target.on_cuda else 0
         self.threads = assign_threads(site.machine, args, self.target.on_cuda)
+        self.paging: Paging | None = None
         self.traces = traces
         self.footprints = self._trace()
         self.model = self.footprints[0].model
@@ -95,6 +97,7 @@ class Costs:
             spin=threads.spin,
             compilation=compilation,
             offload_bytes=self.offload_bytes,
+            paging=self.paging,
         )
 
     def estimates(self, sizes: Sizes) -> list[Estimate]:
@@ -122,6 +125,9 @@ class Costs:
                 host_media += sizes.mm_processor_cache_bytes
 
         host = loading = 0
+        weights = footprint.weights_bytes
+        if self.paging:
+            weights += self.paging.pool_bytes - self.paging.disk_bytes
         if target.on_cuda:
             from snugllm.backends.torch.footprint import reserve_bytes
 
@@ -130,12 +136,12 @@ class Costs:
             process = reserve_bytes(target.context_bytes, len(self.footprints))
             requests = host_media = 0
         else:
-            loaded = process + footprint.weights_bytes
+            loaded = process + weights
             busy = loaded + kv_bytes + sum(vars(work).values()) + requests + host_media
             loading = max(busy, parsing, loaded + STAGING_BYTES) - busy
         return Estimate(
             runtime_bytes=process,
-            weights_bytes=footprint.weights_bytes,
+            weights_bytes=weights,
             kv_cache_bytes=kv_bytes,
             activation_bytes=work.activation_bytes,
             logits_bytes=work.logits_bytes,

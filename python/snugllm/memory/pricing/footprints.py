@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Protocol
 
 from snugllm.backends.interface import BackendSettings
 from snugllm.graph import footprint, ops
 from snugllm.graph.experts import idle_shares
+from snugllm.graph.extents import Group, group_matrices
 from snugllm.graph.model import LOGITS, MEDIA, OUTPUTS, TOKENS, Model
 from snugllm.graph.placement import place
 from snugllm.graph.program import Program
@@ -62,6 +63,10 @@ class NativeFootprint:
         self._place = cache(place)
         # Fitting asks for the same few runs again and again.
         self._run_bytes = lru_cache(maxsize=32)(self._measure_run)
+
+    @cached_property
+    def groups(self) -> list[Group]:
+        return group_matrices(self.model, self.formats)
 
     def workspace(self, settings: BackendSettings, encoders: EncoderRows) -> Workspace:
         model, threads = self.model, settings.num_threads

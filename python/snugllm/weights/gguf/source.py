@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 import re
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
@@ -29,7 +28,7 @@ from snugllm.weights.quantizer import Quantizer
 from snugllm.weights.reader import CheckpointReader
 from snugllm.weights.sources import Reader, Source
 from snugllm.weights.storage import Storage, whole_shape
-from snugllm.weights.tensor_file import NUMPY_TYPES, StoredTensor, TensorFile
+from snugllm.weights.tensor_file import NUMPY_TYPES, RawFile, StoredTensor
 
 logger = logging.getLogger(__name__)
 
@@ -69,11 +68,11 @@ class GgufSource(Source):
         places, formats, gguf = self._places(model), self.formats(model), self._gguf
         paths = gguf.first.files.fetch(gguf.file_sizes)
         files = {
-            name: stack.enter_context(closing(_File(path)))
+            name: stack.enter_context(closing(RawFile(path)))
             for name, path in zip(gguf.file_sizes, paths, strict=True)
         }
         for name, file in files.items():
-            if os.path.getsize(file.path) != gguf.file_sizes[name]:
+            if file.status().st_size != gguf.file_sizes[name]:
                 raise ModelError(f"{file.path} has changed since it was planned. Start again.")
         tensors, storages, orders = {}, {}, {}
         for name, spec in model.weights.items():
@@ -115,9 +114,7 @@ class GgufSource(Source):
                 raise ModelError(f"{title} has the unexpected tensor {name[:100]!r}. {_CURE}")
         return places
 
-    def _view(
-        self, spec: WeightSpec, place: Place, entry: TensorEntry, file: TensorFile
-    ) -> "_View":
+    def _view(self, spec: WeightSpec, place: Place, entry: TensorEntry, file: RawFile) -> "_View":
         num_rows, is_float = spec.stored_shape[0], entry.type.name in _FLOATS
         num_weights = math.prod(spec.stored_shape[1:])
         row_bytes = num_weights // entry.type.num_weights * entry.type.num_bytes
@@ -176,13 +173,6 @@ def _is_spare(name: str, num_layers: int, gguf: GgufModel) -> bool:
     if isinstance(shared, int) and layer >= num_layers - shared and re.match("attn_[kv]", part):
         return True
     return bool(re.fullmatch(r"(attn_output|ffn_down(_exps)?)\.bias", part))
-
-
-class _File(TensorFile):
-    """Its header has been read already."""
-
-    def _read_header(self) -> dict[str, StoredTensor]:
-        return {}
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,1 +1,1 @@
-"""Sharded state: weights saved for each rank, already cut and quantized."""
+"""Reads sharded state of format version 1. New state is written as `weights/packed` has it."""

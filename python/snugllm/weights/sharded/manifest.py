@@ -1,10 +1,8 @@
 """The format of sharded state: its manifest, and how a weight is laid out in safetensors.
 
-Folders of every version up to `VERSION` must load for good. docs/distributed.md has the format.
+Such folders must load for good. docs/distributed.md has the format.
 """
 
-import dataclasses
-import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,15 +13,13 @@ import numpy as np
 
 from snugllm._native import crc32, matrix_bytes
 from snugllm.arrays import Array
-from snugllm.config import EngineArgs, ModelConfig
 from snugllm.config.files import read_json
-from snugllm.config.sharded import MANIFEST, MARKER
-from snugllm.errors import ConfigError, ModelError
+from snugllm.errors import ModelError
 from snugllm.graph.model import Model
 from snugllm.graph.weights import FloatType, WeightFormat, WeightSpec
 from snugllm.weights.tensor_file import NUMPY_TYPES
 
-VERSION = 2
+VERSION = 1
 CURE = "Copy the folder again, or write it anew with `snugllm shard`."
 
 _FORMAT = "snugllm-sharded-state"
@@ -95,10 +91,6 @@ class Manifest:
     """Of the safetensors files."""
     ranks: Sequence[Mapping[str, Entry]]
 
-    def write(self, path: Path) -> None:
-        content = {"format": _FORMAT, "version": VERSION, "tensor_parallel_size": len(self.ranks)}
-        path.write_text(json.dumps(content | dataclasses.asdict(self)) + "\n", encoding="utf-8")
-
     def entries_for(self, model: Model, title: str) -> Mapping[str, Entry]:
         """Those of the rank whose cuts the model asks for."""
         cuts = {name: cut_of(spec) for name, spec in model.weights.items()}
@@ -116,35 +108,7 @@ class Manifest:
         return nearest
 
 
-def find_manifest(config: ModelConfig, args: EngineArgs) -> Manifest | None:
-    """None for an ordinary checkpoint. Refuses arguments that contradict the state."""
-    files = config.files
-    if MARKER not in config.hf and not (files.is_local and files.path(MANIFEST)):
-        if args.load_format == "sharded_state":
-            raise ConfigError(
-                f"{config.name} is not sharded state: it has no {MANIFEST}. Write some with "
-                "`snugllm shard` (shards written by vLLM cannot be read), or leave load_format "
-                "unset."
-            )
-        return None
-    path = files.first(MANIFEST)
-    if path is None:
-        raise ModelError(f"{config.name} is sharded state, but its {MANIFEST} is missing. {CURE}")
-    manifest = _read(path)
-    for name, asked, saved in (
-        ("tensor_parallel_size", args.tensor_parallel_size, len(manifest.ranks)),
-        ("quantization", args.quantization or manifest.quantization, manifest.quantization),
-        ("dtype", config.dtype, manifest.dtype),
-    ):
-        if asked != saved:
-            raise ConfigError(
-                f"{config.name} is sharded state that was saved with {name}={saved!r}, not "
-                f"{asked!r}. Set {name}={saved!r}, or run `snugllm shard` on the original model."
-            )
-    return manifest
-
-
-def _read(path: Path) -> Manifest:
+def read_manifest(path: Path) -> Manifest:
     content = read_json(path)
     version = content.get("version")
     if isinstance(version, int) and version > VERSION:
@@ -162,8 +126,7 @@ def _read(path: Path) -> Manifest:
         )
         alignment, ranks = manifest.column_alignment, manifest.ranks
         if not (
-            content["format"] == _FORMAT
-            and version in range(1, VERSION + 1)
+            (content["format"], version) == (_FORMAT, VERSION)
             and manifest.dtype in get_args(FloatType)
             and (alignment is None or (isinstance(alignment, int) and alignment > 0))
             and len(ranks) == content["tensor_parallel_size"] > 0
@@ -179,6 +142,5 @@ def _entry(content: Mapping[str, Any]) -> Entry:
     is_matrix = len(content["cut"]["shape"]) == 2
     form = WeightFormat(**content["format"]) if is_matrix else None
     if form:
-        form = dataclasses.replace(form, table=form.table and tuple(form.table))
         matrix_bytes(form, content["cut"]["shape"])  # Refuses a format that it does not know.
     return Entry(content["cut"], form, content["file"], dict(content["crc32"]))

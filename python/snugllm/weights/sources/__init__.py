@@ -2,16 +2,17 @@
 
 import mmap
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Protocol
 
 import numpy as np
 
+from snugllm.errors import ModelError
 from snugllm.graph.model import Model
 from snugllm.graph.weights import Slab, WeightFormat, WeightReader, WeightSpec
 from snugllm.weights.storage import renumber
-from snugllm.weights.tensor_file import StoredTensor
+from snugllm.weights.tensor_file import RawFile, StoredTensor
 
 STAGING_BYTES = 16 << 20
 """The most that loading holds beside the weights: half for reads, half for decoding them."""
@@ -29,10 +30,30 @@ class Reader(WeightReader):
         self._staging = np.frombuffer(mmap.mmap(-1, STAGING_BYTES // 2), np.uint8)
 
     @property
+    def files(self) -> Sequence[RawFile]:
+        files = (tensor.file for each in self._tensors.values() for tensor in each.values())
+        return list(dict.fromkeys(files))
+
+    @property
     def bytes_read(self) -> int:
         """From disk so far, headers included."""
-        files = {tensor.file for each in self._tensors.values() for tensor in each.values()}
-        return sum(file.bytes_read for file in files)
+        return sum(file.bytes_read for file in self.files)
+
+    def stamp(self, exact: bool = False) -> object:
+        """Differs once the files have. An `exact` one also differs if they were only moved."""
+        states = (file.status() for file in self.files)
+        return [
+            (it.st_size, it.st_mtime_ns, exact and (it.st_ino, it.st_ctime_ns)) for it in states
+        ]
+
+    def require_stamp(self, earlier: object, title: str) -> object:
+        """The stamp, which must be the `earlier` one if there was any."""
+        if (stamp := self.stamp()) != earlier and earlier is not None:
+            raise ModelError(
+                f"The weights of {title} have changed on disk since they were loaded. Put the "
+                "earlier files back, or create a new engine."
+            )
+        return stamp
 
     def close(self) -> None:
         """Lets go of buffers and threads, even if a caller keeps the reader."""

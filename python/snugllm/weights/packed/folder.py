@@ -11,7 +11,7 @@ from pathlib import Path
 
 from snugllm.config import EngineArgs, ModelConfig
 from snugllm.config.gguf.model import GgufFile
-from snugllm.config.sharded import MANIFEST, MARKER, VOCABULARY
+from snugllm.config.sharded import MANIFEST, MARKER, PACKED, PROGRAMS, VOCABULARY
 from snugllm.errors import ConfigError
 
 _MODEL_FILES = (
@@ -29,12 +29,17 @@ _TOKENIZER_FILES = (
     "chat_template.json",
 )
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model")
-_SHARD = re.compile(r"rank-\d+-part-\d+\.safetensors")
-_OURS = {MANIFEST, VOCABULARY, "config.json", *_MODEL_FILES, *_TOKENIZER_FILES, *_VOCABULARIES}
-
-
-def shard_name(rank: int, part: int) -> str:
-    return f"rank-{rank}-part-{part}.safetensors"
+_SHARD = re.compile(r"rank-\d+-part-\d+\.(weights|safetensors)")
+_OURS = {
+    PACKED,
+    PROGRAMS,
+    MANIFEST,
+    VOCABULARY,
+    "config.json",
+    *_MODEL_FILES,
+    *_TOKENIZER_FILES,
+    *_VOCABULARIES,
+}
 
 
 @contextmanager
@@ -89,7 +94,7 @@ def _require_replaceable(target: Path, overwrite: bool) -> None:
     if not target.exists():
         return
     if not target.is_dir():
-        raise ConfigError(f"{target} is a file. Give a new folder for the sharded state.")
+        raise ConfigError(f"{target} is a file. Give a new folder for the packed model.")
     if os.path.ismount(target) or target == Path.cwd():
         raise ConfigError(
             f"{target} is a mount point or the working directory, so it cannot be replaced in one "
@@ -97,13 +102,13 @@ def _require_replaceable(target: Path, overwrite: bool) -> None:
         )
     names = sorted(os.listdir(target))
     foreign = [name for name in names if name not in _OURS and not _SHARD.fullmatch(name)]
-    if names and (foreign or MANIFEST not in names):
+    if names and (foreign or not {PACKED, MANIFEST} & {*names}):
         raise ConfigError(
             f"{target} already exists and holds {(foreign or names)[0]}, which is not part of a "
-            "saved sharded state and is never overwritten. Give a new or empty folder."
+            "packed model and is never overwritten. Give a new or empty folder."
         )
     if names and not overwrite:
         raise ConfigError(
-            f"{target} already holds sharded state. Give another folder, or replace it with "
+            f"{target} already holds a packed model. Give another folder, or replace it with "
             "--overwrite (overwrite=True in Python)."
         )

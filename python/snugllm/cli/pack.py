@@ -1,4 +1,4 @@
-"""`snugllm shard`: writes a checkpoint that is already split over ranks, or quantized."""
+"""`snugllm pack`: writes a model in the kernels' layout, already quantized or split over ranks."""
 
 import argparse
 import signal
@@ -13,28 +13,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-file-size", metavar="SIZE", help="The largest file to write. The default is 5GiB."
     )
     parser.add_argument(
-        "--overwrite", action="store_true", help="Replace sharded state that is already in DIR."
+        "--overwrite", action="store_true", help="Replace a packed model that is already in DIR."
     )
     add_engine_flags(parser)
 
 
 def run(options: argparse.Namespace) -> int:
     from snugllm.config import EngineArgs, load_model_config
+    from snugllm.engine.packing import pack_model
     from snugllm.memory.probe.machine import probe_machine
     from snugllm.memory.probe.threads import assign_threads
-    from snugllm.weights.sharded.writer import save_sharded_state
 
     args = EngineArgs.create(**engine_arguments(options))
     (threads,) = assign_threads(probe_machine(), args.replace(tensor_parallel_size=1), on_cuda=True)
     if threading.current_thread() is threading.main_thread():
         # Like Ctrl-C, this then removes what was half written.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-    save_sharded_state(
+    pack_model(
         args,
         load_model_config(args),
         options.output,
         max_file_size=options.max_file_size,
         overwrite=options.overwrite,
         num_threads=threads.count,
+        budget_bytes=args.memory_budget,
     )
     return 0

@@ -1,0 +1,42 @@
+"""`snugllm cache`: lists the weight cache, or clears it."""
+
+import argparse
+import time
+from contextlib import suppress
+
+from snugllm.config.files import read_json
+from snugllm.config.sharded import PACKED
+from snugllm.config.sizes import format_size
+from snugllm.errors import ModelError
+from snugllm.weights.packed.cache import Listed, WeightCache
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "action", nargs="?", choices=("list", "clear"), default="list", help="The default is list."
+    )
+    parser.add_argument(
+        "text", nargs="?", default="", help="Only the models whose names hold this."
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    cache = WeightCache()
+    for entry in reversed(cache.entries()):
+        if options.text.lower() in (title := _title(entry)).lower():
+            state = "in use" * entry.is_in_use
+            if options.action == "clear":
+                state = "removed" if cache.remove(entry) else f"kept, {state or 'not removable'}"
+            used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used))
+            print(f"{format_size(entry.num_bytes):>9}  {used}  {title}  {state}".rstrip())
+    total = sum(each.num_bytes for each in cache.entries())
+    print(f"{cache.folder} holds {format_size(total)}, of at most {format_size(cache.max_bytes)}.")
+    return 0
+
+
+def _title(entry: Listed) -> str:
+    with suppress(ModelError, KeyError):
+        manifest = read_json(entry.path / PACKED)
+        title = f"{manifest['model']} ({manifest['quantization'] or manifest['dtype']})"
+        return title if title.isprintable() else ascii(title)
+    return "(unfinished)"

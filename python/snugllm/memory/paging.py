@@ -1,0 +1,190 @@
+"""Decides which weights stay on disk when they do not all fit, and how the room is shared."""
+
+from __future__ import annotations
+
+import math
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from snugllm.config.sharded import PACKED
+from snugllm.config.sizes import format_size
+from snugllm.graph.experts import Experts
+from snugllm.graph.extents import ALIGNMENT, Group, Paging
+from snugllm.memory.estimate import Sizes
+from snugllm.memory.fitting import Fitter
+from snugllm.memory.pricing.costs import Costs
+from snugllm.memory.pricing.footprints import NativeFootprint
+from snugllm.weights.packed.cache import FOLDER_SETTING, WeightCache, is_in_memory, nearest_folder
+from snugllm.weights.packed.keys import model_key
+
+LARGE_TABLE_BYTES = 32 << 20
+# What the sizes that were left unset may take of the room. The rest holds weights.
+_CONTEXT_SHARE = 1 / 4
+# Enough that reads run ahead of the products.
+_STREAMING_SLOTS = 8
+
+
+class PagingFitter(Fitter):
+    """Sets `costs.paging`: at first to the least that runs, and in `fit` to what there is room for."""
+
+    def __init__(self, costs: Costs) -> None:
+        super().__init__(costs)
+        self._obstacle: str | None = None
+        if self._needed(self.least()) > costs.target.limit_bytes and self._least_paging:
+            self._obstacle = self._find_obstacle()
+            costs.paging = None if self._obstacle else self._least_paging
+
+    def start_bytes(self) -> int:
+        """The smallest budget that runs, with whatever paging is allowed."""
+        before, least = self.costs.paging, self.least()
+        self.costs.paging = None if self._obstacle else self._least_paging
+        needed, self.costs.paging = self._needed(least), before
+        return needed
+
+    def fit(self) -> Sizes:
+        costs, least = self.costs, self.least()
+        if costs.paging is None or self.problem(least):
+            return super().fit()
+        target, costs.paging = costs.target, self._least_paging
+        room = target.limit_bytes - self._needed(least)
+        useful = sum(each.num_bytes for each in self._groups if each.use != "table")
+        for_weights = min(int(room * (1 - _CONTEXT_SHARE)), useful)
+        costs.target = replace(target, limit_bytes=target.limit_bytes - for_weights)
+        try:
+            sizes = super().fit()
+            unused = int(self._spare(sizes)) - 2 * costs.grammar_bytes
+        finally:
+            costs.target = target
+        costs.paging = self._paging(for_weights + max(unused, 0))
+        return sizes
+
+    def problem(self, sizes: Sizes) -> str | None:
+        problem = super().problem(sizes)
+        return f"{problem} {self._obstacle}" if problem and self._obstacle else problem
+
+    def disk_bytes(self) -> tuple[int, int]:
+        """What is yet to be downloaded, and the packed copy that paging reads."""
+        config, footprint = self.costs.config, self.costs.footprints[0]
+        packed = footprint.weights_bytes if self._least_paging and not self._is_packed else 0
+        if config.files.is_complete or self.costs.args.load_format == "dummy":
+            return 0, packed
+        if config.gguf:
+            return sum(config.gguf.file_sizes.values()), packed
+        if self._is_packed or "quantization_config" in config.hf:
+            return sum(each.weights_bytes for each in self.costs.footprints), packed
+        specs = (spec for each in self.costs.footprints for spec in each.model.weights.values())
+        stored = config.text.get("dtype") or config.text.get("torch_dtype")
+        return sum(math.prod(spec.shape) for spec in specs) * (
+            2 + 2 * (stored == "float32")
+        ), packed
+
+    def notes(self) -> Iterator[str]:
+        if (paging := self.costs.paging) is None:
+            return
+        uses = {each.use for each in self._groups if each.name in paging.groups}
+        names = (("expert", "experts"), ("table", "lookup tables"), ("dense", "dense layers"))
+        yield (
+            f"{format_size(paging.disk_bytes)} of {' and '.join(n for u, n in names if u in uses)} "
+            f"stay on disk, and are read as needed into {format_size(paging.pool_bytes)} of slots."
+        )
+        download, packed = self.disk_bytes()
+        if packed:
+            beside = f", beside a download of {format_size(download)}" * bool(download)
+            yield (
+                f"The first start packs {format_size(packed)} into {WeightCache().folder}{beside}. "
+                "To keep only one copy, run `snugllm pack`, use its folder, and delete the original."
+            )
+
+    def _needed(self, sizes: Sizes) -> int:
+        return self.costs.target.needed_bytes(self.costs.estimates(sizes))
+
+    @cached_property
+    def _groups(self) -> list[Group]:
+        """Those that may stay on disk."""
+        args, footprint = self.costs.args, self.costs.footprints[0]
+        is_alone = args.tensor_parallel_size == 1 and args.distributed_executor_backend != "ray"
+        if (
+            args.weight_paging == "none"
+            or not is_alone
+            or not isinstance(footprint, NativeFootprint)
+        ):
+            return []
+        return [
+            each
+            for each in footprint.groups
+            if each.use == "expert"
+            or (each.use == "table" and each.num_bytes >= LARGE_TABLE_BYTES)
+            or (each.use in ("dense", "table") and args.weight_paging == "all")
+        ]
+
+    @cached_property
+    def _least_paging(self) -> Paging | None:
+        """None if it would save nothing."""
+        paging = self._paging(0) if self._groups else None
+        return paging if paging and paging.pool_bytes < paging.disk_bytes else None
+
+    def _paging(self, room_bytes: int) -> Paging:
+        """Every token reads the dense layers, so those get the room first, the smallest first."""
+        groups, kept = self._groups, set()
+        for each in sorted((it for it in groups if it.use == "dense"), key=lambda it: it.num_bytes):
+            if each.num_bytes + ALIGNMENT <= room_bytes:
+                kept.add(each.name)
+                room_bytes -= each.num_bytes + ALIGNMENT
+        # Something is always paged, since it does not all fit.
+        paged = [each for each in groups if each.name not in kept] or groups[-1:]
+        mixtures = (op for op in self.costs.model.decoder.ops if isinstance(op, Experts))
+        streams = any(each.use == "dense" for each in groups)
+        fewest = max([_STREAMING_SLOTS if streams else 2, *(op.top_k for op in mixtures)])
+        slot_bytes = max(each.slot_bytes for each in groups)
+        num_experts = sum(each.use == "expert" for each in paged)
+        num_slots = fewest + min(room_bytes // slot_bytes, num_experts)
+        disk_bytes = sum(each.num_bytes for each in paged)
+        return Paging(frozenset(each.name for each in paged), disk_bytes, num_slots * slot_bytes)
+
+    @cached_property
+    def _is_packed(self) -> bool:
+        costs = self.costs
+        return (
+            costs.config.is_saved
+            and costs.args.load_format != "dummy"
+            and bool(costs.config.files.path(PACKED))
+        )
+
+    def _find_obstacle(self) -> str | None:
+        """Why the weights cannot be paged on this machine."""
+        costs, cache, cannot = self.costs, WeightCache(), "Its weights cannot be paged"
+        files, cure = costs.config.files, "run `snugllm pack` and load that folder"
+        if not costs.args.weight_cache and not self._is_packed:
+            return f"{cannot} with weight_cache=False. Turn that on, or {cure}."
+        if costs.target.available_bytes is None:
+            return None  # The plan is for another machine.
+        if self._is_packed:
+            in_memory = is_in_memory(Path(files.fetch([PACKED])[0]))
+            return f"{cannot} from a folder in RAM. Move it to a disk." if in_memory else None
+        cure = f"Set {FOLDER_SETTING} to another folder, or {cure}."
+        if is_in_memory(cache.folder):
+            return f"{cannot}, because the weight cache {cache.folder} is in RAM. {cure}"
+        if cache.has_any(
+            model_key(costs.model, costs.footprints[0].formats, costs.config, costs.args)
+        ):
+            return None
+        if not cache.is_writable():
+            return f"{cannot}, because the weight cache {cache.folder} cannot be written. {cure}"
+        (download, packed), room = self.disk_bytes(), cache.room_bytes()
+        hub, own = nearest_folder(files.home), nearest_folder(cache.folder)
+        if os.stat(hub).st_dev == os.stat(own).st_dev:
+            packed += download
+        elif download > shutil.disk_usage(hub).free:
+            return (
+                f"Its download of {format_size(download)} does not fit in {hub}. Set download_dir."
+            )
+        if packed > room:
+            return (
+                f"{cannot}: that takes {format_size(packed)} of disk, and {cache.folder} has room "
+                f"for {format_size(max(room, 0))}. {cure}"
+            )
+        return None

@@ -12,6 +12,14 @@ def ctrl_c_works():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_weight_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SNUGLLM_CACHE", str(tmp_path_factory.mktemp("weight_cache")))
+        patch.setenv("SNUGLLM_CACHE_SIZE", "2GiB")
+        yield
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """`tiny(family, seed=0, **config)` is a checkpoint's folder. Copy it before changing it."""

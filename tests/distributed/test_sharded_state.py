@@ -8,20 +8,20 @@ import sys
 from pathlib import Path
 
 import pytest
-from safetensors import safe_open
 
 import snugllm
 from snugllm.cli import main
+from snugllm.engine import packing
 from snugllm.errors import ConfigError, ModelError
-from snugllm.weights.sharded import writer as sharded_writer
 from tests.distributed.scoring import assert_close, engine, scores, scores_from, usage_by_rank
 from tests.media.asking import prompt
 from tests.models.samples import picture
+from tests.weights.decoding import read_weights
 
 HERE = Path(__file__).parent
 PUBLISHED = HERE.parent / "weights" / "published"
 EXAMPLES = HERE.parents[1] / "examples" / "offline_inference"
-SHARD = "rank-0-part-0.safetensors"
+SHARD, MANIFEST = "rank-0-part-0.weights", "packed.json"
 
 
 def shard(model, output, *flags):
@@ -80,17 +80,12 @@ def test_the_folder_has_encoders_and_processors_whatever_the_limits(tiny, tmp_pa
 
 def test_a_rank_reads_only_its_own_small_files(pooled, tied, tmp_path):
     assert shard(tied, tmp_path, "-tp", 2, "--max-file-size", "300KB") == 0
-    sizes = {each: each.stat().st_size for each in tmp_path.glob("*.safetensors")}
+    sizes = {each: each.stat().st_size for each in tmp_path.glob("*.weights")}
     assert len(sizes) > 4 and max(sizes.values()) <= 300_000
     with engine(tmp_path) as llm:
         for rank, usage in enumerate(usage_by_rank(llm)):
             own = sum(size for path, size in sizes.items() if f"rank-{rank}-" in path.name)
             assert 0.99 * own < usage["bytes_read"] <= own <= 0.51 * sum(sizes.values())
-
-
-def test_the_files_are_ordinary_safetensors(saved):
-    with safe_open(saved / SHARD, "numpy") as file:
-        assert file.get_tensor("model.layers.0.mlp.up_proj.weight.values").shape == (128, 32)
 
 
 def test_version_1_still_loads(pooled):
@@ -135,7 +130,7 @@ def test_a_config_of_other_sizes_is_refused(saved):
 
 
 def flip_a_bit(data):
-    return data[:-9] + bytes([data[-9] ^ 1]) + data[-8:]
+    return data[:9] + bytes([data[9] ^ 1]) + data[10:]
 
 
 @pytest.mark.parametrize(
@@ -144,12 +139,12 @@ def flip_a_bit(data):
         (SHARD, None, "is missing"),
         (SHARD, lambda data: data[:-1], "is truncated"),
         (SHARD, flip_a_bit, "fails its checksum"),
-        (SHARD, lambda data: data.replace(b"up_proj", b"xx_proj"), "up_proj.* is missing"),
-        ("sharded_state.json", None, "is missing"),
-        ("sharded_state.json", lambda data: data[:99], "is not valid JSON"),
-        ("sharded_state.json", lambda data: data.replace(b'"ranks"', b'"x"'), "is damaged"),
-        ("sharded_state.json", lambda data: data.replace(b'"int8"', b'"int7"'), "is damaged"),
-        ("sharded_state.json", lambda data: data.replace(b'sion": 2', b'sion": 3'), "is newer"),
+        (SHARD, lambda data: data[:-4096] + flip_a_bit(data[-4096:]), "fails its checksum"),
+        (MANIFEST, None, "is missing"),
+        (MANIFEST, lambda data: data[:99], "is not valid JSON"),
+        (MANIFEST, lambda data: data.replace(b'"ranks"', b'"x"'), "is damaged"),
+        (MANIFEST, lambda data: data.replace(b'"int6"', b'"int5"'), "is damaged"),
+        (MANIFEST, lambda data: data.replace(b'sion":1', b'sion":2'), "is newer"),
     ],
 )
 def test_a_damaged_file_is_named(saved, name, damage, message):
@@ -164,9 +159,25 @@ def test_a_damaged_file_is_named(saved, name, damage, message):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_manifest_that_an_editor_saved(saved, encoding):
-    expected, path = scores_from(saved), saved / "sharded_state.json"
+    expected, path = scores_from(saved), saved / MANIFEST
     path.write_text(json.dumps(json.loads(path.read_text()), indent=1), encoding, newline="\r\n")
     assert scores_from(saved) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        ("rank-0-part-0.safetensors", lambda data: data[:-1], "is truncated"),
+        ("rank-0-part-0.safetensors", lambda data: data[:-9] + b"\1\2\3" * 3, "fails its checksum"),
+        ("sharded_state.json", lambda data: data.replace(b'"ranks"', b'"x"'), "is damaged"),
+        ("sharded_state.json", lambda data: data.replace(b'"int4"', b'"int7"'), "is damaged"),
+    ],
+)
+def test_damage_to_version_1_is_named(tmp_path, name, damage, message):
+    path = shutil.copytree(HERE / "sharded_v1", tmp_path / "state") / name
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(ModelError, match=f"{name}.* {message}"):
+        read_weights(path.parent, size=2)
 
 
 def test_another_ranks_missing_shard_is_named_and_waking_can_be_retried(pooled, tmp_path):
@@ -206,7 +217,7 @@ def test_an_interrupted_save_leaves_what_was_there(tiny, saved, monkeypatch, fai
         raise failure
 
     before = contents(saved)
-    monkeypatch.setattr(sharded_writer, "copy_small_files", fail)
+    monkeypatch.setattr(packing, "copy_small_files", fail)
     assert shard(tiny("llama"), saved, "--overwrite") != 0
     assert shard(tiny("llama"), saved.parent / "new") != 0
     assert contents(saved) == before and os.listdir(saved.parent) == [saved.name]

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from snugllm.backends.cpu.lowering import Lowered
-from snugllm.config import EngineArgs, ModelConfig
+from snugllm.config import EngineArgs, ModelConfig, load_model_config
 from snugllm.config.sharded import PACKED, PROGRAMS
 from snugllm.config.sizes import format_size, parse_size
 from snugllm.errors import ConfigError
@@ -22,6 +22,7 @@ from snugllm.weights.packed.folder import copy_small_files, staged
 from snugllm.weights.packed.manifest import Manifest
 from snugllm.weights.packed.writer import MAX_FILE_BYTES, RankWriter, panels_from, vectors_from
 from snugllm.weights.sources import STAGING_BYTES
+from snugllm.weights.tied_head import untie_trained_head
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +46,8 @@ def pack_model(
     if not os.fspath(path):
         raise ConfigError("The output path is empty. Give a new folder for the packed model.")
     target = Path(os.path.realpath(os.path.expanduser(path)))
+    if (untied := untie_trained_head(args, config, build_model(config))) is not args:
+        args, config = untied, load_model_config(untied)
     source, size = find_source(config, args), args.tensor_parallel_size
     alignment, by_expert = source.column_alignment, args.enable_expert_parallel
     shards = [Shard(rank, size, alignment, by_expert) for rank in range(size)]

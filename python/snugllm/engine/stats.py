@@ -56,12 +56,17 @@ _COUNTERS = (
     *("prompt_tokens", "generation_tokens", "num_preemptions"),
     *("prefix_cache_queries", "prefix_cache_hits", "mm_cache_queries", "mm_cache_hits"),
 )
+_PAGING_COUNTERS = ("expert_queries", "expert_hits", "expert_prefetch_hits", "paged_read_bytes")
 
 
 def as_metrics(stats: EngineStats, model_name: str) -> list[Metric]:
     return [
-        kind(f"vllm:{name}", {"model_name": model_name, "engine": "0"}, getattr(stats, name))
-        for kind, names in ((Gauge, _GAUGES), (Counter, _COUNTERS))
+        kind(f"{prefix}:{name}", {"model_name": model_name, "engine": "0"}, getattr(stats, name))
+        for kind, prefix, names in (
+            (Gauge, "vllm", _GAUGES),
+            (Counter, "vllm", _COUNTERS),
+            (Counter, "snugllm", _PAGING_COUNTERS if stats.paged_read_bytes else ()),
+        )
         for name in names
     ]
 

@@ -1,4 +1,4 @@
-"""Gives a backend its weights at each load: from the cache where it can, and always the same ones."""
+"""Gives a backend its weights: from the cache where it can, and at each load the same ones."""
 
 from __future__ import annotations
 

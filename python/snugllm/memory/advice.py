@@ -27,7 +27,12 @@ _METHODS = ("int8", "int6", "int5", "int4", "int3")
 # By the setting, or by the setting and its value. docs/quantization.md has the measurements.
 _PRICES = {
     "quantization=int8": "8-bit weights lose almost no quality",
+    "quantization=int6": "6-bit weights lose very little quality",
+    "quantization=int5": "5-bit weights lose a little quality",
     "quantization=int4": "4-bit weights lose some quality",
+    "quantization=int3": "3-bit weights lose much quality",
+    "weight_paging": "experts and tables are read from disk as needed",
+    "weight_paging=all": "every step reads weights from disk, which suits batch jobs",
     "kv_cache_dtype=int8": "an int8 cache loses almost no quality",
     "kv_cache_dtype=fp8": "an fp8 cache loses a little quality",
     "kv_cache_dtype": "slightly other logprobs",

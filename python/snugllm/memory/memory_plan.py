@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from snugllm._native import Ledger
@@ -10,7 +11,7 @@ from snugllm.config.sizes import format_size
 from snugllm.errors import ConfigError, RequestError
 from snugllm.memory.pricing.runtime import stored_response_bytes
 from snugllm.memory.probe.machine import probe_machine
-from snugllm.memory.speed import Reads, measure_bandwidth
+from snugllm.memory.speed import TYPICAL_DISK_BANDWIDTH, Reads, measure_bandwidth, measure_disk
 
 if TYPE_CHECKING:
     from snugllm.backends.interface import BackendSettings
@@ -100,6 +101,7 @@ class MemoryPlan:
     media: MediaNeeds | None = field(compare=False)
     ranks: tuple[Estimate, ...]
     _context_is_fitted: bool
+    _paged_file: Path | None = field(compare=False)
     _grammar_shortfall: int
     _sequence_pool_bytes: int
     _reads: Reads = field(compare=False)
@@ -131,7 +133,10 @@ class MemoryPlan:
             if self.device != "cpu" or self.tensor_parallel_size > 1:
                 return None
             bandwidth = measure_bandwidth(self.num_threads, probe_machine().available_bytes)
-        return self._reads.tokens_per_second(num_context_tokens or self.chat_tokens // 2, bandwidth)
+        disk = self._paged_file and measure_disk(self._paged_file)
+        return self._reads.tokens_per_second(
+            num_context_tokens or self.chat_tokens // 2, bandwidth, disk or TYPICAL_DISK_BANDWIDTH
+        )
 
     def require_fit(self) -> None:
         """Raises a `ConfigError` that lists the advice, unless the plan fits."""

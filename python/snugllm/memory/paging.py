@@ -26,10 +26,11 @@ LARGE_TABLE_BYTES = 32 << 20
 _CONTEXT_SHARE = 1 / 4
 # Enough that reads run ahead of the products.
 _STREAMING_SLOTS = 8
+_WEIGHT_FILES = (".weights", ".safetensors", ".gguf")
 
 
 class PagingFitter(Fitter):
-    """Sets `costs.paging`: at first to the least that runs, and in `fit` to what there is room for."""
+    """Sets `costs.paging`: first to the least that runs, and in `fit` to what has room."""
 
     def __init__(self, costs: Costs) -> None:
         super().__init__(costs)
@@ -96,8 +97,17 @@ class PagingFitter(Fitter):
             beside = f", beside a download of {format_size(download)}" * bool(download)
             yield (
                 f"The first start packs {format_size(packed)} into {WeightCache().folder}{beside}. "
-                "To keep only one copy, run `snugllm pack`, use its folder, and delete the original."
+                "To keep one copy, run `snugllm pack`, use its folder, and delete the original."
             )
+
+    def sample_file(self) -> Path | None:
+        """A large file on the disk that paging will read, if one is there already."""
+        if self.costs.paging is None or self.costs.target.available_bytes is None:
+            return None
+        files = self.costs.config.files
+        own = [files.first(name) for name in files.present_paths() if name.endswith(_WEIGHT_FILES)]
+        cached = [] if self._is_packed else WeightCache().folder.glob("*/*.weights")
+        return next(iter([*cached, *own]), None)
 
     def _needed(self, sizes: Sizes) -> int:
         return self.costs.target.needed_bytes(self.costs.estimates(sizes))

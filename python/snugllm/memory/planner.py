@@ -117,6 +117,7 @@ def make_plan(
         _context_is_fitted=_context_is_fitted(costs, sizes),
         _grammar_shortfall=fitter.grammar_shortfall(sizes),
         _reads=reads,
+        _paged_file=fitter.sample_file(),
         _footprints=tuple(costs.footprints),
         _settings=settings,
     )

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import math
+import mmap
+import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -13,6 +17,7 @@ from snugllm.graph.experts import idle_shares
 from snugllm.graph.footprint import weight_bytes
 from snugllm.graph.model import KVGroup
 from snugllm.memory.pricing.costs import Costs
+from snugllm.memory.pricing.footprints import NativeFootprint
 
 CHAT_TOKENS = 2048
 """The context of a typical chat."""
@@ -22,6 +27,11 @@ _PROBE_BYTES = 256 << 20
 _PROBE_REPEATS = 5
 # More than these seldom read faster, and their Python would weigh on so short a run.
 _PROBE_THREADS = 16
+_DISK_READERS, _DISK_READ_BYTES = 4, 2 << 20
+TYPICAL_DISK_BANDWIDTH = 1e9
+"""For a disk that has no file of the model to be timed on."""
+# A layer's reads begin only once its router has run, so reading and computing overlap in part.
+_UNHIDDEN_SHARE = 0.7
 
 
 @dataclass(frozen=True)
@@ -31,6 +41,8 @@ class Reads:
     weights_bytes: int
     kv_groups: Sequence[tuple[KVGroup, int]]
     """Each with its bytes for one token."""
+    disk_bytes: int = 0
+    """The part of the weights that is expected to come from disk."""
 
     @classmethod
     def of(cls, costs: Costs, rank: int) -> Reads:
@@ -43,7 +55,7 @@ class Reads:
             for spec in op.matrices
         )
         kv_groups = zip(model.kv_groups, costs.kv_bytes_per_token[rank], strict=True)
-        return cls(int(weights), tuple(kv_groups))
+        return cls(int(weights), tuple(kv_groups), _disk_bytes(costs, idle))
 
     def total_bytes(self, num_context_tokens: int) -> int:
         return self.weights_bytes + sum(
@@ -51,8 +63,60 @@ class Reads:
             for group, token_bytes in self.kv_groups
         )
 
-    def tokens_per_second(self, num_context_tokens: int, bandwidth: float) -> float:
-        return bandwidth / self.total_bytes(num_context_tokens)
+    def tokens_per_second(
+        self, num_context_tokens: int, bandwidth: float, disk_bandwidth: float = math.inf
+    ) -> float:
+        shorter, longer = sorted(
+            (self.total_bytes(num_context_tokens) / bandwidth, self.disk_bytes / disk_bandwidth)
+        )
+        return 1 / (longer + _UNHIDDEN_SHARE * shorter)
+
+
+def _disk_bytes(costs: Costs, idle: Mapping[str, float]) -> int:
+    footprint, paging = costs.footprints[0], costs.paging
+    if paging is None or not isinstance(footprint, NativeFootprint):
+        return 0
+    paged = [each for each in footprint.groups if each.name in paging.groups]
+    dense = sum(each.num_bytes for each in paged if each.use == "dense")
+    experts = [each for each in paged if each.use == "expert"]
+    if not experts:
+        return dense
+    chosen = sum((1 - idle[each.name]) * each.num_bytes for each in experts)
+    held = min(paging.pool_bytes / max(each.slot_bytes for each in experts) / len(experts), 1)
+    return int(dense + chosen * (1 - held ** _locality(1 - idle[experts[0].name])))
+
+
+def _locality(chosen_share: float) -> float:
+    """A hit rate is about the share of experts held, to this power.
+
+    Fitted to real routers that choose a 32nd, an eighth and a quarter of their experts.
+    """
+    return 0.2 + 1.6 * chosen_share
+
+
+def measure_disk(path: Path) -> float | None:
+    """Bytes a second that a file's disk reads, around the page cache. None if it cannot be told."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_DIRECT", 0))
+    except OSError:
+        return None
+
+    def read(start: int) -> int:
+        with mmap.mmap(-1, _DISK_READ_BYTES) as buffer:
+            offsets = range(start, size, _DISK_READERS * _DISK_READ_BYTES)
+            return sum(os.preadv(descriptor, [buffer], offset) for offset in offsets)
+
+    try:
+        size, started = min(os.fstat(descriptor).st_size, _PROBE_BYTES), time.perf_counter()
+        with ThreadPoolExecutor(_DISK_READERS) as pool:
+            total = sum(
+                pool.map(read, range(0, _DISK_READERS * _DISK_READ_BYTES, _DISK_READ_BYTES))
+            )
+        return total / (time.perf_counter() - started) if total >= _PROBE_BYTES // 8 else None
+    except OSError:
+        return None
+    finally:
+        os.close(descriptor)
 
 
 def measure_bandwidth(num_threads: int, available_bytes: int) -> float:

@@ -182,8 +182,9 @@ class WeightCache:
 
 def _is_in_use(path: Path) -> bool:
     held = Held.take(path, alone=True)
-    with closing(held) if held else suppress():
-        return held is None
+    if held:
+        held.close()
+    return held is None
 
 
 def nearest_folder(path: Path) -> Path:

@@ -1,0 +1,75 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from snugllm._native import pack_panels, unpack_panels
+from snugllm.cli import main
+from snugllm.graph.weights import WeightFormat, WeightSpec
+from snugllm.weights.gguf.blocks import LAYOUTS
+from snugllm.weights.precision import METHODS
+from snugllm.weights.sources.dummy import DummyReader
+from tests.packing.asking import PROMPTS, answers, answers_from, budget, started
+from tests.weights.decoding import read_weights, trace
+
+HERE = Path(__file__).parent
+FORMATS = {name: each.form for name, each in LAYOUTS.items()} | METHODS
+FORMATS |= {kind: WeightFormat(kind) for kind in ("float32", "float16", "bfloat16")}
+
+
+def pack(model, output, *flags):
+    return main(["pack", str(model), "--output", str(output), *flags])
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_panels_unpack_to_their_slab(tiny, name):
+    form, shape = FORMATS[name], (21, 299)
+    reader = DummyReader(trace(tiny("llama"))[0], {"w": form})
+    slab = next(reader._pieces(WeightSpec("w", "w", shape, "linear", shape), form))
+    panels = np.frombuffer(pack_panels(form, shape, slab), np.uint8)
+    found = [each.tobytes() for each in unpack_panels(form, shape, panels) if len(each)]
+    assert found == [each.tobytes() for each in slab.arrays.values()]
+
+
+@pytest.mark.parametrize("flags", [(), ("-q", "int3"), ("-q", "int5", "--load-format", "dummy")])
+def test_a_packed_model_is_its_source_on_both_backends(mixture, tmp_path, flags):
+    assert pack(mixture, tmp_path / "packed", *flags) == 0
+    options = dict(zip(("quantization", "load_format"), flags[1::2], strict=False))
+    np.testing.assert_equal(read_weights(tmp_path / "packed"), read_weights(mixture, **options))
+    assert answers_from(tmp_path / "packed") == answers_from(mixture, **options)
+    if len(flags) == 2:
+        on_torch = answers_from(mixture, backend="torch", **options)
+        assert answers_from(tmp_path / "packed", backend="torch") == on_torch
+
+
+def test_the_programs_name_every_weight_of_the_text_model(mixture, tmp_path):
+    assert pack(mixture, tmp_path / "packed") == 0
+    programs, manifest = (
+        json.loads((tmp_path / "packed" / f"{name}.json").read_text())
+        for name in ("programs", "packed")
+    )
+    assert {*programs["matrices"], *programs["vectors"]} == manifest["ranks"][0]["weights"].keys()
+    assert programs["matrices"][programs["decoder"]["ops"][0]["Embed"]["matrix"]].endswith(
+        "tokens.weight"
+    )
+    (rotary,) = programs["rotaries"].values()
+    assert len(rotary["inverse_frequencies"]) == programs["kv_groups"][0]["head_size"] // 2
+
+
+def test_a_budget_that_packing_would_pass_is_refused(mixture, tmp_path, capsys):
+    assert pack(mixture, tmp_path / "packed", "--memory-budget", "20MiB") == 2
+    assert "Packing takes" in capsys.readouterr().err and not (tmp_path / "packed").exists()
+
+
+@pytest.mark.parametrize("is_paged", [False, True])
+def test_version_1_still_loads(is_paged):
+    """The folder stands for users' stored data. Never write it anew."""
+    folder, arguments = HERE / "packed_v1", {"skip_tokenizer_init": True}
+    if is_paged:
+        arguments["memory_budget"] = budget(folder, 0, **arguments)
+    with started(folder, **arguments) as llm:
+        assert bool(llm.memory_plan.paged_bytes) == is_paged
+        (found,) = answers(llm, PROMPTS[1:2])
+    expected = json.loads((HERE / "packed_v1_answer.json").read_text())
+    np.testing.assert_allclose(found[:2], expected, atol=0.05)

@@ -1,0 +1,127 @@
+import os
+import shutil
+
+import pytest
+
+import snugllm
+from snugllm.cli import main
+from snugllm.errors import ConfigError, StepError
+from snugllm.graph import extents
+from snugllm.memory import paging
+from snugllm.weights.packed import cache as cache_module
+from tests.gguf.files import converted, with_random_blocks, write
+from tests.packing.asking import PROMPTS, SMALL, answers, answers_from, budget, counters, started
+
+
+@pytest.mark.parametrize("quantization", [None, "int4"])
+@pytest.mark.parametrize(("mode", "share"), [("auto", 0), ("auto", 0.9), ("all", 0), ("all", 0.3)])
+def test_paged_weights_give_the_same_bits(mixture, quantization, mode, share):
+    arguments = {"quantization": quantization, "weight_paging": mode}
+    expected = answers_from(mixture, quantization=quantization, weight_cache=False)
+    with started(mixture, memory_budget=budget(mixture, share, **arguments), **arguments) as llm:
+        plan = llm.memory_plan
+        assert plan.paged_bytes > 0 and plan.peak_bytes <= plan.limit_bytes
+        assert answers(llm) == expected
+        assert [answers(llm, [each])[0] for each in PROMPTS] == expected
+        assert llm.memory_usage()["weights_bytes"] <= plan.weights_bytes
+        counts = counters(llm)
+        assert counts["paged_read_bytes"] > 0 and counts["expert_hits"] < counts["expert_queries"]
+        llm.sleep()
+        llm.wake_up()
+        assert answers(llm) == expected
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "gemma4_text"])
+def test_dense_layers_stream_in_pieces(tiny, family, monkeypatch):
+    monkeypatch.setattr(extents, "_PIECE_BYTES", 5000)
+    folder, arguments = tiny(family, intermediate_size=1000), {"quantization": "int4"}
+    expected = answers_from(folder, **arguments, weight_cache=False)
+    arguments["weight_paging"] = "all"
+    assert (
+        answers_from(folder, memory_budget=budget(folder, 0, **arguments), **arguments) == expected
+    )
+
+
+def test_gguf_experts_of_unequal_sizes_are_paged(tiny, tmp_path):
+    keys, tensors = converted(tiny("mixtral", intermediate_size=256, num_local_experts=16), "llama")
+    stored, _ = with_random_blocks(tensors, ["Q5_0", "Q8_0", "MXFP4", "Q4_1", "IQ4_NL"])
+    path = write(tmp_path / "model.gguf", "llama", keys, stored)
+    assert answers_from(path, memory_budget=budget(path, 0.3)) == answers_from(
+        path, weight_cache=False
+    )
+
+
+def test_a_chunk_reads_each_expert_once(mixture):
+    with started(mixture, memory_budget=budget(mixture, 0.3)) as llm:
+        llm.generate({"prompt_token_ids": PROMPTS[0]}, snugllm.SamplingParams(max_tokens=1))
+        assert counters(llm)["paged_read_bytes"] < 1.05 * llm.memory_plan.paged_bytes
+
+
+def test_an_unset_context_takes_a_quarter_of_the_room(mixture):
+    least = snugllm.plan(str(mixture), device="cpu").start_bytes
+    plans = [
+        snugllm.plan(str(mixture), device="cpu", memory_budget=least + n) for n in (0, 4 << 20)
+    ]
+    assert 2.8 * 2**20 < plans[1].weights_bytes - plans[0].weights_bytes <= 4 * 2**20
+    assert "stay on disk" in str(plans[1]) and plans[1].packed_bytes > plans[1].paged_bytes > 0
+    assert not snugllm.plan(str(mixture), device="cpu", memory_budget=least - 1).fits
+
+
+def test_the_advice_offers_paging(mixture, tiny):
+    plan = snugllm.plan(
+        str(mixture), **SMALL, memory_budget=budget(mixture, 0), weight_paging="none"
+    )
+    assert not plan.fits and {"weight_paging": "auto"} in [each.args for each in plan.advice]
+    folder = tiny("llama", num_hidden_layers=1)
+    large = {"hidden_size": 4096, "intermediate_size": 16384, "num_hidden_layers": 32}
+    plan = snugllm.plan(str(folder), device="cpu", hf_overrides=large, memory_budget="400MiB")
+    assert plan.advice[0].args == {"weight_paging": "all"}
+
+
+def test_without_a_place_to_pack_it_is_refused_with_the_cure(mixture, tmp_path, monkeypatch):
+    tight = budget(mixture, 0.3)
+    with pytest.raises(ConfigError, match="weight_cache=False.*snugllm pack"):
+        started(mixture, memory_budget=tight, weight_cache=False)
+    with monkeypatch.context() as patch:
+        patch.setattr(cache_module.WeightCache, "_free_bytes", lambda self: 1000)
+        with pytest.raises(ConfigError, match="of disk.*SNUGLLM_CACHE"):
+            started(mixture, memory_budget=tight)
+    with monkeypatch.context() as patch:
+        patch.setattr(paging, "is_in_memory", lambda path: True)
+        with pytest.raises(ConfigError, match="is in RAM"):
+            started(mixture, memory_budget=tight)
+    assert main(["pack", str(mixture), "--output", str(tmp_path / "packed")]) == 0
+    found = answers_from(tmp_path / "packed", memory_budget=tight, weight_cache=False)
+    assert found == answers_from(mixture, weight_cache=False)
+
+
+def test_an_entry_that_is_paged_may_pass_the_cap(mixture, cache, monkeypatch):
+    monkeypatch.setenv("SNUGLLM_CACHE_SIZE", "1MiB")
+    answers_from(mixture, memory_budget=budget(mixture, 0.3))
+    assert [each.num_bytes > 1 << 20 for each in cache.entries()] == [True]
+
+
+@pytest.mark.parametrize("message", ["fails its checksum", "cut short"])
+def test_a_failed_read_fails_its_requests_and_names_the_file(mixture, tmp_path, message):
+    assert main(["pack", str(mixture), "--output", str(folder := tmp_path / "packed")]) == 0
+    path, expected = folder / "rank-0-part-0.weights", answers_from(mixture, weight_cache=False)
+    sound = shutil.copy(path, tmp_path / "sound")
+    with started(folder, memory_budget=budget(folder, 0)) as llm:
+        os.truncate(path, (size := path.stat().st_size) // 2)
+        if "checksum" in message:
+            os.truncate(path, size)
+        with pytest.raises(StepError, match=f"{path}.*{message}"):
+            answers(llm)
+        path.write_bytes(sound.read_bytes())
+        assert answers(llm) == expected
+
+
+def test_a_damaged_entry_that_is_paged_is_made_anew(mixture, cache):
+    tight = budget(mixture, 0)
+    expected, (entry,) = answers_from(mixture, memory_budget=tight), cache.entries()
+    with open(entry.path / "rank-0-part-0.weights", "r+b") as file:
+        file.seek(-2 << 20, os.SEEK_END)
+        file.write(bytes(2 << 20))
+    with pytest.raises(StepError, match="removed from the weight cache"):
+        answers_from(mixture, memory_budget=tight)
+    assert answers_from(mixture, memory_budget=tight) == expected

@@ -58,11 +58,14 @@ impl<'a> Part<'a> {
     pub fn gated(gate: Projection<'a>, up: Projection<'a>, activation: Activation) -> Self {
         Self { factor: Some(up), ..Self::plain(gate, Some(activation), 1.0) }
     }
+
+    pub fn projections(&self) -> impl Iterator<Item = Projection<'a>> + use<'a> {
+        std::iter::once(self.main).chain(self.factor)
+    }
 }
 
 fn matrices<'a>(parts: &[Part<'a>]) -> impl Iterator<Item = &'a Matrix> {
-    let projections = parts.iter().flat_map(|part| std::iter::once(part.main).chain(part.factor));
-    projections.map(|projection| projection.matrix)
+    parts.iter().flat_map(Part::projections).map(|projection| projection.matrix)
 }
 
 /// The distinct forms in which the parts want their input.
@@ -165,7 +168,7 @@ pub(super) fn multiply(context: &mut Context, products: &[Product], upcoming: Op
     // A long run over products of unequal rows could hold most of the work.
     let even = products[0].block.x.rows == block.x.rows;
     let most = if even { usize::MAX } else { part.main.matrix.num_panels() / 2 };
-    if let Some(matrix) = upcoming {
+    if let Some(matrix) = upcoming.filter(|matrix| !matrix.is_paged()) {
         context.pool.warm_when_idle(matrix.panel(0), matrix.bytes());
     }
     let private = context.private;

@@ -10,7 +10,15 @@ if TYPE_CHECKING:
     from snugllm.engine.async_llm import AsyncLLM
     from snugllm.llm import LLM
     from snugllm.memory import MemoryPlan, plan
-    from snugllm.outputs import ClassificationRequestOutput, CompletionOutput, EmbeddingRequestOutput, Logprob, PoolingRequestOutput, RequestOutput, ScoringRequestOutput
+    from snugllm.outputs import (
+        ClassificationRequestOutput,
+        CompletionOutput,
+        EmbeddingRequestOutput,
+        Logprob,
+        PoolingRequestOutput,
+        RequestOutput,
+        ScoringRequestOutput,
+    )
     from snugllm.pooling_params import PoolingParams
     from snugllm.sampling_params import SamplingParams, StructuredOutputsParams
     from snugllm.text.prompts import TextPrompt, TokensPrompt

@@ -94,7 +94,9 @@ def test_an_aborted_request_frees_its_slot_and_one_that_slept_goes_on(tiny, adap
 def test_run_batch_takes_lora_modules(tiny, adapters, expected, tmp_path, monkeypatch):
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
-    lines = [{"custom_id": it, "url": "/v1/completions", "body": BODY | {"model": it}} for it in "ab"]
+    lines = [
+        {"custom_id": it, "url": "/v1/completions", "body": BODY | {"model": it}} for it in "ab"
+    ]
     source.write_text("\n".join(map(json.dumps, lines)))
     modules = [f"a={adapters[0].path}", json.dumps({"name": "b", "path": adapters[1].path})]
     words = ["run-batch", "-i", str(source), "-o", str(target), "--model", str(tiny())]

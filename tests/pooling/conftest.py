@@ -40,7 +40,9 @@ def write_model(folder, architecture, **settings):
     model.save_pretrained(folder)
     names = ["input_ids", "attention_mask", *["token_type_ids"] * (family == "Bert")]
     tokens = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>"}
-    write_tokenizer(folder, tokens.values(), model_max_length=400, model_input_names=names, **tokens)
+    write_tokenizer(
+        folder, tokens.values(), model_max_length=400, model_input_names=names, **tokens
+    )
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.post_processor = FRAMES[family]
     tokenizer.save(str(folder / "tokenizer.json"))

@@ -41,7 +41,9 @@ def test_token_ids_are_read_as_they_are(llm):
 def test_an_embedder_scores_by_the_cosine(llm):
     vectors = embed(llm)
     assert_allclose(score(llm, MIXED[0], MIXED), vectors @ vectors[0], atol=1e-6)
-    assert_allclose(score(llm, MIXED[:2], MIXED[2:4]), (vectors[:2] * vectors[2:4]).sum(1), atol=1e-6)
+    assert_allclose(
+        score(llm, MIXED[:2], MIXED[2:4]), (vectors[:2] * vectors[2:4]).sum(1), atol=1e-6
+    )
 
 
 @pytest.mark.parametrize(
@@ -81,7 +83,9 @@ def test_the_plan_has_no_cache_and_covers_what_is_held(llm):
 
 
 def test_a_budget_shortens_the_context_or_gives_advice(plain, tmp_path):
-    folder = shutil.copytree(plain("Qwen3Model", max_position_embeddings=1 << 20), tmp_path / "long")
+    folder = shutil.copytree(
+        plain("Qwen3Model", max_position_embeddings=1 << 20), tmp_path / "long"
+    )
     (folder / "tokenizer_config.json").write_text("{}")
     fitted = plan(str(folder), memory_budget="128MiB", device="cpu")
     assert fitted.fits

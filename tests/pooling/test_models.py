@@ -47,7 +47,9 @@ def test_qwen3_embedding_is_found_in_its_published_layout(plain, embedder):
 
 def test_a_causal_model_pools_its_last_token_when_asked(plain):
     folder = plain("LlamaForCausalLM")
-    expected = SentenceTransformer(str(folder), device="cpu").encode(MIXED, normalize_embeddings=True)
+    expected = SentenceTransformer(str(folder), device="cpu").encode(
+        MIXED, normalize_embeddings=True
+    )
     with start(folder, runner="pooling") as llm:
         assert_allclose(embed(llm), expected, atol=2e-5)
 
@@ -85,7 +87,9 @@ def test_pooler_config_replaces_the_files(plain, embedder):
     rows = [each.numpy() for each in oracle.encode(MIXED, output_value="token_embeddings")]
     with start(folder, pooler_config={"pooling_type": "CLS", "use_activation": False}) as llm:
         assert_allclose(embed(llm), [each[0] for each in rows], atol=2e-5)
-        for found, expected in zip(llm.encode(MIXED, pooling_task="token_embed"), rows, strict=True):
+        for found, expected in zip(
+            llm.encode(MIXED, pooling_task="token_embed"), rows, strict=True
+        ):
             assert_allclose(found.outputs.data, expected, atol=2e-5)
 
 

@@ -100,7 +100,10 @@ def test_a_client_that_hangs_up_stops_its_work(server):
 
 def test_run_batch_embeds_and_ranks(plain, vectors, tmp_path, monkeypatch):
     monkeypatch.setattr(signal, "signal", lambda *_: None)
-    bodies = {"/v1/embeddings": {"input": MIXED}, "/rerank": {"query": MIXED[3], "documents": MIXED}}
+    bodies = {
+        "/v1/embeddings": {"input": MIXED},
+        "/rerank": {"query": MIXED[3], "documents": MIXED},
+    }
     lines = [json.dumps({"custom_id": url, "url": url, "body": it}) for url, it in bodies.items()]
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     source.write_text("\n".join(lines))

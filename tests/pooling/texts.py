@@ -6,7 +6,24 @@ import numpy as np
 
 from snugllm import LLM
 
-_WORDS = "the cat sat on a mat while Rain fell over Seoul 서울 and café tables, twice!".split()
+_WORDS = [
+    "the",
+    "cat",
+    "sat",
+    "on",
+    "a",
+    "mat",
+    "while",
+    "Rain",
+    "fell",
+    "over",
+    "Seoul",
+    "서울",
+    "and",
+    "café",
+    "tables,",
+    "twice!",
+]
 
 
 def texts(lengths, seed=0):

@@ -12,9 +12,7 @@ from snugllm.text.windows import WINDOW_CHARS
 LENGTH = 3 * WINDOW_CHARS
 _rng = random.Random(0)
 TEXTS = {
-    "words": "".join(
-        _rng.choices(["the", "cat", " ", " ", "\n", "é", "12", "</s>"], k=LENGTH)
-    ),
+    "words": "".join(_rng.choices(["the", "cat", " ", " ", "\n", "é", "12", "</s>"], k=LENGTH)),
     "one word": "".join(_rng.choices("猫犬鳥魚", k=LENGTH)),
     "special tokens": "</s>" * LENGTH,
     "blanks": " " * (LENGTH + 1) + "cat",

@@ -126,7 +126,9 @@ def score():
     return lambda **arguments: np.abs(logprobs(**arguments) - exact).mean()
 
 
-@pytest.mark.parametrize(("method", "limit"), [("int8", 0.06), ("fp8", 0.2), ("int6", 0.15), ("int4", 0.4)])
+@pytest.mark.parametrize(
+    ("method", "limit"), [("int8", 0.06), ("fp8", 0.2), ("int6", 0.15), ("int4", 0.4)]
+)
 def test_a_real_model_keeps_its_logprobs(score, method, limit):
     assert 0 < score(quantization=method) < limit
 

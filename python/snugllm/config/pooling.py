@@ -233,7 +233,9 @@ def _with_stages(found: Pooling, files: ModelFiles, stages: object) -> Pooling:
     if text.child("modality_config").has("message"):
         raise text.invalid("modality_config", "plain text, since chat input is not implemented")
     if settings.has("default_prompt_name"):
-        changes["prompt"] = str(settings.choice("default_prompt_name", settings.child("prompts").values))
+        changes["prompt"] = str(
+            settings.choice("default_prompt_name", settings.child("prompts").values)
+        )
     return dataclasses.replace(found, lower_case=text.flag("do_lower_case"), **changes)
 
 

@@ -66,9 +66,7 @@ class AdapterSlots:
     the others wait too, so that a slot is sure to fall free.
     """
 
-    def __init__(
-        self, num_slots: int, backend: Backend, start: Callable[[str, Any], None]
-    ) -> None:
+    def __init__(self, num_slots: int, backend: Backend, start: Callable[[str, Any], None]) -> None:
         self._backend, self._start = backend, start
         self._held: dict[int, Adapter | None] = dict.fromkeys(range(1, num_slots + 1))
         """By slot, the least recently used first."""

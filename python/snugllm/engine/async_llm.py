@@ -92,7 +92,9 @@ class AsyncLLM:
             )
             return preparer.prepare(prompt, params, priority, {"add_special_tokens": special})
 
-        return self._stream(prepare, request_id, lora_request, media=self.memory_plan.media is not None)
+        return self._stream(
+            prepare, request_id, lora_request, media=self.memory_plan.media is not None
+        )
 
     async def encode(
         self,
@@ -176,7 +178,11 @@ class AsyncLLM:
         return await self._async_engine.between_steps(lambda: method(self._async_engine.engine))
 
     async def _stream(
-        self, prepare: Callable[[], Request], request_id: str | None, lora: LoRARequest | None, media: bool
+        self,
+        prepare: Callable[[], Request],
+        request_id: str | None,
+        lora: LoRARequest | None,
+        media: bool,
     ) -> AsyncGenerator[RequestOutput, None]:
         request_id = uuid.uuid4().hex if request_id is None else request_id
         if request_id in self._aborts:

@@ -105,7 +105,9 @@ class Engine:
             args.seed,
         )
         if pooler:
-            self._loop = PoolingLoop(self._backend, pooler, plan.max_num_batched_tokens, plan.max_num_seqs)
+            self._loop = PoolingLoop(
+                self._backend, pooler, plan.max_num_batched_tokens, plan.max_num_seqs
+            )
         self._slots = AdapterSlots(args.max_loras * args.enable_lora, self._backend, self._loop.add)
         quiet = not serving if args.disable_log_stats is None else args.disable_log_stats
         self._stats_log = None if quiet else StatsLog()
@@ -191,7 +193,9 @@ class Engine:
         pooling = self._loop if isinstance(self._loop, PoolingLoop) else None
         return EngineStats(
             num_requests_running=pooling.num_open if pooling else scheduler.num_running,
-            num_requests_waiting=scheduler.num_waiting + self._backlog.num_sequences + self._slots.num_waiting,
+            num_requests_waiting=scheduler.num_waiting
+            + self._backlog.num_sequences
+            + self._slots.num_waiting,
             kv_cache_usage_perc=scheduler.kv_cache_usage,
             used_blocks=sum(scheduler.used_blocks),
             step_tokens=self._loop.step_tokens,

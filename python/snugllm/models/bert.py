@@ -40,7 +40,12 @@ def trace(root: Scope, config: Section, pooling: Pooling) -> Model:
     )
     activation = config.choice("hidden_act", ACTIVATIONS, "gelu")
     mlp = MLP(
-        config.count("intermediate_size"), activation, True, None, "intermediate.dense", "output.dense"
+        config.count("intermediate_size"),
+        activation,
+        True,
+        None,
+        "intermediate.dense",
+        "output.dense",
     )
     emit, segments = root.ops.emit, root.ops.indices(SEGMENTS, Rows(SEGMENTS))
     x = _embed(root / "embeddings", config, pooling.family, norm)
@@ -57,7 +62,9 @@ def trace(root: Scope, config: Section, pooling: Pooling) -> Model:
     head = _head(root.new_program(), pooling, width)
     left = [rf"^{name.replace('.', '[.]')}$" for name in root.left_to_rank_zero]
     body, sizes = root.ops.finish(x), (config.count("vocab_size"), width)
-    return pooling_model(Model(body, body, (), *sizes, renames=_RENAMES, unused=(*_UNUSED, *left)), head)
+    return pooling_model(
+        Model(body, body, (), *sizes, renames=_RENAMES, unused=(*_UNUSED, *left)), head
+    )
 
 
 def _embed(at: Scope, config: Section, family: str, norm: Norm) -> Value:

@@ -36,7 +36,9 @@ def trace_pooling(
     changes = {_BOTH_WAYS: False}
     if config.flag(_BOTH_WAYS):
         # Gemma's window then counts both sides.
-        config = Section({**config.values, "sliding_window": config.count("sliding_window", 4096) // 2 + 1})
+        config = Section(
+            {**config.values, "sliding_window": config.count("sliding_window", 4096) // 2 + 1}
+        )
     model = family(root, replace(variant, config=Section({**config.values, **changes})))
     head = None
     if pooling.task != "embed":

@@ -7,8 +7,8 @@ import gc
 import sys
 import threading
 import time
-from typing import TYPE_CHECKING
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from snugllm._native import Ledger
 from snugllm.config.sizes import format_size

@@ -104,7 +104,9 @@ class Adapter:
             if value and _VARIANT.fullmatch(key) and key not in _PLAIN
         ]
         plain = {"peft_type": ("LORA",), "bias": ("none",), "init_lora_weights": _PLAIN_STARTS}
-        refused += [key for key, values in plain.items() if config.get(key, values[0]) not in values]
+        refused += [
+            key for key, values in plain.items() if config.get(key, values[0]) not in values
+        ]
         if refused:
             setting = f"{refused[0]:.80}={config.get(refused[0])!r:.80}"
             raise self._refusal(f"has {setting}, which cannot be applied. {_MERGE}")
@@ -157,7 +159,9 @@ def _room(model: Model) -> AdapterRoom:
 
 def _version(*paths: Path) -> str:
     try:
-        states = [(it.st_dev, it.st_ino, it.st_size, it.st_ctime_ns) for it in map(Path.stat, paths)]
+        states = [
+            (it.st_dev, it.st_ino, it.st_size, it.st_ctime_ns) for it in map(Path.stat, paths)
+        ]
     except OSError as error:
         raise ModelError(
             f"Cannot read {error.filename}: {error.strerror}. An adapter's files must stay in "

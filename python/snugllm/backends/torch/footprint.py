@@ -88,11 +88,15 @@ def step_bytes(
     if device != "cpu":
         return tables + _SPLIT_BYTES
     # One sequence's keys and values, gathered and converted, and a mask for a slice of queries.
-    context = max(
-        (group.cross_tokens or max_model_len)
-        * (16 * group.num_kv_heads * group.head_size + 8 * PLAIN_QUERY_ROWS)
-        for group in model.kv_groups
-    ) if model.kv_groups else 0
+    context = (
+        max(
+            (group.cross_tokens or max_model_len)
+            * (16 * group.num_kv_heads * group.head_size + 8 * PLAIN_QUERY_ROWS)
+            for group in model.kv_groups
+        )
+        if model.kv_groups
+        else 0
+    )
     return tables + context + 16 * PLAIN_WEIGHTS
 
 

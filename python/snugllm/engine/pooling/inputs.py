@@ -62,7 +62,9 @@ class InputReader:
     def wanted(self, params: PoolingParams | None, task: str | None = None) -> Wanted:
         pooling, params = self.pooling, PoolingParams() if params is None else params
         if not isinstance(params, PoolingParams):
-            raise RequestError(f"pooling_params must be PoolingParams, not {type(params).__name__}.")
+            raise RequestError(
+                f"pooling_params must be PoolingParams, not {type(params).__name__}."
+            )
         if task and params.task not in (None, task):
             raise RequestError(f"This call does {task!r}, not {params.task!r}. Unset task.", "task")
         task = task or params.task or pooling.task

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import queue
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -155,4 +154,4 @@ class PoolingMethods:
         # Shared, a token takes 8 bytes rather than 40.
         shared: dict[int, int] = {}
         ids = ([shared.setdefault(i, i) for i in each.token_ids.tolist()] for each in inputs)
-        return list(itertools.starmap(kind, zip(map(str, self._request_ids), outputs, ids)))
+        return list(map(kind, map(str, self._request_ids), outputs, ids))

@@ -7,8 +7,8 @@ import logging
 import random
 import time
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -139,7 +139,9 @@ class StepLoop:
             masks |= {row: self._masks[each]() for row, each in rows if each in self._masks}
             step = Step(batch, media_rows, media, masks, self._scoring(batch))
             if self._adapter_slots:
-                slots = np.array([self._adapter_slots.get(it, 0) for it in batch.sequences], np.int32)
+                slots = np.array(
+                    [self._adapter_slots.get(it, 0) for it in batch.sequences], np.int32
+                )
                 step = replace(step, adapter_slots=slots.repeat(np.diff(batch.query_starts)))
             return batch, self._backend.submit(step)
         finally:

@@ -130,7 +130,9 @@ class TorchFootprint:
         )
         beside = estimates.step_bytes(model, settings.device, *context, settings.max_num_seqs)
         if model.pools:
-            beside += settings.max_num_batched_tokens * (4 * model.hidden_size + _pooled_bytes(model))
+            beside += settings.max_num_batched_tokens * (
+                4 * model.hidden_size + _pooled_bytes(model)
+            )
         graphs = settings.compilation.cudagraph_capture_sizes if settings.compilation else None
         # The graphs' pool has its own room for offloaded weights in transit.
         pooled = self._in_transit_bytes if graphs else 0

@@ -2,10 +2,16 @@
 
 from typing import Any
 
-from snugllm.server.api import adapters, anthropic, openai, responses, pooling
+from snugllm.server.api import adapters, anthropic, openai, pooling, responses
 from snugllm.server.failures import ApiError
 
-ROUTES = {**openai.ROUTES, **pooling.ROUTES, **adapters.ROUTES, **responses.ROUTES, **anthropic.ROUTES}
+ROUTES = {
+    **openai.ROUTES,
+    **pooling.ROUTES,
+    **adapters.ROUTES,
+    **responses.ROUTES,
+    **anthropic.ROUTES,
+}
 
 
 def error_body(path: str, failure: ApiError) -> dict[str, Any]:

@@ -33,7 +33,9 @@ def add_status_routes(app: FastAPI, service: Service) -> None:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return JSONResponse({"object": "list", "data": [card(name) for name in (*service.names, *service.adapters)]})
+        return JSONResponse(
+            {"object": "list", "data": [card(name) for name in (*service.names, *service.adapters)]}
+        )
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:

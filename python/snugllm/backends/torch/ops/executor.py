@@ -20,8 +20,8 @@ from snugllm.backends.torch.storage.kv_cache import KVCache
 from snugllm.backends.torch.storage.states import StateSlots
 from snugllm.backends.torch.storage.weights import Bank, Product, Weights
 from snugllm.graph import ops
-from snugllm.graph.experts import Experts, Route
 from snugllm.graph.adapters import LowRank
+from snugllm.graph.experts import Experts, Route
 from snugllm.graph.placement import lifetimes
 from snugllm.graph.program import Program
 from snugllm.graph.recurrent import CausalConv, GatedDelta

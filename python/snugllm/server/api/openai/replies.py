@@ -79,7 +79,9 @@ class Generation:
             "id": f"{self.id_prefix}-{self.request.request_id or uuid.uuid4().hex}",
             "object": kind,
             "created": int(time.time()),
-            "model": adapter.request.name if (adapter := self.ticket.adapter) else self.service.names[0],
+            "model": adapter.request.name
+            if (adapter := self.ticket.adapter)
+            else self.service.names[0],
         }
 
     def _usage(self) -> dict[str, Any]:

@@ -45,7 +45,8 @@ def run(options: argparse.Namespace) -> int:
     from snugllm.llm import LLM
 
     started = time.perf_counter()
-    with LLM(**{"enable_prefix_caching": False} | engine_arguments(options)) as llm:
+    arguments: dict[str, Any] = {"enable_prefix_caching": False, **engine_arguments(options)}
+    with LLM(**arguments) as llm:
         figures: dict[str, Any] = {name: getattr(options, name) for name in _SIZES}
         figures["load_seconds"] = time.perf_counter() - started
         plan = llm.memory_plan

@@ -12,6 +12,7 @@ from snugllm.config import kinds
 from snugllm.config.compilation import CompilationConfig, parse_compilation_config
 from snugllm.config.kinds import Choice, Count, Number, Several, Size, boolean, mapping, text
 from snugllm.config.multimodal import parse_cache_bytes, parse_limits
+from snugllm.config.pooling import PoolerConfig, parse_pooler_config
 from snugllm.config.sharded import saved_rank_count
 from snugllm.config.spelling import did_you_mean
 from snugllm.config.unsupported import UNSUPPORTED, refusal
@@ -114,6 +115,19 @@ class EngineArgs:
     quantization: str | None = _arg(None, MODEL, _QUANTIZATIONS,
         "Quantize weights while loading, with `int8`, `int6`, `int5`, `int4`, `int3` or `fp8`. A "
         "quantized checkpoint needs no option.", "-q")
+    runner: str = _arg("auto", MODEL, Choice(("auto", "generate", "pooling")),
+        "`pooling` gives vectors or scores rather than text. `auto` follows the model's files.")
+    convert: str = _arg("auto", MODEL, Choice(("auto", "none", "embed", "classify")),
+        "What a pooling model is to give, where its architecture does not say.")
+    pooler_config: PoolerConfig | None = _arg(  # noqa: RUF009
+        None, MODEL, parse_pooler_config,
+        "A `PoolerConfig`, or a dict of its fields, in place of what the model's files say.")
+    enable_lora: bool = _arg(False, MODEL, boolean,
+        "Plan room for LoRA adapters, and accept requests that name one.")
+    max_loras: int = _arg(1, MODEL, Count(1, 1024),
+        "The most adapters in memory, and so in one batch. Requests for others wait.")
+    max_lora_rank: int = _arg(16, MODEL, Count(1, 512),
+        "The highest rank that an adapter may have.")
     chat_template: str | None = _arg(None, MODEL, text,
         "A Jinja chat template, or the path of one, in place of the model's.")
     trust_chat_control_tokens: bool = _arg(False, MODEL, boolean,

@@ -141,16 +141,19 @@ class ModelFiles:
         return self._repository.download(name)
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json_value(path: Path) -> object:
     try:
-        content = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeError:
         raise ModelError(f"{path} {NOT_UNICODE}") from None
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{path} is not valid JSON ({error}). Mend or replace it.") from None
-    if not isinstance(content, dict):
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if not isinstance(content := read_json_value(path), dict):
         raise ModelError(f"{path} must hold a JSON object. Mend or replace it.")
     return content
 

@@ -148,7 +148,7 @@ class Repository:
     def open(self, name: str) -> Iterator[IO[bytes]]:
         """Fetches only what is read, and keeps none of it."""
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
-        from huggingface_hub.utils import build_hf_headers
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
         from snugllm.config.remote_file import RemoteFile
 

@@ -12,6 +12,7 @@ from snugllm.config.engine_args import EngineArgs
 from snugllm.config.files import ModelFiles, read_json
 from snugllm.config.gguf import locate, settings
 from snugllm.config.gguf.model import GgufFile, GgufModel, read_model
+from snugllm.config.pooling import Pooling, for_pooling
 from snugllm.config.sharded import MARKER, VOCABULARY
 from snugllm.errors import ConfigError, ModelError
 
@@ -52,6 +53,8 @@ class ModelConfig:
     """The checkpoint's generation_config.json, or nothing."""
     gguf: GgufModel | None = None
     """If the model is one. `hf` and `generation` are then rebuilt from it."""
+    pooling: Pooling | None = None
+    """If the model is to give vectors or scores rather than text."""
 
     @property
     def eos_token_ids(self) -> tuple[int, ...]:
@@ -83,7 +86,7 @@ def load_model_config(args: EngineArgs) -> ModelConfig:
     hf = _override(hf, args.hf_overrides or {})
     sections = [hf[key] for key in _TEXT_SECTIONS if isinstance(hf.get(key), dict)]
     text = {**hf, **sections[0]} if sections else hf
-    return ModelConfig(
+    config = ModelConfig(
         name=args.model,
         files=files,
         hf=hf,
@@ -95,6 +98,7 @@ def load_model_config(args: EngineArgs) -> ModelConfig:
         or {},
         gguf=gguf,
     )
+    return for_pooling(args, config)
 
 
 def _opener(args: EngineArgs, revision: str | None) -> locate.OpenFiles:

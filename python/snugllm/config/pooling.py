@@ -56,7 +56,7 @@ class PoolerConfig:
 
     def __post_init__(self) -> None:
         mode = kinds.Choice(tuple(each.lower() for each in _POOLING_TYPES))
-        checks = (mode, mode, kinds.boolean, kinds.Count())
+        checks: tuple[kinds.Kind, ...] = (mode, mode, kinds.boolean, kinds.Count())
         for field, check in zip(dataclasses.fields(self), checks, strict=True):
             if (value := getattr(self, field.name)) is not None:
                 try:
@@ -145,8 +145,8 @@ def _read(
     task = _TASKS.get(ending, "embed")
     if args.convert == "classify" and task == "embed":
         raise ConfigError(
-            f"convert is 'classify', but {args.model} is a {architecture}, which has no classifier. "
-            "Use a checkpoint of a ...ForSequenceClassification."
+            f"convert is 'classify', but {args.model} is a {architecture}, which has no "
+            "classifier. Use a checkpoint of a ...ForSequenceClassification."
         )
     task = "embed" if args.convert == "embed" else task
     config = Section(hf)

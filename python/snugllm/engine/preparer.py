@@ -158,9 +158,8 @@ class Preparer:
         max_tokens = min(decoding.params.max_tokens or room, room)
         is_cut = self._plan.context_is_fitted and max_tokens != decoding.params.max_tokens
         cut = f"{FITTED_CONTEXT}: max_model_len={self._max_model_len}" if is_cut else None
-        return Request(
-            text and unguarded(text), ids, decoding, max_tokens, int(priority), scope, media, cut
-        )
+        text = text and unguarded(text)
+        return Request(text, ids, decoding, max_tokens, int(priority), scope, media, cut_reason=cut)
 
     def _encode(self, text: str, add_special_tokens: bool, keep: int | None) -> Ints:
         tokenizer = self.require_tokenizer("A text prompt", "prompt")

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from snugllm.graph.experts import idle_shares
 from snugllm.graph.footprint import weight_bytes
 from snugllm.graph.model import KVGroup
 from snugllm.memory.pricing.costs import Costs
@@ -38,7 +37,7 @@ class Reads:
     def of(cls, costs: Costs, rank: int) -> Reads:
         """Encoders, the embedding's other rows and the experts that are not chosen stay unread."""
         model, formats = costs.footprints[rank].model, costs.footprints[rank].formats
-        idle = idle_shares(model)
+        idle = model.idle_shares()
         weights = sum(
             (1 - idle.get(spec.name, 0)) * weight_bytes(spec, formats.get(spec.name))
             for op in (*model.decoder.ops, *model.head.ops)

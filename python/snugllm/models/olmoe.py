@@ -38,7 +38,7 @@ def olmoe(config: Section) -> Decoder:
     config = config.with_defaults({"rms_norm_eps": 1e-5})
     config.require_off("clip_qkv")
     norm, ffn = llama.read_norm(config), read_routed_mlp(config)
-    attention = _Attention(**vars(llama.read_attention(config)) | {"head_norm": norm})
+    attention = _Attention(**vars(replace(llama.read_attention(config), head_norm=norm)))
     ffn = replace(ffn, router=replace(ffn.router, renormalise=config.flag("norm_topk_prob")))
     return llama.read_decoder(
         config, [Layer(attention, ffn, Norms(norm))] * llama.count_layers(config)

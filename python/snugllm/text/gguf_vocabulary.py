@@ -136,7 +136,8 @@ def _build(
         problem = f"by the unknown rule {keys.get('pre')!r:.40}" if keys.has("pre") else "unsaid"
         raise ModelError(f"{keys.source} leaves text to be split {problem}. {_CURE}")
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=rule.keeps_words))
-    steps = [splitters.Digits(individual_digits=True)] if rule.splits_digits else []
+    steps: list[splitters.PreTokenizer] = []
+    steps += [splitters.Digits(individual_digits=True)] if rule.splits_digits else []
     steps += [splitters.Split(Regex(rule.pattern), "isolated")] if rule.pattern else []
     steps.append(splitters.ByteLevel(add_prefix_space=False, use_regex=not rule.pattern))
     tokenizer.pre_tokenizer, tokenizer.decoder = splitters.Sequence(steps), decoders.ByteLevel()

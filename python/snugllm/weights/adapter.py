@@ -185,6 +185,6 @@ def _read(tensor: StoredTensor) -> Floats:
     values = widen(tensor.read_all())
     if not np.isfinite(values).all():
         raise ModelError(
-            f"The tensor {tensor.name} in {tensor.file.path} is not finite. Train the adapter again."
+            f"The tensor {tensor.name} in {tensor.file.path} is not finite. Train it again."
         )
     return values

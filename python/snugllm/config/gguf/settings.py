@@ -78,7 +78,7 @@ def model_settings(model: GgufModel) -> Settings:
         )
     file, (architecture, adjust) = _File(model), _FAMILIES[model.architecture]
     keys, num_heads = file.keys, max(file.by_layer("attention.head_count"))
-    settings = file.renamed(_PLAIN) | {
+    settings: Settings = file.renamed(_PLAIN) | {
         "architectures": [architecture],
         "num_hidden_layers": file.num_layers,
         "hidden_size": keys.count("embedding_length"),
@@ -92,7 +92,7 @@ def model_settings(model: GgufModel) -> Settings:
     }
     if num_experts := keys.count("expert_count", 0, least=0):
         settings["num_local_experts"] = num_experts
-    settings.setdefault("head_dim", settings["hidden_size"] // max(num_heads, 1))
+    settings.setdefault("head_dim", keys.count("embedding_length") // max(num_heads, 1))
     settings["rope_parameters"] = _rope(file, Section(settings).count("head_dim"))
     adjust(file, settings)
     return settings

@@ -207,7 +207,7 @@ class InputReader:
         """For one text and for two, as the tokenizer shows them around a letter."""
         backend, frames = self._preparer.require_tokenizer("A text", "input").backend, []
         for texts in (["a"], ["a", "a"]):
-            encoding = backend.encode(*texts)
+            encoding = backend.encode("a", "a" if len(texts) > 1 else None)
             parts: list[list[int]] = [[] for _ in range(len(texts) + 1)]
             place, second = 0, None
             for token, text, kind in zip(

@@ -24,12 +24,12 @@ from snugllm.weights.tensor_file import TensorFile
 
 def _softmax(x: Floats) -> Array:
     weights = np.exp(x - x.max(-1, keepdims=True))
-    return np.divide(weights, weights.sum(-1, keepdims=True))
+    return np.asarray(weights / weights.sum(-1, keepdims=True))
 
 
 def _weighted_mean(rows: Floats, first: int) -> Array:
     weights = np.arange(first + 1, first + len(rows) + 1, dtype=np.float32)
-    return np.divide(np.einsum("t,th->h", weights, rows), weights.sum())
+    return np.asarray(np.einsum("t,th->h", weights, rows) / weights.sum())
 
 
 _FUNCTIONS: dict[str, Callable[[Floats], Array]] = {

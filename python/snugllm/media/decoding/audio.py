@@ -210,7 +210,7 @@ def _resample(frames: Iterable[av.AudioFrame], sample_rate: int) -> Iterator[Flo
     def push(frame: av.AudioFrame | None) -> Iterator[Floats]:
         blocks: list[av.AudioFrame] = resampler.resample(frame) if resampler else []
         for each in blocks:
-            yield mixer.mix(each.to_ndarray().reshape(each.samples, -1))
+            yield mixer.mix(np.asarray(each.to_ndarray(), np.float32).reshape(each.samples, -1))
 
     for frame in frames:
         # Files that were joined end to end change their form on the way.

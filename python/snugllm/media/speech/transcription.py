@@ -165,7 +165,8 @@ class Transcription:
     ) -> Passes[_Draft]:
         prompter = self._prompter
         rules = TimestampRules(prompter, piece.header.sound) if is_timed else None
-        heard = yield Attempt(token_ids, piece, None, rules and rules.mask, rules, temperature)
+        mask = rules.mask if rules else None
+        heard = yield Attempt(token_ids, piece, None, mask, rules, temperature)
         heard.is_timed = is_timed
         words = [each for each in heard.token_ids if each < prompter.first_timestamp_id]
         text = prompter.tokenizer.decode(words, skip_special_tokens=True).strip()

@@ -171,7 +171,7 @@ class _Connection(H11Protocol):
         if self._is_idle() or self.flow.write_paused:
             return self._idle_since + PATIENCE_SECONDS * self.flow.write_paused
         ticket = self._ticket()
-        return ticket and ticket.due
+        return ticket.due if ticket else None
 
     def _ticket(self) -> Ticket | None:
         return (self.scope or {}).get(TICKET)  # type: ignore[return-value]

@@ -72,7 +72,7 @@ class HttpServer(uvicorn.Server):
                 ssl_certfile=settings.ssl_certfile,
                 ssl_ca_certs=settings.ssl_ca_certs,
                 ssl_cert_reqs=settings.ssl_cert_reqs,
-                **({"ssl_ciphers": settings.ssl_ciphers} if settings.ssl_ciphers else {}),
+                ssl_ciphers=settings.ssl_ciphers,
                 h11_max_incomplete_event_size=settings.h11_max_incomplete_event_size,
             )
         )

@@ -142,7 +142,7 @@ class Names:
             return
         if module == "post_attention_layernorm":
             yield Place(f"{layer}post_attention_norm{ending}")
-        if name := _INSIDE.get(module):
+        if name := _INSIDE.get(module, ""):
             yield Place(layer + name + ending)
         if name in ("attn_q", "attn_k", "attn_v"):
             yield Place(f"{layer}attn_qkv{ending}", None, self._start_in_qkv(name), is_fused=True)

@@ -26,7 +26,7 @@ def _floats(name: str, blocks: Array) -> Floats:
 
 def _levels(floats: Floats, steps: Floats) -> Array:
     """Where a step is 0, any level serves."""
-    return np.nan_to_num(np.rint(floats / steps), nan=0, posinf=0, neginf=0)
+    return np.asarray(np.nan_to_num(np.rint(floats / steps), nan=0, posinf=0, neginf=0))
 
 
 def _ternary(name: str, blocks: Array) -> Parts:
@@ -58,7 +58,7 @@ def _iq1_m(blocks: Array) -> tuple[Floats, Array]:
     places = np.arange(4, dtype="<u2")
     bits = np.bitwise_or.reduce(words[:, :, 0] >> 12 << 4 * places, axis=1, keepdims=True)
     counts = (words >> 3 * places & 7).astype(np.uint8).reshape(len(blocks), -1)
-    return bits.view("<f2").astype(np.float32) / 8, counts
+    return np.asarray(bits.view("<f2"), np.float32) * np.float32(1 / 8), counts
 
 
 def _layout(name: str, sizes: tuple[int, ...], subgroup_size: int, scales_of: _Scales) -> Layout:

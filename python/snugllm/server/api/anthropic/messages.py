@@ -71,7 +71,11 @@ async def _events(turn: Turn, head: dict[str, Any]) -> Events:
         async for changes in batches:
             if not started:
                 started = True
-                empty = {"content": [], "stop_reason": None, "stop_sequence": None}
+                empty: dict[str, object] = {
+                    "content": [],
+                    "stop_reason": None,
+                    "stop_sequence": None,
+                }
                 yield {"type": "message_start", "message": head | empty | {"usage": _usage(turn)}}
             for change in changes:
                 yield _event(change) | {"index": change.block.index}

@@ -95,7 +95,7 @@ class ResponseWriter:
         if has_parts := block.kind != "call":
             place["content_index"] = 0
         if change.what == "open":
-            empty = {"content": []} if has_parts else {"arguments": ""}
+            empty: Document = {"content": []} if has_parts else {"arguments": ""}
             item = self._item(block) | empty | {"status": "in_progress"}
             yield self.event("response.output_item.added", **index, item=item)
             if has_parts:

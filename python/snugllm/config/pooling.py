@@ -56,7 +56,7 @@ class PoolerConfig:
 
     def __post_init__(self) -> None:
         mode = kinds.Choice(tuple(each.lower() for each in _POOLING_TYPES))
-        checks = (mode, mode, kinds.boolean, kinds.Count())
+        checks: tuple[kinds.Kind, ...] = (mode, mode, kinds.boolean, kinds.Count())
         for field, check in zip(dataclasses.fields(self), checks, strict=True):
             if (value := getattr(self, field.name)) is not None:
                 try:
@@ -145,8 +145,8 @@ def _read(
     task = _TASKS.get(ending, "embed")
     if args.convert == "classify" and task == "embed":
         raise ConfigError(
-            f"convert is 'classify', but {args.model} is a {architecture}, which has no classifier. "
-            "Use a checkpoint of a ...ForSequenceClassification."
+            f"convert is 'classify', but {args.model} is a {architecture}, which has no "
+            "classifier. Use a checkpoint of a ...ForSequenceClassification."
         )
     task = "embed" if args.convert == "embed" else task
     config = Section(hf)
@@ -233,7 +233,9 @@ def _with_stages(found: Pooling, files: ModelFiles, stages: object) -> Pooling:
     if text.child("modality_config").has("message"):
         raise text.invalid("modality_config", "plain text, since chat input is not implemented")
     if settings.has("default_prompt_name"):
-        changes["prompt"] = str(settings.choice("default_prompt_name", settings.child("prompts").values))
+        changes["prompt"] = str(
+            settings.choice("default_prompt_name", settings.child("prompts").values)
+        )
     return dataclasses.replace(found, lower_case=text.flag("do_lower_case"), **changes)
 
 

@@ -66,6 +66,8 @@ def make_plan(
     queued = args.max_queued_requests
     reads, chat_tokens = Reads.of(costs, largest), min(CHAT_TOKENS, sizes.max_model_len)
     download_bytes, packed_bytes = fitter.disk_bytes()
+    footprint = costs.footprints[largest]
+    adapters = adapter_bytes(footprint.model, settings[largest])
     return MemoryPlan(
         model_name=args.model,
         fits=problem is None,

@@ -18,7 +18,13 @@ pub(crate) struct Weights {
 impl Weights {
     pub fn reserve(matrix_bytes: usize) -> Result<Self> {
         let room = Room::reserve(matrix_bytes)?;
-        Ok(Self { matrices: Vec::new(), vectors: Vec::new(), adapters: Vec::new(), store: None, room })
+        Ok(Self {
+            matrices: Vec::new(),
+            vectors: Vec::new(),
+            adapters: Vec::new(),
+            store: None,
+            room,
+        })
     }
 
     pub fn pager(&self) -> Option<&Pager> {

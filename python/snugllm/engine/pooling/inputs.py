@@ -62,7 +62,9 @@ class InputReader:
     def wanted(self, params: PoolingParams | None, task: str | None = None) -> Wanted:
         pooling, params = self.pooling, PoolingParams() if params is None else params
         if not isinstance(params, PoolingParams):
-            raise RequestError(f"pooling_params must be PoolingParams, not {type(params).__name__}.")
+            raise RequestError(
+                f"pooling_params must be PoolingParams, not {type(params).__name__}."
+            )
         if task and params.task not in (None, task):
             raise RequestError(f"This call does {task!r}, not {params.task!r}. Unset task.", "task")
         task = task or params.task or pooling.task
@@ -205,7 +207,7 @@ class InputReader:
         """For one text and for two, as the tokenizer shows them around a letter."""
         backend, frames = self._preparer.require_tokenizer("A text", "input").backend, []
         for texts in (["a"], ["a", "a"]):
-            encoding = backend.encode(*texts)
+            encoding = backend.encode("a", "a" if len(texts) > 1 else None)
             parts: list[list[int]] = [[] for _ in range(len(texts) + 1)]
             place, second = 0, None
             for token, text, kind in zip(

@@ -136,9 +136,8 @@ class Costs:
                 host_media += sizes.mm_processor_cache_bytes
 
         host = loading = 0
-        weights = footprint.weights_bytes
         if self.paging:
-            weights += self.paging.pool_bytes - self.paging.disk_bytes
+            weights_bytes += self.paging.pool_bytes - self.paging.disk_bytes
         if target.on_cuda:
             from snugllm.backends.torch.footprint import reserve_bytes
 

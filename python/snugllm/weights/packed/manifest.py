@@ -57,6 +57,7 @@ class Manifest:
     dtype: FloatType
     quantization: str | None
     column_alignment: int | None
+    expert_parallel: bool
     ranks: Sequence[Rank]
 
     def write(self, path: Path) -> None:
@@ -95,8 +96,8 @@ class Manifest:
             problem = "has another shape" if wrong[0] in nearest.weights else "is missing"
             raise ModelError(
                 f"The weights in {title} do not match its config.json: {wrong[0]} {problem}. "
-                "Remove any hf_overrides that change the model's sizes, and give "
-                f"enable_expert_parallel as it was saved. {CURE}"
+                "Remove any hf_overrides that change the model's sizes. "
+                f"{CURE}"
             )
         return nearest
 
@@ -114,8 +115,8 @@ def read_manifest(path: Path) -> Manifest:
             raise ValueError("it fails its checksum")
         formats = list(map(_format, content["formats"]))
         ranks = [_rank(each, formats) for each in content["ranks"]]
-        settings = (content[key] for key in ("model", "dtype", "quantization", "column_alignment"))
-        manifest = Manifest(*settings, ranks=ranks)  # type: ignore[misc]
+        settings = {field.name: content[field.name] for field in dataclasses.fields(Manifest)}
+        manifest = Manifest(**settings | {"ranks": ranks})
         if content["format"] != _FORMAT or manifest.dtype not in get_args(FloatType) or not ranks:
             raise ValueError("its fields contradict each other")
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:

@@ -190,8 +190,15 @@ impl Executor {
         let (views, private, shared) = frame.bind(arena);
         let context =
             crate::kernels::Context { isa: self.isa, pool: &mut self.pool, private, shared };
-        let mut run =
-            Run::new(context, &self.weights, &mut self.caches, &mut self.states, views, inputs, &mut self.foresight);
+        let mut run = Run::new(
+            context,
+            &self.weights,
+            &mut self.caches,
+            &mut self.states,
+            views,
+            inputs,
+            &mut self.foresight,
+        );
         let observing = hooks.observing();
         for (index, needs) in program.needs.iter().enumerate() {
             let started = observing.then(Instant::now);

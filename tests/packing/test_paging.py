@@ -80,11 +80,11 @@ def test_the_advice_offers_paging(mixture, tiny):
 
 def test_without_a_place_to_pack_it_is_refused_with_the_cure(mixture, tmp_path, monkeypatch):
     tight = budget(mixture, 0.3)
-    with pytest.raises(ConfigError, match="weight_cache=False.*snugllm pack"):
+    with pytest.raises(ConfigError, match=r"weight_cache=False.*snugllm pack"):
         started(mixture, memory_budget=tight, weight_cache=False)
     with monkeypatch.context() as patch:
         patch.setattr(cache_module.WeightCache, "_free_bytes", lambda self: 1000)
-        with pytest.raises(ConfigError, match="of disk.*SNUGLLM_CACHE"):
+        with pytest.raises(ConfigError, match=r"of disk.*SNUGLLM_CACHE"):
             started(mixture, memory_budget=tight)
     with monkeypatch.context() as patch:
         patch.setattr(paging, "is_in_memory", lambda path: True)
@@ -103,7 +103,8 @@ def test_an_entry_that_is_paged_may_pass_the_cap(mixture, cache, monkeypatch):
 
 @pytest.mark.parametrize("message", ["fails its checksum", "cut short"])
 def test_a_failed_read_fails_its_requests_and_names_the_file(mixture, tmp_path, message):
-    assert main(["pack", str(mixture), "--output", str(folder := tmp_path / "packed")]) == 0
+    folder = tmp_path / "packed"
+    assert main(["pack", str(mixture), "--output", str(folder)]) == 0
     path, expected = folder / "rank-0-part-0.weights", answers_from(mixture, weight_cache=False)
     sound = shutil.copy(path, tmp_path / "sound")
     with started(folder, memory_budget=budget(folder, 0)) as llm:

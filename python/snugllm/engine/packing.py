@@ -49,7 +49,10 @@ def pack_model(
     if (untied := untie_trained_head(args, config, build_model(config))) is not args:
         args, config = untied, load_model_config(untied)
     source, size = find_source(config, args), args.tensor_parallel_size
-    alignment, by_expert = source.column_alignment, args.enable_expert_parallel or source.expert_parallel
+    alignment, by_expert = (
+        source.column_alignment,
+        args.enable_expert_parallel or source.expert_parallel,
+    )
     shards = [Shard(rank, size, alignment, by_expert) for rank in range(size)]
     models = [build_model(config, shard, _MODALITIES) for shard in shards]
     # Beside the staging buffer are the manifest, and the hub's client.
@@ -73,7 +76,9 @@ def pack_model(
         copy_small_files(folder, config, args)
         if size == 1:
             _write_programs(folder / PROGRAMS, build_model(config))
-        manifest = Manifest(config.name, config.dtype, source.quantization, alignment, by_expert, ranks)
+        manifest = Manifest(
+            config.name, config.dtype, source.quantization, alignment, by_expert, ranks
+        )
         manifest.write(folder / PACKED)
     num_bytes = sum(sum(rank.file_sizes.values()) for rank in ranks)
     logger.info("Wrote %s of weights to %s.", format_size(num_bytes), target)

@@ -151,10 +151,8 @@ class WeightKeeper:
         self, held: Held, writer: RankWriter, formats: Mapping[str, WeightFormat], panels: Panels
     ) -> None:
         writer.add_matrices(self._model, formats, panels)
-        config = self._config
-        manifest = Manifest(
-            config.name, config.dtype, self._args.quantization, 1, [writer.finish()]
-        )
+        config, method = self._config, self._args.quantization
+        manifest = Manifest(config.name, config.dtype, method, 1, False, [writer.finish()])
         manifest.write(held.path / PACKED)
         held.publish()
 

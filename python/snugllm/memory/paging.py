@@ -12,7 +12,6 @@ from pathlib import Path
 
 from snugllm.config.sharded import PACKED
 from snugllm.config.sizes import format_size
-from snugllm.graph.experts import Experts
 from snugllm.graph.extents import ALIGNMENT, Group, Paging
 from snugllm.memory.estimate import Sizes
 from snugllm.memory.fitting import Fitter
@@ -146,7 +145,7 @@ class PagingFitter(Fitter):
                 room_bytes -= each.num_bytes + ALIGNMENT
         # Something is always paged, since it does not all fit.
         paged = [each for each in groups if each.name not in kept] or groups[-1:]
-        mixtures = (op for op in self.costs.model.decoder.ops if isinstance(op, Experts))
+        mixtures = self.costs.model.mixtures
         streams = any(each.use == "dense" for each in groups)
         fewest = max([_STREAMING_SLOTS if streams else 2, *(op.top_k for op in mixtures)])
         slot_bytes = max(each.slot_bytes for each in groups)

@@ -56,7 +56,9 @@ class Reads:
             for spec in op.matrices
         )
         kv_groups = zip(model.kv_groups, costs.kv_bytes_per_token[rank], strict=True)
-        return cls(int(weights), tuple(kv_groups), 2 * costs.state_bytes[rank], _disk_bytes(costs, idle))
+        return cls(
+            int(weights), tuple(kv_groups), 2 * costs.state_bytes[rank], _disk_bytes(costs, idle)
+        )
 
     def total_bytes(self, num_context_tokens: int) -> int:
         fixed = self.weights_bytes + self.state_bytes

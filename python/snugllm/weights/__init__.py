@@ -54,10 +54,12 @@ def _saved_source(config: ModelConfig, args: EngineArgs) -> Source:
     else:
         manifest = sharded.read_manifest(path)
         source = ShardedSource(config, manifest)
+    is_dealt = source.expert_parallel
     for name, asked, saved in (
         ("tensor_parallel_size", args.tensor_parallel_size, len(manifest.ranks)),
         ("quantization", args.quantization or manifest.quantization, manifest.quantization),
         ("dtype", config.dtype, manifest.dtype),
+        ("enable_expert_parallel", args.enable_expert_parallel or is_dealt, is_dealt),
     ):
         if asked != saved:
             raise ConfigError(

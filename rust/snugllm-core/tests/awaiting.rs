@@ -15,7 +15,7 @@ fn scheduler(kinds: &[Attention]) -> Scheduler {
 fn pictures(id: u64, name: u8) -> Request {
     let mut request = Request::new(id, vec![7; 9], 1);
     for index in 0..2 {
-        let span = std::iter::once(4 * index..4 * index + 4).collect();
+        let span: Vec<_> = std::iter::once(4 * index..4 * index + 4).collect();
         request.media.push(MediaItem::new(Digest::of(&[&[name, index as u8]]), span));
     }
     request

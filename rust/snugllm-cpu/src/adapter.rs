@@ -6,8 +6,8 @@ use half::f16;
 
 use crate::Result;
 use crate::error::ensure;
-use crate::pages::Pages;
 use crate::simd::LANES;
+use snugllm_store::Pages;
 
 pub(crate) const HIGHEST_RANK: usize = 512;
 

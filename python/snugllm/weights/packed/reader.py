@@ -25,6 +25,7 @@ class PackedSource(Source):
     def __init__(self, config: ModelConfig, manifest: Manifest) -> None:
         self._config, self._manifest = config, manifest
         self.quantization, self.column_alignment = manifest.quantization, manifest.column_alignment
+        self.expert_parallel = manifest.expert_parallel
 
     def formats(self, model: Model) -> dict[str, WeightFormat]:
         return _formats(model, self._manifest.rank_for(model, self._config.name))

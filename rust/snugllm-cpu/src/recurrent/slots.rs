@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use crate::Result;
 use crate::error::ensure;
-use crate::pages::Pages;
 use crate::program::State;
+use snugllm_store::Pages;
 
 /// As in the scheduler's batch.
 const NO_SLOT: i32 = -1;

@@ -194,6 +194,7 @@ fn a_nan_spoils_its_own_row_only() {
 fn activate(activation: Activation, x: f64) -> f64 {
     use std::f64::consts::{FRAC_2_PI, TAU};
     match activation {
+        Activation::Tanh => x.tanh(),
         Activation::Silu => x / (1.0 + (-x).exp()),
         Activation::GeluTanh => {
             x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh()) / 2.0

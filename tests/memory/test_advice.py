@@ -68,8 +68,8 @@ def test_advice_fits_when_it_is_followed(given, expected):
 
 
 def test_advice_states_what_it_saves():
-    plan = plan_for(LLAMA, memory_budget="18GiB", max_model_len=32768)
-    savings = {name: each.saves_bytes for each in plan.advice for name in each.args}
+    plan = plan_for(LLAMA, memory_budget="18GiB", max_model_len=32768, weight_paging="none")
+    savings = {" ".join(each.args): each.saves_bytes for each in plan.advice}
     assert savings["max_model_len"] == pytest.approx(2 * GIB, rel=0.02)
     assert savings["kv_cache_dtype"] == 4 * GIB * 124 // 256
     assert savings["memory_budget"] == 0
@@ -90,7 +90,7 @@ def test_a_budget_that_the_machine_lacks_is_not_advised():
 
 
 def test_a_hopeless_case_says_so():
-    plan = plan_on(machine(available=GIB), LLAMA)
+    plan = plan_on(machine(available=GIB // 16), LLAMA)
     assert plan.advice == ()
     with pytest.raises(ConfigError, match="No engine argument makes up the difference"):
         plan.require_fit()
@@ -105,4 +105,4 @@ def test_local_ranks_on_a_cpu_are_advised_down():
 def test_a_quantized_checkpoint_is_not_advised_to_quantize():
     awq = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm"}
     plan = plan_for(LLAMA, hf_overrides={"quantization_config": awq}, memory_budget="4GiB")
-    assert [set(advice.args) for advice in plan.advice] == [{"memory_budget"}]
+    assert [set(advice.args) for advice in plan.advice] == [{"weight_paging"}, {"memory_budget"}]

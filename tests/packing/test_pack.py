@@ -50,7 +50,9 @@ def test_the_programs_name_every_weight_of_the_text_model(mixture, tmp_path):
         for name in ("programs", "packed")
     )
     assert {*programs["matrices"], *programs["vectors"]} == manifest["ranks"][0]["weights"].keys()
-    assert programs["matrices"][programs["decoder"]["ops"][0]["matrix"]].endswith("tokens.weight")
+    assert programs["matrices"][programs["decoder"]["ops"][0]["embed"]["matrix"]].endswith(
+        "tokens.weight"
+    )
     (rotary,) = programs["rotaries"].values()
     assert len(rotary["inverse_frequencies"]) == programs["kv_groups"][0]["head_size"] // 2
 

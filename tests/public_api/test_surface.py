@@ -85,7 +85,7 @@ def python_lines():
 
 def flag_lines():
     flags = {name: set(command_parser(name)._option_string_actions) for name in COMMANDS}
-    shared = set.intersection(*flags.values())
+    shared = set.intersection(*(own for own in flags.values() if "--model" in own))
     yield from (f"flag of every command: {flag}" for flag in shared)
     for name, own in flags.items():
         yield from (f"flag of {name}: {flag}" for flag in own - shared - UNDOCUMENTED_FLAGS)

@@ -116,7 +116,7 @@ def read_manifest(path: Path) -> Manifest:
         formats = list(map(_format, content["formats"]))
         ranks = [_rank(each, formats) for each in content["ranks"]]
         settings = {field.name: content[field.name] for field in dataclasses.fields(Manifest)}
-        manifest = Manifest(**settings | {"ranks": ranks})
+        manifest = dataclasses.replace(Manifest(**settings), ranks=ranks)
         if content["format"] != _FORMAT or manifest.dtype not in get_args(FloatType) or not ranks:
             raise ValueError("its fields contradict each other")
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:

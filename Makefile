@@ -23,8 +23,8 @@ $(DEMO)/installed: $(SOURCES)
 
 $(DEV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(DEV)
-	$(DEV)/bin/pip install --quiet --upgrade pip uv
-	$(DEV)/bin/uv pip install --quiet --compile-bytecode --native-tls --python $(DEV)/bin/python \
+	$(DEV)/bin/pip install --quiet --upgrade pip "uv~=0.14.0"
+	$(DEV)/bin/uv pip install --quiet --compile-bytecode --system-certs --python $(DEV)/bin/python \
 		--requirements pyproject.toml --all-extras --group dev
 	touch $@
 

@@ -18,6 +18,18 @@ def test_the_media_cache_is_4_gib_or_what_is_left():
     assert "the media cache from 4.00 GiB to" in str(tight)
 
 
+def test_a_media_cache_that_is_cut_leaves_structured_outputs_their_room():
+    arguments = {"max_model_len": 4096, "max_num_seqs": 2}
+    offline, served = (
+        plan_on(machine(available=10 * GIB), QWEN, serving=each, **arguments)
+        for each in (False, True)
+    )
+    assert offline.structured_outputs_bytes < served.structured_outputs_bytes
+    for plan in (offline, served):
+        plan.require_structured_outputs()
+        assert plan.peak_bytes + plan.structured_outputs_bytes <= 10 * GIB
+
+
 def test_a_given_media_cache_is_kept_and_advised_down():
     assert plan_for(QWEN, mm_processor_cache_gb=0.5).mm_processor_cache_bytes == GIB // 2
     plan = plan_for(QWEN, memory_budget="9GiB", mm_processor_cache_gb=4)

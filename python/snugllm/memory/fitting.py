@@ -57,7 +57,9 @@ class Fitter:
         # The media cache gives way first, but keeps a share even when the KV cache is short.
         share = int(min(_MEDIA_CACHE_BYTES, max(0, spare - grammar) * _MEDIA_CACHE_SHARE))
         sizes = self._fit(least, share, grammar)
-        cache = int(min(_MEDIA_CACHE_BYTES, share + max(0, self._spare(sizes) - grammar)))
+        # Offline, structured outputs get more than they need only once the media cache is whole.
+        kept = grammar if self.costs.serving else min(grammar, self.costs.grammar_bytes)
+        cache = int(min(_MEDIA_CACHE_BYTES, share + max(0, self._spare(sizes) - kept)))
         return replace(sizes, mm_processor_cache_bytes=cache)
 
     def grammar_shortfall(self, sizes: Sizes) -> int:

@@ -1,5 +1,7 @@
 """An engine with room for adapters, and what it gives for a prompt."""
 
+import dataclasses
+
 import numpy as np
 import torch
 
@@ -7,6 +9,7 @@ from snugllm import LLM, SamplingParams
 
 PROMPT = {"prompt_token_ids": list(range(30, 71))}
 GREEDY = SamplingParams(temperature=0, max_tokens=6, logprobs=0, ignore_eos=True)
+SCORED = dataclasses.replace(GREEDY, prompt_logprobs=0)
 
 
 def start(model, **engine_args):

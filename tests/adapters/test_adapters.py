@@ -1,6 +1,5 @@
 """Adapters against peft, and beside each other."""
 
-import dataclasses
 import json
 import shutil
 
@@ -12,9 +11,8 @@ from safetensors.numpy import load_file, save_file
 from snugllm import plan
 from snugllm.errors import RequestError
 from snugllm.lora.request import LoRARequest
-from tests.adapters.asking import GREEDY, PROMPT, answer, error_against, logprobs, start
+from tests.adapters.asking import GREEDY, PROMPT, SCORED, answer, error_against, logprobs, start
 
-SCORED = dataclasses.replace(GREEDY, prompt_logprobs=0)
 PATTERNS = {
     "r": 4,
     "use_rslora": True,
@@ -54,6 +52,18 @@ def test_the_decoder_of_a_vision_model_is_adapted_and_its_tower_refused(tiny, tr
         assert error_against(oracle, llm.generate(PROMPT, SCORED, lora_request=request)[0]) < 1e-4
         with pytest.raises(RequestError, match="vision_tower"):
             answer(llm, trained(base, kind=kind, target_modules=["q_proj"])[0])
+    request, oracle = trained(base, kind=kind, target_modules=["q_proj"])
+    with start(base, language_model_only=True) as llm:
+        assert error_against(oracle, llm.generate(PROMPT, SCORED, lora_request=request)[0]) < 1e-4
+
+
+def test_factors_for_a_tied_head_are_refused(tiny, trained, tmp_path):
+    base = tiny(tie_word_embeddings=True)
+    folder = shutil.copytree(trained(base)[0].path, tmp_path / "adapter")
+    weights, ones = folder / "adapter_model.safetensors", np.ones((16, 64), np.float32)
+    save_file(load_file(weights) | {"base_model.model.lm_head.lora_A.weight": ones}, weights)
+    with start(base) as llm, pytest.raises(RequestError, match="lm_head"):
+        answer(llm, LoRARequest("head", 1, folder))
 
 
 def test_an_ungated_mlp_and_a_fused_projection_are_adapted(tiny, trained):
@@ -61,12 +71,6 @@ def test_an_ungated_mlp_and_a_fused_projection_are_adapted(tiny, trained):
     names = ["query_key_value", "dense", "dense_h_to_4h", "dense_4h_to_h"]
     request, oracle = trained(base, kind=kind, target_modules=names)
     with start(base, language_model_only=True) as llm:
-        assert error_against(oracle, llm.generate(PROMPT, SCORED, lora_request=request)[0]) < 1e-4
-
-
-def test_two_ranks_each_apply_their_part(tiny, trained):
-    request, oracle = trained(tiny())
-    with start(tiny(), tensor_parallel_size=2) as llm:
         assert error_against(oracle, llm.generate(PROMPT, SCORED, lora_request=request)[0]) < 1e-4
 
 

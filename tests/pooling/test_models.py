@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -14,6 +15,7 @@ from sentence_transformers.sentence_transformer.modules import Dense, Normalize
 
 from snugllm import PoolingParams
 from snugllm.errors import ModelError
+from snugllm.lora.request import LoRARequest
 from tests.pooling.texts import MIXED, TRUNCATE, embed, score, start, texts
 
 BACKENDS = ("native", "torch")
@@ -144,3 +146,16 @@ def test_what_cannot_be_followed_is_refused_by_name(plain, embedder, tmp_path):
     save_file(load_file(weights) | {"linear.weight": np.zeros((4, 64), np.float32)}, weights)
     with pytest.raises(ModelError, match=r"unexpected tensor linear\.weight"):
         start(weights.parent)
+
+
+def test_an_encoder_takes_an_adapter_that_covers_its_unused_pooler(plain, tmp_path):
+    folder, config = plain("BertModel"), {"target_modules": "all-linear"}
+    bare = transformers.AutoModel.from_pretrained(folder)
+    oracle = peft.get_peft_model(bare, peft.LoraConfig(init_lora_weights=False, **config)).eval()
+    oracle.save_pretrained(tmp_path)
+    options = {"pooling_task": "token_embed", "pooling_params": PoolingParams(use_activation=False)}
+    for backend in BACKENDS:
+        with start(folder, backend=backend, enable_lora=True) as llm:
+            for found in llm.encode(MIXED, lora_request=LoRARequest("a", 1, tmp_path), **options):
+                expected = oracle(torch.tensor([found.prompt_token_ids])).last_hidden_state[0]
+                assert_allclose(found.outputs.data, expected.detach(), atol=5e-5)

@@ -87,7 +87,7 @@ def with_adapters(model: Model, num_slots: int, max_rank: int) -> Model:
     rewritten: list[ops.Op] = []
     for op in decoder.ops:
         plain = type(op) is ops.GatedLinear or (type(op) is ops.Linear and op.scale == 1)
-        if not plain or any(spec.role != "linear" for spec in op.matrices):
+        if not plain or any(spec.role not in ("linear", "router") for spec in op.matrices):
             rewritten.append(op)
             continue
         assert isinstance(op, ops.Linear | ops.GatedLinear)

@@ -20,6 +20,7 @@ from snugllm.errors import ModelError
 from snugllm.graph.adapters import AdapterRoom, Factors
 from snugllm.graph.model import Model
 from snugllm.lora.request import LoRARequest
+from snugllm.weights.accounting import HEAD
 from snugllm.weights.floats import widen
 from snugllm.weights.sources.checkpoint import published_name
 from snugllm.weights.storage import FLOAT_TYPES, kept_columns, kept_rows, whole_shape
@@ -121,14 +122,16 @@ class Adapter:
         halves: dict[str, dict[str, StoredTensor]] = {}
         for name, tensor in file.tensors.items():
             match = _FACTOR.fullmatch(name)
-            if not match or published_name(f"{match[1]}.weight", model.renames) not in shapes:
+            adapted = published_name(f"{match[1]}.weight", model.renames) if match else ""
+            if match and adapted in shapes:
+                halves.setdefault(match[1], {})[match[2]] = tensor
+            elif not (match and _never_runs(adapted, model)):
                 raise self._refusal(
                     f"has the tensor {name:.200}, which belongs to no projection in the layers of "
                     f"this model's decoder. If it was trained on this model: {_MERGE}"
                 )
-            halves.setdefault(match[1], {})[match[2]] = tensor
         if not halves:
-            raise self._refusal("has no tensors. Save it again.")
+            raise self._refusal("changes nothing that this engine runs. Check what it targets.")
         modules = {}
         for module, pair in halves.items():
             if len(pair) != 2 or any(each.dtype not in FLOAT_TYPES for each in pair.values()):
@@ -155,6 +158,14 @@ class Adapter:
 def _room(model: Model) -> AdapterRoom:
     assert model.adapters is not None
     return model.adapters
+
+
+def _never_runs(tensor: str, model: Model) -> bool:
+    """Such as a vision tower that is turned off. A tied head is not read either, but does run."""
+    if any(spec.tensor == tensor for spec in model.weights.values()):
+        return False
+    is_spare = any(re.match(pattern, tensor) for pattern in model.unused)
+    return is_spare and (model.pools or not HEAD.fullmatch(tensor))
 
 
 def _version(*paths: Path) -> str:

@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 
 def untie_trained_head(args: EngineArgs, config: ModelConfig, model: Model) -> EngineArgs:
     """`args` itself, or else with the `hf_overrides` that make the model read its stored head."""
+    if model.pools:
+        return args
     (table,) = (spec for spec in model.head.weights.values() if spec.role != "vector")
     if table.role == "head" or not isinstance(find_source(config, args), SafetensorsSource):
         return args

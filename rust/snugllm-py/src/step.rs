@@ -78,6 +78,7 @@ struct StepFields<'py> {
     media_rows: Option<Ints<'py>>,
     media: Option<Floats<'py>>,
     scoring: Option<ScoringFields<'py>>,
+    adapter_slots: Option<Ints<'py>>,
 }
 
 impl StepFields<'_> {
@@ -93,6 +94,7 @@ impl StepFields<'_> {
             score_rows: self.scoring.as_ref().map_or(Ok(&[][..]), |it| flat(&it.rows))?,
             media_rows: self.media_rows.as_ref().map_or(Ok(&[][..]), flat)?,
             media: self.media.as_ref().map_or(Ok(&[][..]), flat)?,
+            adapter_slots: self.adapter_slots.as_ref().map_or(Ok(&[][..]), flat)?,
         })
     }
 }

@@ -19,6 +19,8 @@ pub struct Rows<'a> {
     pub media_rows: &'a [i32],
     /// The embedding of each of `media_rows`.
     pub media: &'a [f32],
+    /// The slot of each row's adapter, with 0 for none. Empty if no row has one.
+    pub adapter_slots: &'a [i32],
 }
 
 /// What one of a decoder's inputs holds.
@@ -40,6 +42,8 @@ pub enum Input {
     MediaRows,
     /// Those embeddings.
     Media,
+    /// The slot of each row's adapter.
+    AdapterSlots,
     /// Each row's cosines and sines.
     Rotary(Rotary),
 }
@@ -64,6 +68,7 @@ impl Input {
             "state_writes" => Self::StateWrites,
             "media_rows" => Self::MediaRows,
             "media" => Self::Media,
+            "adapter_slots" => Self::AdapterSlots,
             _ => Self::Slots(name.strip_prefix("slots.")?.parse().ok()?),
         })
     }
@@ -97,6 +102,10 @@ impl Input {
             Self::StateWrites => indices(rows.state_writes),
             Self::MediaRows => indices(rows.media_rows),
             Self::Media => Filled::Floats(rows.media.into()),
+            Self::AdapterSlots if rows.adapter_slots.is_empty() => {
+                Filled::Indices(vec![0; rows.token_ids.len()].into())
+            }
+            Self::AdapterSlots => indices(rows.adapter_slots),
             Self::Rotary(rotary) => {
                 let num_axes = rows.rotary_positions.len() / rows.token_ids.len().max(1);
                 Filled::Floats(rotary.table(rows.rotary_positions, num_axes.max(1))?.into())

@@ -14,6 +14,7 @@ pub(crate) mod low_rank;
 mod prepare;
 pub(crate) mod route;
 pub(crate) mod rows;
+pub(crate) mod streamed;
 mod tile;
 
 use crate::view::Scratch;

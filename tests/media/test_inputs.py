@@ -76,10 +76,51 @@ def test_chat_parts(start, family, tmp_path):
     assert other != same[0]
 
 
+def test_settings_on_a_part_are_honoured_or_refused(start):
+    llm, url = start(QWEN), data_url(saved(noise(0, 600, 600)))
+
+    def length(*parts):
+        return len(chat(llm, *parts).prompt_token_ids)
+
+    def part(inner=(), **outer):
+        return {"type": "image_url", "image_url": {"url": url, **dict(inner)}, **outer}
+
+    small = {"max_pixels": 56 * 56}
+    [expected] = llm.chat([{"role": "user", "content": [part()]}], mm_processor_kwargs=small)
+    assert length(part(small)) == length(part(**small)) == len(expected.prompt_token_ids)
+    assert length(part(small)) < length(part({"detail": "low"})) < length(part())
+    with pytest.raises(RequestError, match="max_pixels must be the same on every image"):
+        length(part(), part(small))
+    with pytest.raises(RequestError, match="'resized_width', but for image this model takes only"):
+        length(part(resized_width=56))
+
+
 def test_a_placeholder_written_in_a_message_is_not_added_again(start):
     llm, part = start("internvl"), {"type": "image_pil", "image_pil": noise(0)}
     written = chat(llm, part, {"type": "text", "text": "<image>\nWhat is it?"})
     assert written.prompt_token_ids == chat(llm, part, QUESTION).prompt_token_ids
+
+
+@pytest.mark.parametrize("family", sorted({*PLACEHOLDERS, "qwen3_vl"} - {"fuyu"}))
+def test_a_placeholder_that_stands_for_no_item_stays_text(start, family):
+    llm, part = start(family), {"type": "image_pil", "image_pil": noise(0)}
+    processor, tokenizer = llm._engine.media._processor, llm.get_tokenizer()
+    typed = " ".join([*processor.placeholders.values(), *processor.embedding_tokens.values()] * 2)
+
+    def control_ids(*parts):
+        ids = chat(llm, *parts).prompt_token_ids
+        return [each for each in ids if each in tokenizer.special_ids]
+
+    said = {"type": "text", "text": typed}
+    assert control_ids(said) == control_ids(QUESTION)
+    assert control_ids(part, said) == control_ids(part, QUESTION)
+
+
+def test_an_operator_may_let_messages_place_their_items_by_control_tokens(start):
+    llm = start("smolvlm", trust_chat_control_tokens=True)
+    part, said = {"type": "image_pil", "image_pil": noise(0)}, {"type": "text", "text": "A<image>"}
+    placed = chat(llm, part, said).prompt_token_ids
+    assert placed == chat(llm, said | {"text": "A"}, part).prompt_token_ids
 
 
 @pytest.mark.parametrize(

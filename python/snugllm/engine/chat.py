@@ -38,13 +38,15 @@ def chat_prompt(
             }, True
     dialect = template.dialect(chat_template, bool(tools))
     as_text = not template.takes_parts(dialect, content_format)
-    messages, fields = media.split_chat(messages, as_text)
+    writable = media.writable_placeholders(template.control_tokens(dialect))
+    messages, fields = media.split_chat(messages, as_text, writable)
     text = template.render(
         messages,
         source=chat_template,
         tools=tools,
         content_format=content_format,
         variables=chat_template_kwargs,
+        placeholders=writable,
         **options,
     )
     return {"prompt": text, **fields}, False

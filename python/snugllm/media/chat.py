@@ -44,7 +44,7 @@ def split_chat(
     messages: Sequence[Message],
     processor: Processor | None,
     as_text: bool,
-    control_tokens: Collection[str] = (),
+    writable: Collection[str] = (),
 ) -> tuple[list[Message], dict[str, Any]]:
     """The messages for the template, and the media as fields of a prompt. Nothing is fetched."""
     data: dict[Modality, list[object]] = {}
@@ -67,7 +67,7 @@ def split_chat(
             settings.setdefault(modality, []).append(_settings(part, kind))
             parts.append({"type": modality})
         if processor is not None and has_media:
-            parts = _with_placeholders(parts, processor, as_text, control_tokens)
+            parts = _with_placeholders(parts, processor, as_text, writable)
         result.append({**message, "content": parts})
     if not data:
         return result, {}
@@ -166,15 +166,14 @@ def _text(part: object) -> str:
 
 
 def _with_placeholders(
-    parts: list[Any], processor: Processor, as_text: bool, control_tokens: Collection[str]
+    parts: list[Any], processor: Processor, as_text: bool, writable: Collection[str]
 ) -> list[Any]:
-    """A placeholder that is no control token, such as InternVL's, may be written in the text of
-    its item's message. It then stands for the item, and is not added."""
+    """A `writable` placeholder in the text of its item's message stands for the item."""
     kinds: list[Any] = [part.get("type") if isinstance(part, Mapping) else None for part in parts]
     unplaced = {
         placeholder: kinds.count(modality)
         for modality, placeholder in processor.placeholders.items()
-        if placeholder not in control_tokens
+        if placeholder in writable
     }
     before = dict(unplaced)
     texts = [_spliced(_text(part), unplaced) for part in parts]

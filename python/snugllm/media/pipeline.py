@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -67,11 +67,16 @@ class Media:
                 prompter = Prompter(config, tokenizer, plan.max_model_len)
                 self._listener = Listener(self._preparer, prompter)
 
+    def writable_placeholders(self, control_tokens: Collection[str]) -> list[str]:
+        """Those that a message may use to place its own items, such as InternVL's `<image>`."""
+        texts = self._processor.placeholders.values() if self._processor else ()
+        return [text for text in texts if not any(each in text for each in control_tokens)]
+
     def split_chat(
-        self, messages: Sequence[Message], as_text: bool
+        self, messages: Sequence[Message], as_text: bool, writable: Collection[str] = ()
     ) -> tuple[list[Message], dict[str, Any]]:
         """The messages without their media, and the fields to add to the rendered prompt."""
-        messages, fields = split_chat(messages, self._processor, as_text)
+        messages, fields = split_chat(messages, self._processor, as_text, writable)
         for modality, items in fields.get("multi_modal_data", {}).items():
             if self._preparer is None:
                 raise self._text_only(modality)

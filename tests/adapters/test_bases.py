@@ -8,9 +8,11 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from snugllm.errors import RequestError
+from snugllm.graph import extents
 from snugllm.lora.request import LoRARequest
 from tests.adapters.asking import GREEDY, PROMPT, SCORED, answer, error_against, logprobs, start
 from tests.gguf.files import converted, with_random_blocks, write
+from tests.packing.asking import SMALL, budget
 from tests.weights.decoding import read_weights
 from tests.weights.test_published import NAMES, PUBLISHED
 
@@ -113,6 +115,22 @@ def test_a_gguf_file_takes_the_adapter_of_its_checkpoint(tiny, trained, tmp_path
     for backend, tolerance in (("torch", 1e-3), ("native", rms(bare - expected) / 5)):
         with start(path, backend=backend) as llm:
             assert rms(scores(llm, request) - expected) < tolerance
+
+
+def test_packed_and_paged_weights_give_the_same_bits(tiny, trained, tmp_path, monkeypatch):
+    monkeypatch.setenv("SNUGLLM_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(extents, "_PIECE_BYTES", 5000)
+    base, settings = tiny(intermediate_size=1000), {"dtype": "float16", "quantization": "int4"}
+    request = trained(base)[0]
+    with start(base, **settings) as llm:
+        expected = answer(llm, request)
+        llm.save_sharded_state(tmp_path / "packed")
+    with start(tmp_path / "packed", **settings) as llm:
+        assert answer(llm, request) == expected
+    settings |= {"enable_lora": True, "weight_paging": "all", "num_threads": 1}
+    with start(base, memory_budget=budget(base, 0, **settings), **SMALL, **settings) as llm:
+        assert llm.memory_plan.paged_bytes > 0
+        assert answer(llm, request) == expected
 
 
 @pytest.mark.parametrize("name", NAMES)

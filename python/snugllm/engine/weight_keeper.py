@@ -40,7 +40,8 @@ class WeightKeeper:
     def __init__(
         self, model: Model, config: ModelConfig, args: EngineArgs, settings: BackendSettings
     ) -> None:
-        self._model, self._config, self._args, self._settings = model, config, args, settings
+        self._model, self._config = model.as_traced, config
+        self._args, self._settings = args, settings
         self._stamp: object = None
         self._entry: Held | None = None
         self._filler: threading.Thread | None = None

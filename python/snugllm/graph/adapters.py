@@ -56,9 +56,10 @@ class AdapterSource(Protocol):
 @dataclass(frozen=True, eq=False)
 class AdapterRoom:
     base: Model
-    """As it was traced. Weights are read for this one, so they are the same with room or none."""
     sites: tuple[WeightSpec, ...]
     """The matrices that an adapter may change."""
+    scales: tuple[float, ...]
+    """What each site's product is multiplied by, and so its adapter's too."""
     num_slots: int
     max_rank: int
 
@@ -84,14 +85,17 @@ def with_adapters(model: Model, num_slots: int, max_rank: int) -> Model:
     """Each projection of the decoder is followed by `LowRank`, and only then activated."""
     decoder, slots = model.decoder, Indices(SLOTS, TOKENS)
     sites: dict[WeightSpec, int] = {}
+    scales: dict[WeightSpec, float] = {}
     rewritten: list[ops.Op] = []
     for op in decoder.ops:
-        plain = type(op) is ops.GatedLinear or (type(op) is ops.Linear and op.scale == 1)
+        plain = type(op) in (ops.Linear, ops.GatedLinear)
         if not plain or any(spec.role not in ("linear", "router") for spec in op.matrices):
             rewritten.append(op)
             continue
         assert isinstance(op, ops.Linear | ops.GatedLinear)
-        product = ops.Linear(op.x, tuple(op.operands(ops.Projection)))
+        scale = op.scale if isinstance(op, ops.Linear) else 1.0
+        product = ops.Linear(op.x, tuple(op.operands(ops.Projection)), scale=scale)
+        scales |= dict.fromkeys(op.matrices, scale)
         parts = tuple((sites.setdefault(it, len(sites)), it.shape[0]) for it in op.matrices)
         picks = None if op.x.rows == TOKENS else decoder.index_inputs["output_rows"]
         made: list[ops.Op] = [product]
@@ -109,7 +113,7 @@ def with_adapters(model: Model, num_slots: int, max_rank: int) -> Model:
     inputs = {**decoder.index_inputs, SLOTS: slots}
     adapted = replace(decoder, ops=tuple(rewritten), index_inputs=inputs)
     encoders = {name: adapted if it is decoder else it for name, it in model.encoders.items()}
-    room = AdapterRoom(model, tuple(sites), num_slots, max_rank)
+    room = AdapterRoom(model, tuple(sites), tuple(scales.values()), num_slots, max_rank)
     return replace(model, decoder=adapted, encoders=encoders, adapters=room)
 
 

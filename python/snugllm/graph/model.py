@@ -94,6 +94,11 @@ class Model:
     adapters: "AdapterRoom | None" = None
 
     @property
+    def as_traced(self) -> "Model":
+        """Without room for adapters. Weights are read for this, so that room changes no bit."""
+        return self.adapters.base if self.adapters else self
+
+    @property
     def programs(self) -> tuple[Program, ...]:
         return tuple(dict.fromkeys((self.decoder, self.head, *self.encoders.values())))
 

@@ -79,7 +79,7 @@ def open_weights(
 ) -> Iterator[Reader]:
     """Opens the model's source. Loading that proves slow shows a bar on a terminal."""
     with ExitStack() as stack:
-        reader = find_source(config, args).open(model, num_threads, stack)
+        reader = find_source(config, args).open(model.as_traced, num_threads, stack)
         stack.enter_context(closing(reader))
         # Several ranks' bars would overwrite each other.
         if args.tensor_parallel_size == 1 and sys.stderr is not None and sys.stderr.isatty():

@@ -70,14 +70,14 @@ class Adapter:
     def factors(self, model: Model) -> Iterator[Factors]:
         self._require_unchanged()
         with closing(self._open(model)) as file:
-            modules = self._modules(file, model)
-            for site, spec in enumerate(_room(model).sites):
+            modules, room = self._modules(file, model), _room(model)
+            for site, spec in enumerate(room.sites):
                 if spec.tensor in modules:
                     down, up, scale = modules[spec.tensor]
                     columns, rows = kept_columns(spec), _read(up)
                     cut = np.ascontiguousarray(_read(down)[:, columns.start : columns.stop])
                     rows = np.concatenate([rows[run.start : run.stop] for run in kept_rows(spec)])
-                    yield Factors(site, cut, rows, scale)
+                    yield Factors(site, cut, rows, scale * room.scales[site])
         self._require_unchanged()
 
     def _require_unchanged(self) -> None:

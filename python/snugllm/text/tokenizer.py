@@ -14,6 +14,7 @@ from snugllm.errors import ModelError
 from snugllm.text.chat_template import ChatTemplate, find_templates, read_template
 from snugllm.text.control_tokens import GUARD, unguarded
 from snugllm.text.unicode import well_formed
+from snugllm.text.windows import WINDOW_CHARS, encode_in_windows
 
 if TYPE_CHECKING:
     import tokenizers
@@ -22,7 +23,7 @@ _SPECIAL_NAMES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _LLAMA_CLASSES = ("LlamaTokenizer", "LlamaTokenizerFast")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-# Encoding takes over 100 bytes a character, so a long text is first measured in pieces.
+# A long text is first measured in pieces, so that no more of it is encoded than can be used.
 _PIECE_CHARS = 1 << 15
 # The most tokens that cutting a text in two can add.
 _CUT_TOKENS = 8
@@ -81,15 +82,14 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """A text that begins with the start token does not get another."""
         text = well_formed(text)
-        if GUARD in text:
-            ids = self._encode_guarded(text, add_special_tokens)
+        before, after = self._frame if add_special_tokens else ([], [])
+        if len(text) <= WINDOW_CHARS:
+            ids = self._encode_whole(text, add_special_tokens)
         else:
-            # Unlike `encode`, this releases the GIL and tracks no offsets.
-            (encoding,) = self.backend.encode_batch_fast(
-                [text], add_special_tokens=add_special_tokens
-            )
-            ids = list(encoding.ids)
-        if add_special_tokens and ids[:2] == [self._added_start] * 2:
+            ids = encode_in_windows(text, self._encode_whole, self._offsets)
+            ids[:0] = before
+            ids += after
+        if before and ids[:2] == [before[0]] * 2:
             del ids[0]
         return ids
 
@@ -180,6 +180,17 @@ class Tokenizer:
         )
         return self.encode(text, add_special_tokens=False) if tokenize else unguarded(text)
 
+    def _encode_whole(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        if GUARD in text:
+            return self._encode_guarded(text, add_special_tokens)
+        # Unlike `encode`, this releases the GIL and tracks no offsets.
+        (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+    def _offsets(self, text: str) -> list[tuple[int, int]]:
+        backend = self._unguarding if GUARD in text else self.backend
+        return list(backend.encode_batch([text], add_special_tokens=False)[0].offsets)
+
     def _encode_guarded(self, text: str, add_special_tokens: bool) -> list[int]:
         (encoding,) = self._unguarding.encode_batch([text], add_special_tokens=add_special_tokens)
         ids = []
@@ -206,10 +217,12 @@ class Tokenizer:
         return twin
 
     @cached_property
-    def _added_start(self) -> int | None:
-        """The token that the tokenizer puts before every text."""
+    def _frame(self) -> tuple[list[int], list[int]]:
+        """The tokens that the tokenizer puts before and after every text."""
         encoding = self.backend.encode("a")
-        return encoding.ids[0] if encoding.special_tokens_mask[:1] == [1] else None
+        ids, added = encoding.ids, encoding.special_tokens_mask
+        start = added.index(0) if 0 in added else len(ids)
+        return ids[:start], ids[start + added.count(0) :]
 
     @cached_property
     def _anchor(self) -> tuple[int, str]:

@@ -149,6 +149,10 @@ impl Scheduler {
         self.0.abort(sequence.0)
     }
 
+    fn set_paused(&mut self, sequence: Int<u64>, is_paused: bool) -> bool {
+        self.0.set_paused(sequence.0, is_paused)
+    }
+
     fn abort_media(&mut self, key: &[u8]) -> Vec<u64> {
         self.0.abort_media(&Digest::of(&[key]))
     }

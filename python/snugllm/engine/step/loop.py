@@ -86,9 +86,6 @@ class StepLoop:
         if self._constrained:
             for then in self._constrained.answers(is_idle=not self.step_tokens):
                 then()
-            while any(s in self._scheduler for s in self._constrained._waiting):
-                for then in self._constrained.answers(is_idle=True):
-                    then()
         try:
             self._advance()
         except Exception as error:
@@ -202,6 +199,7 @@ class StepLoop:
             except Exception as error:
                 delta = Delta.failure(completion.owner.id, _step_error(error))
             if sequence in self._constrained and delta.error is None:
+                self._scheduler.set_paused(sequence, True)
                 then = partial(self._resume, sequence, delta, ending)
                 self._constrained.ask(sequence, then, ends=delta.finish_reason == "stop")
             else:
@@ -209,6 +207,7 @@ class StepLoop:
 
     def _resume(self, sequence: int, delta: Delta, ending: str | None) -> None:
         """A constrained sequence's delta goes out only once its grammar has seen the token."""
+        self._scheduler.set_paused(sequence, False)
         self._pass_on(sequence, self._completions[sequence].settle(delta), ending)
 
     def _pass_on(self, sequence: int, delta: Delta, ending: str | None) -> None:

@@ -121,6 +121,16 @@ impl Scheduler {
         true
     }
 
+    /// Keeps a sequence out of the steps, or lets it back in. False if it is unknown or has ended.
+    ///
+    /// It keeps its place and, unless it is preempted, its blocks. Pause one for a short time only,
+    /// as while its next mask is computed: once preempted, it holds up those queued behind it.
+    pub fn set_paused(&mut self, id: SequenceId, is_paused: bool) -> bool {
+        let arrival = self.ranks.get(&id).map(|rank| rank.arrival);
+        let sequence = arrival.and_then(|arrival| self.find(id, arrival));
+        sequence.map(|sequence| sequence.is_paused = is_paused).is_some()
+    }
+
     /// Says that the encoder failed on a media or cross key of the batch just scheduled.
     ///
     /// Drops and returns the sequences that depend on it, and caches none of their tainted blocks.
@@ -157,7 +167,7 @@ impl Scheduler {
         dropped
     }
 
-    /// The next step. `None` if nothing is queued, or all of it awaits [`update`](Self::update).
+    /// The next step. `None` if nothing is queued, or all of it is paused or in flight.
     ///
     /// # Errors
     /// [`Error::TooManyInFlight`] if two batches are unconfirmed.

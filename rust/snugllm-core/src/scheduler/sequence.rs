@@ -35,6 +35,8 @@ pub(super) struct Sequence {
     pub num_unconfirmed: usize,
     /// The latest one's index among its batch's samples.
     pub latest_sample: usize,
+    /// Whether the caller keeps it out of the steps.
+    pub is_paused: bool,
     /// The prompt rows that have yet to be put in a batch for scoring.
     pub unscored: Range<usize>,
     pub holding: Holding,
@@ -73,6 +75,7 @@ impl Sequence {
             num_scheduled: 0,
             num_unconfirmed: 0,
             latest_sample: 0,
+            is_paused: false,
             unscored: 0..if request.score_prompt { prompt_len - 1 } else { 0 },
             holding: Holding::default(),
             state: None,
@@ -86,9 +89,9 @@ impl Sequence {
         self.tokens.len() + self.num_unconfirmed
     }
 
-    /// Tokens to compute before its next sample. 0 once its last sample is in flight.
+    /// Tokens to compute before its next sample. 0 while paused, or once its last is in flight.
     pub fn remaining(&self) -> usize {
-        if self.len() == self.max_len {
+        if self.is_paused || self.len() == self.max_len {
             return 0;
         }
         self.len() - self.num_scheduled

@@ -10,9 +10,12 @@ from typing import Any
 
 Schema = dict[str, Any]
 Maker = Callable[[int], Any]
-"""From a number of bytes to a value whose JSON is about that long."""
+"""From a number of bytes to a value that takes about twice that much of the server's queue."""
 
-_MAX_DEPTH = 6
+PLAIN = "plain"
+"""The place of a route's request in which nothing is blown up."""
+
+_MAX_DEPTH = 7
 _TEXTS = ("a", " ", "ab ", "\n", "é", "7", "<|im_end|>", "{[")
 
 
@@ -24,14 +27,22 @@ def field_requests(document: Schema, rng: random.Random) -> Iterator[tuple[str, 
         if "application/json" in content:
             schema = walker.resolve(content["application/json"]["schema"])
             base = walker.multiplied(schema)
+            plain = partial(_constant, walker.least(schema))
+            yield path, PLAIN, partial(_over, base, plain, PLAIN)
             for place, make in walker.makers(schema, 0):
-                yield path, place, partial(_over, base, make, place)
+                yield path, place, partial(_over, base | walker.switches(schema), make, place)
+
+
+def _constant(value: Any, size: int) -> Any:
+    return value
 
 
 def _over(base: Schema, make: Maker, place: str, size: int) -> Schema:
     body = make(size)
     name = place.split(".")[1] if "." in place else None
-    return body | {key: value for key, value in base.items() if key != name}
+    if name in ("prompt", "messages"):
+        base = {key: value for key, value in base.items() if key != "prompt"}
+    return dict(body | {key: value for key, value in base.items() if key != name})
 
 
 class _Walker:
@@ -46,14 +57,22 @@ class _Walker:
 
     def multiplied(self, schema: Schema) -> Schema:
         """Whatever multiplies a cost: several of a required text that may be several, and `n`."""
-        fields, base = schema.get("properties", {}), {}
-        for name in schema.get("required", ()):
+        fields, required = schema.get("properties", {}), schema.get("required", ())
+        # A model may leave it to its route to ask for the text.
+        base: Schema = {name: "Hi" for name in ("input", "prompt") if name in fields}
+        for name in required:
             members = self._members(fields[name])
             if any(self.resolve(each.get("items")).get("type") == "string" for each in members):
                 base[name] = ["Hi"] * 4
         base |= {"n": 8} if "n" in fields else {}
         limits = [name for name in fields if name.startswith("max_") and name.endswith("tokens")]
         return base | dict.fromkeys(limits, 2)
+
+    def switches(self, schema: Schema) -> Schema:
+        """A few of the flags that are off by default, since they repeat or add to the output."""
+        fields = schema.get("properties", {})
+        flags = [name for name in fields if name in ("stream", "echo") or name[:7] == "return_"]
+        return {name: True for name in flags if self._rng.random() < 1 / 3}
 
     def least(self, schema: Any) -> Any:
         schema = self._members(schema)[0]
@@ -84,21 +103,24 @@ class _Walker:
             unit, lead = self._rng.choice(_TEXTS), self._rng.choice(("", "", "🙂"))
             yield "", lambda size: lead + unit * (size // len(ascii(unit).strip("'")) * 2 // 3)
         if kind in ("integer", "number"):
-            number = self._rng.choice((20, 500, 16384, 2**31 - 1, 2**64, -1))
-            yield "", lambda size: number
+            yield "", partial(_constant, self._rng.choice((20, 500, 16384, 2**31 - 1, 2**64, -1)))
         if kind == "boolean":
-            yield "", lambda size: True
+            yield "", partial(_constant, True)
         if kind == "array":
-            yield ".many", lambda size: least * (size // (len(str(least)) + 56))
+            text = str(least)
+            cost = 3 * len(text) + 56 * (1 + text.count(",")) + 320 * text.count(":")
+            yield ".many", lambda size: least * (2 * size // cost)
+            yield ".wrong", lambda size: [None] * (size // 36)
             for place, make in self.makers(schema.get("items"), depth + 1):
                 yield f".0{place}", lambda size, make=make: [make(size)]
         if kind == "object":
             for name, field in schema.get("properties", {}).items():
                 for place, make in self.makers(field, depth + 1):
                     yield f".{name}{place}", lambda s, n=name, make=make: least | {n: make(s)}
+            yield ".wrong", lambda size: least | {f"k{i}": None for i in range(size // 80)}
             if others := schema.get("additionalProperties"):
                 value = self.least(others)
-                yield ".many", lambda size: least | dict.fromkeys(range(size // 128), value)
+                yield ".many", lambda size: least | dict.fromkeys(range(size // 80), value)
                 yield ".long", lambda size: least | {"text": "a " * (size // 3)}
                 yield ".deep", lambda size: least | {"deep": _nested([0] * (size // 256), 50)}
 

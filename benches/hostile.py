@@ -6,6 +6,7 @@
 import base64
 import contextlib
 import json
+import os
 import random
 import re
 import socket
@@ -13,7 +14,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from http.client import HTTPConnection, HTTPException, HTTPResponse
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from typing import Any
 Body = dict[str, Any]
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 ORDINARY: Body = {"prompt": "Once upon a time", "max_tokens": 4}
+_PROMISE = b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: 1000000\r\n\r\n"
 
 
 def status_bytes(field: str, pid: int) -> int:
@@ -75,8 +77,9 @@ class TreePeak:
 
 
 class Server:
-    def __init__(self, model: object, log: Path, *flags: object, prefix: tuple[str, ...] = ()):
-        command = [*prefix, sys.executable, "-m", "snugllm", "serve", model, "--port=0", *flags]
+    def __init__(self, model: object, log: Path, *flags: object, descriptors: int = 1024):
+        limited = ("sh", "-c", f'ulimit -n {descriptors} && exec "$@"', "sh")
+        command = [*limited, sys.executable, "-m", "snugllm", "serve", model, "--port=0", *flags]
         command += ["--device=cpu", "--disable-uvicorn-access-log"]
         with log.open("wb") as file:
             self.process = subprocess.Popen(list(map(str, command)), stdout=file, stderr=file)
@@ -91,6 +94,11 @@ class Server:
         self.peak.close()
         self.process.kill()
         self.process.wait()
+
+    def cpu_seconds(self) -> float:
+        """With those of the workers that have ended."""
+        fields = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()
+        return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
 
     def open(self, data: bytes = b"") -> socket.socket:
         connection = socket.create_connection(("127.0.0.1", self.port), timeout=300)
@@ -109,6 +117,16 @@ class Server:
 
     def get(self, path: str) -> tuple[int, bytes]:
         return read_answer(self.open(f"GET {path} HTTP/1.1\r\nhost: localhost\r\n\r\n".encode()))
+
+    def post_largest(
+        self, path: str, make: Callable[[int], Body], body_bytes: int
+    ) -> tuple[int, bytes]:
+        """The worst of a kind is the largest that is let in."""
+        for divisor in (1, 2, 4, 12):
+            status, text = self.post(path, make(body_bytes // divisor))
+            if status != 413:
+                break
+        return status, text
 
     def usage(self) -> dict[str, int]:
         return dict(json.loads(self.get("/memory")[1])["usage"])
@@ -149,6 +167,16 @@ class Bystander:
 def reference_chain(length: int) -> Body:
     links = {f"d{i}": {"$ref": f"#/$defs/d{i + 1}"} for i in range(length)}
     return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "boolean"}}}
+
+
+STALLED = {
+    "idle": b"",
+    "unfinished head": b"POST /v1/completions HTTP/1.1\r\nx: " + b"x" * 60_000,
+    "many headers": b"GET /health HTTP/1.1\r\nhost: localhost\r\n" + b"a:b\r\n" * 500 + b"\r\n",
+    "promised body": _PROMISE + b"{",
+    "stalled body": _PROMISE + b" " * 60_000,
+}
+"""What a connection sends before it falls silent."""
 
 
 def costly_constraints(rng: random.Random) -> dict[str, Body]:

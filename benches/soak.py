@@ -3,30 +3,44 @@
     python -m benches.soak MODEL --minutes 20 -- --memory-budget 160MiB --max-model-len 512
     python -m benches.soak MODEL --once -- --quantization int4 --memory-budget 260MiB
 
-`--once` sends each costly request alone, and reports what it cost. The flags after `--` are the
-server's. The exit status is 1 after a 500, a traceback, a peak over the budget, or growth.
+`--once` sends each costly request alone, or those whose names match a pattern, and reports what it
+cost. The flags after `--` are the server's. The exit status is 1 after a 500, a traceback, a peak
+over the budget, growth, or with `--once` a stream that has paused for 2 s.
 """
 
 import argparse
 import contextlib
 import json
 import random
+import re
+import resource
 import sys
 import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
 from benches.fields import field_requests
-from benches.hostile import CHAT, COMPLETIONS, ORDINARY, Bystander, Server, costly_requests
+from benches.hostile import (
+    CHAT,
+    COMPLETIONS,
+    ORDINARY,
+    STALLED,
+    Bystander,
+    Server,
+    costly_requests,
+)
 
 MIB = 1 << 20
 ROUNDS = 10
 GROWTH_BYTES = 6 * MIB
+PAUSE_SECONDS = 2
+CONNECTIONS, DESCRIPTORS = 1500, 1024
 
 
 class Trial:
@@ -40,33 +54,70 @@ class Trial:
 
     def bystanders(self, rest: float) -> list[Bystander]:
         """One with a plain stream, and one with a constrained stream."""
-        return [
-            Bystander(self.server, 60, rest, **each) for each in ({}, {"guided_regex": "a{999}"})
-        ]
+        kinds: list[dict[str, Any]] = [{}, {"guided_regex": "a{999}"}]
+        return [Bystander(self.server, 30, rest, **each) for each in kinds]
 
-    def once(self) -> bool:
+    def once(self, only: str) -> bool:
         print("| Request | Status | Seconds | Peak MiB | Longest pause: plain, constrained |")
         print("|---|---|---|---|---|")
-        worst = 0
-        for name, path, body in self.costly:
+        holds, server = True, self.server
+        for name, send in (each for each in self._rows() if re.search(only, each[0])):
             others, started = self.bystanders(rest=0), time.monotonic()
             time.sleep(0.5)
-            status, _ = self.server.post(path, body)
+            status = send()
             seconds = time.monotonic() - started - 0.5
+            holds &= self._answers() == 200
             for each in others:
                 each.close()
-            peak, pauses = self.server.peak.take(), [f"{e.longest_pause:.2f}" for e in others]
-            print(f"| {name} | {status} | {seconds:.1f} | {peak // MIB} | {', '.join(pauses)} |")
-            worst = max(worst, peak)
-        return bool(worst <= self.plan["limit_bytes"])
+            peak, pauses = server.peak.take(), [each.longest_pause for each in others]
+            shown = ", ".join(f"{each:.2f}" for each in pauses)
+            print(f"| {name} | {status} | {seconds:.1f} | {peak / MIB:.0f} | {shown} |", flush=True)
+            holds &= peak <= self.plan["limit_bytes"] and max(pauses) < PAUSE_SECONDS
+        return holds
 
-    def soak(self, minutes: float, num_clients: int, rest: float) -> bool:
+    def _rows(self) -> Iterator[tuple[str, Callable[[], object]]]:
+        for name, path, body in self.costly:
+            yield name, partial(self._status, path, body)
+        yield "large bodies whose clients hang up", self._hang_up
+        for name, data in STALLED.items():
+            yield f"{CONNECTIONS:,} connections: {name}", partial(self._crowd, data)
+        yield "every field", self._every_field
+
+    def _status(self, path: str, body: Any) -> int:
+        return self.server.post(path, body)[0]
+
+    def _answers(self) -> int:
+        """The worse status of /health and of an ordinary request."""
+        return max(self.server.get("/health")[0], self._status(COMPLETIONS, ORDINARY))
+
+    def _hang_up(self) -> str:
+        body = {"messages": [{"role": "user", "content": "a " * (self.body_bytes // 2 - 100)}]}
+        for number in range(200):
+            self.server.send(CHAT, body, missing_bytes=number % 2).close()
+        while self.server.usage()["queue_bytes"] > self.body_bytes // 2:
+            time.sleep(0.05)
+        return "abandoned"
+
+    def _crowd(self, data: bytes) -> int:
+        with contextlib.ExitStack() as stack:
+            for _ in range(CONNECTIONS):
+                stack.enter_context(self.server.open(data))
+            return self._answers()
+
+    def _every_field(self) -> object:
+        post, size = self.server.post_largest, self.body_bytes
+        return dict(Counter(post(path, make, size)[0] for path, _, make in self.fields))
+
+    def soak(self, minutes: float, num_clients: int, rest: float, cores: float | None) -> bool:
         outcomes: Counter[Any] = Counter()
-        done, others = threading.Event(), self.bystanders(rest)
+        done, others = threading.Event(), self.bystanders(8 * rest)
+        started = time.monotonic()
 
         def client(rng: random.Random) -> None:
             while not done.wait(rng.expovariate(1 / rest)):
-                outcomes[self._one_request(rng)] += 1
+                used = self.server.cpu_seconds() + time.process_time()
+                if cores is None or used < cores * (time.monotonic() - started):
+                    outcomes[self._one_request(rng)] += 1
 
         threads = [
             threading.Thread(target=client, args=(random.Random(i),)) for i in range(num_clients)
@@ -139,23 +190,26 @@ def main() -> int:
     split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--once", action="store_true")
+    parser.add_argument("--once", nargs="?", const="", metavar="PATTERN")
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--clients", type=int, default=8)
     parser.add_argument("--rest", type=float, default=2, help="Seconds between a client's requests")
+    parser.add_argument("--cores", type=float, help="Clients wait while more are used on average")
     options = parser.parse_args(sys.argv[1:split])
     from snugllm import plan
 
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     vocab_size = plan(options.model, device="cpu").model().vocab_size
     with tempfile.TemporaryDirectory() as folder:
-        server = Server(options.model, Path(folder) / "log", *sys.argv[split + 1 :])
+        log_path, flags = Path(folder) / "log", sys.argv[split + 1 :]
+        server = Server(options.model, log_path, *flags, descriptors=DESCRIPTORS)
         with contextlib.closing(server):
             trial = Trial(server, vocab_size)
             print(f"Budget: {trial.plan['limit_bytes'] // MIB} MiB", flush=True)
-            if options.once:
-                holds = trial.once()
+            if options.once is not None:
+                holds = trial.once(options.once)
             else:
-                holds = trial.soak(options.minutes, options.clients, options.rest)
+                holds = trial.soak(options.minutes, options.clients, options.rest, options.cores)
             log = server.log.read_text("utf-8")
     if "Traceback" in log:
         print(log[log.index("Traceback") - 200 :][:5000])

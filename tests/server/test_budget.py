@@ -1,6 +1,7 @@
 """Whatever is sent, a server with the least budget keeps to it, and serves the next request."""
 
 import contextlib
+import itertools
 import json
 import os
 import random
@@ -10,8 +11,9 @@ from collections import Counter
 import pytest
 
 import snugllm
-from benches.fields import field_requests
-from benches.hostile import COMPLETIONS, ORDINARY, Server, costly_requests, read_answer
+from benches.fields import PLAIN, field_requests
+from benches.hostile import COMPLETIONS, ORDINARY, STALLED, Server, costly_requests, read_answer
+from tests.pooling.conftest import write_model
 from tests.server.servers import wait_until
 
 BODY_BYTES = 1 << 20
@@ -25,18 +27,25 @@ ARGS = {
 DESCRIPTORS = 256
 
 
+@contextlib.contextmanager
+def tight_server(model, folder, **args):
+    """It has room for structured outputs, and for nothing more."""
+    args = ARGS | args
+    roomy = snugllm.plan(model, serving=True, device="cpu", **args)
+    least = snugllm.plan(model, serving=True, device="cpu", memory_budget=roomy.peak_bytes, **args)
+    plain_budget = least.peak_bytes - least.loading_bytes
+    budget = max(least.peak_bytes, plain_budget + least.structured_outputs_bytes)
+    flags = [f"--{name}={value}" for name, value in (args | {"memory_budget": budget}).items()]
+    server = Server(model, folder / "log", *flags, descriptors=DESCRIPTORS)
+    with contextlib.closing(server):
+        server.budget, server.plain_budget = budget, plain_budget
+        yield server
+
+
 @pytest.fixture(scope="module")
 def tight(tiny, tmp_path_factory):
-    """It has room for structured outputs, and for nothing more."""
     model = tiny("llama", vocab_size=VOCAB_SIZE)
-    roomy = snugllm.plan(model, serving=True, device="cpu", **ARGS)
-    least = snugllm.plan(model, serving=True, device="cpu", memory_budget=roomy.peak_bytes, **ARGS)
-    budget = least.peak_bytes - least.loading_bytes + least.structured_outputs_bytes
-    flags = [f"--{name}={value}" for name, value in (ARGS | {"memory_budget": budget}).items()]
-    limited = ("sh", "-c", f'ulimit -n {DESCRIPTORS} && exec "$@"', "sh")
-    log = tmp_path_factory.mktemp("tight") / "log"
-    with contextlib.closing(Server(model, log, *flags, prefix=limited)) as server:
-        server.budget, server.plain_budget = budget, least.peak_bytes - least.loading_bytes
+    with tight_server(model, tmp_path_factory.mktemp("tight")) as server:
         yield server
 
 
@@ -64,18 +73,7 @@ def test_large_bodies_whose_clients_hang_up_leave_nothing(tight):
     assert_sound(tight)
 
 
-@pytest.mark.parametrize(
-    "data",
-    [
-        b"",
-        b"POST /v1/completions HTTP/1.1\r\nx: " + b"x" * 60_000,
-        b"GET /health HTTP/1.1\r\nhost: localhost\r\n" + b"a:b\r\n" * 500 + b"\r\n",
-        b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: 1000000\r\n\r\n{",
-        b"POST /tokenize HTTP/1.1\r\nhost: localhost\r\ncontent-length: 1000000\r\n\r\n"
-        + b" " * 60_000,
-    ],
-    ids=["idle", "unfinished head", "many headers", "promised body", "stalled body"],
-)
+@pytest.mark.parametrize("data", STALLED.values(), ids=STALLED)
 def test_more_connections_than_descriptors_turn_nobody_away(tight, data):
     with contextlib.ExitStack() as stack:
         for _ in range(2 * DESCRIPTORS):
@@ -117,21 +115,38 @@ def test_a_costly_request_is_answered_or_refused(tight, name):
     assert json.loads(tight.post(COMPLETIONS, choice)[1])["choices"][0]["text"] == "yes"
 
 
-def test_every_field_of_every_route_at_the_body_limit(tight):
-    """FIELD_SEED draws other values."""
-    rng, statuses = random.Random(os.environ.get("FIELD_SEED", "0")), Counter()
-    seen = set()
-    for path, place, make in field_requests(json.loads(tight.get("/openapi.json")[1]), rng):
-        # The worst is the largest that is let in.
-        for size in (BODY_BYTES, BODY_BYTES // 3, BODY_BYTES // 10):
-            status, text = tight.post(path, make(size))
-            if status != 413:
-                break
-        assert status < 500 and status != 429, (path, place, text[:500])
-        assert_within_budget(tight, (path, place))
-        statuses[status] += 1
-        seen.add((path, place))
+def plain_statuses(server):
+    document = json.loads(server.get("/openapi.json")[1])
+    requests = list(field_requests(document, random.Random(os.environ.get("FIELD_SEED", "0"))))
+    plain = {path: server.post(path, make(0)) for path, place, make in requests if place == PLAIN}
+    return requests, plain
+
+
+def test_every_field_of_every_route_at_the_body_limit(tight, tmp_path):
+    """A route is tried on the first kind of model that serves it. FIELD_SEED draws other values."""
+    seen, unserved = set(), {}
+    others = (("BertModel", {}), ("BertForSequenceClassification", {"num_labels": 1}))
+    servers = (
+        tight_server(write_model(tmp_path / name, name, **config), tmp_path, max_model_len=400)
+        for name, config in others
+    )
+    for opened in itertools.chain([contextlib.nullcontext(tight)], servers):
+        with opened as server:
+            requests, plain = plain_statuses(server)
+            served = {path for path in plain if plain[path][0] == 200} - {path for path, _ in seen}
+            unserved |= plain
+            statuses = Counter()
+            for path, place, make in (each for each in requests if each[0] in served):
+                status, text = server.post_largest(path, make, BODY_BYTES)
+                assert status < 500 and status != 429, (path, place, text[:500])
+                assert_within_budget(server, (path, place))
+                statuses[status] += 1
+                seen.add((path, place))
+            assert min(statuses[200], statuses[400]) > 2 * len(served) > 0
+            wait_until_empty(server)
+            assert server.get("/health")[0] == 200
+            assert all(plain_statuses(server)[1][path][0] == 200 for path in list(served)[:1])
+            assert "Traceback" not in server.log.read_text("utf-8")
     assert {(COMPLETIONS, ".logit_bias.many"), ("/detokenize", ".tokens.many")} <= seen
-    assert min(statuses[200], statuses[400]) > 50
-    wait_until_empty(tight)
-    assert_sound(tight)
+    for path in unserved.keys() - {path for path, _ in seen}:
+        assert b"This route is off" in unserved[path][1], (path, unserved[path])

@@ -3,12 +3,14 @@
 import json
 import re
 import signal
+from contextlib import closing
 
 import pytest
 
 import snugllm
 from snugllm import SamplingParams
 from snugllm.cli import main
+from tests.server.servers import HELLO, ThreadServer
 
 LONGEST = 4096
 
@@ -37,6 +39,23 @@ def test_the_stop_reason_names_it_only_if_it_is_the_cause(start, model):
     named = f"fitted context: max_model_len={length}"
     assert [reason(llm, each) for each in (3, 4, None)] == [None, named, named]
     assert reason(start(model, max_model_len=length), None) is None
+
+
+def test_every_protocol_names_it(model):
+    budget = least(model, serving=True, num_threads=1, max_num_seqs=8)
+    with closing(ThreadServer(model, max_model_len=None, memory_budget=budget)) as server:
+        length = server.llm.memory_plan.max_model_len
+        taken = server.http.post("/tokenize", json={"messages": HELLO}).json()["count"]
+        chat = [{"role": "user", "content": "Hello" + "#" * (length - taken - 2)}]
+
+        def answer(path, **body):
+            return server.http.post(path, json=body | {"temperature": 0}).json()
+
+        named = f"fitted context: max_model_len={length}"
+        assert answer("/v1/chat/completions", messages=chat)["choices"][0]["stop_reason"] == named
+        assert answer("/v1/responses", input=chat)["incomplete_details"]["stop_reason"] == named
+        message = answer("/v1/messages", messages=chat, max_tokens=32_000)
+        assert message["stop_reason"] == "model_context_window_exceeded"
 
 
 def test_generate_fails_and_names_a_budget_that_finishes_the_answer(model, caplog, capsys):

@@ -207,6 +207,8 @@ def test_the_command_goes_on_past_a_bad_file_and_overwrites_nothing(tiny, tmp_pa
     line = json.loads(capsys.readouterr().out)
     assert (written.name, line["file"]) == ("a talk.txt", str(paths[1]))
     assert f"{line['text']}\n" == written.read_bytes().decode()
+    assert main([word for word in words if word != str(paths[0])]) == 1, "it is cut short"
+    assert capsys.readouterr().out == f"{line['text']}\n"
     for wrong, message in [
         (to_folder, "exists. Add --overwrite"),
         ([*words, "--output-format=srt"], "Add --output-dir"),

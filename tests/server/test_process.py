@@ -74,3 +74,10 @@ def test_a_bad_option_is_refused_before_the_model_is_looked_for(capsys, monkeypa
         flags = [each.format(port=taken.getsockname()[1]) for each in flags]
         assert main(["serve", "./no-such-model", *flags]) == 2
     assert saying in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["SNUGLLM_API_KEY", "VLLM_API_KEY"])
+def test_a_key_that_came_out_empty_does_not_open_the_server(capsys, monkeypatch, name):
+    monkeypatch.setenv(name, "")
+    assert main(["serve", "./no-such-model"]) == 2
+    assert "API key is empty" in capsys.readouterr().err

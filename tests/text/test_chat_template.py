@@ -116,3 +116,13 @@ def test_a_template_file_as_windows_saves_it(tmp_path, encoding):
     assert render(read_template(tmp_path / "chat.jinja")) == "é\n<s>"
     with pytest.raises(ConfigError, match="neither a Jinja template nor a file"):
         read_template(tmp_path / "absent.jinja")
+
+
+def test_a_template_that_runs_long_is_stopped(monkeypatch):
+    monkeypatch.setattr("snugllm.text.jinja._MAX_SECONDS", 0.05)
+    pairs = (
+        "{% for a in messages %}{% for b in messages if b.role == 'x' %}{% endfor %}{% endfor %}"
+    )
+    with pytest.raises(RequestError, match=r"limit of 0\.05 s"):
+        render(pairs + PLAIN, HELLO * 5000)
+    assert render(pairs + PLAIN) == "[Hello]"

@@ -103,10 +103,15 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _http_settings(options: argparse.Namespace) -> HttpSettings:
-    keys = options.api_key or [os.environ[n] for n in _KEY_VARIABLES if os.environ.get(n)][:1]
+    # A variable that is set and empty has most likely lost its key on the way.
+    given = [os.environ[name] for name in _KEY_VARIABLES if name in os.environ]
+    keys = options.api_key or list(filter(None, given))[:1] or given
     options.api_key = [key.strip() for key in keys]
     if not all(key and key.isprintable() for key in options.api_key):
-        raise ConfigError("An API key is empty or not printable. Check the variable that holds it.")
+        raise ConfigError(
+            "An API key is empty or not printable. Check the variable that holds it. To serve "
+            f"with no key, leave out --api-key and unset {' and '.join(_KEY_VARIABLES)}."
+        )
     origins = options.allowed_origins
     if origins and origins[0].startswith("["):
         try:

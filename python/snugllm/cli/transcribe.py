@@ -103,7 +103,8 @@ def run(options: argparse.Namespace) -> int:
     with contextlib.closing(EngineThread(engine)) as thread:
         for source, target in zip(sources, targets, strict=True):
             try:
-                result = _transcribe(engine, thread, source, params, options)
+                result, is_cut = _transcribe(engine, thread, source, params, options)
+                num_failed += is_cut
                 if target is not None:
                     target.write_text(result, encoding="utf-8")
             except (RequestError, StepError, OSError) as error:
@@ -158,7 +159,8 @@ def _transcribe(
     source: Path | str,
     params: SamplingParams,
     options: argparse.Namespace,
-) -> str:
+) -> tuple[str, bool]:
+    """What to write, and whether part of the recording is missing from it."""
     task = Task(options.task, options.language, options.output_format in TIMED_FORMATS)
     prompt = engine.media.transcription(source, task, options.prompt)
     request = engine.preparer.prepare(prompt, params)
@@ -172,8 +174,8 @@ def _transcribe(
         )
     result = transcript.render(text, options.output_format)
     if isinstance(result, dict):
-        return json.dumps({"file": _name(source)} | result, ensure_ascii=False) + "\n"
-    return f"{result}\n" if options.output_format == "text" else result
+        result = json.dumps({"file": _name(source)} | result, ensure_ascii=False) + "\n"
+    return f"{result}\n" if options.output_format == "text" else result, transcript.is_cut
 
 
 def _texts(

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import math
+import threading
 import time
 from collections.abc import Mapping, Sized
 from dataclasses import dataclass
@@ -20,6 +22,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from snugllm.errors import RequestError
 
 _MAX_CHARS = 1 << 26
+_MAX_SECONDS, _TICKS_BETWEEN_READINGS = 2.0, 256
 _MAX_REPEATED_ITEMS = 1 << 20
 _MAX_INTEGER_BITS = 1 << 12
 
@@ -34,10 +37,42 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+class _Clock(threading.local):
+    """The CPU time that is left to the template which this thread runs."""
+
+    _ticks = 0
+    deadline = math.inf
+
+    def tick(self) -> None:
+        self._ticks += 1
+        if not self._ticks % _TICKS_BETWEEN_READINGS and time.thread_time() > self.deadline:
+            raise RequestError(
+                f"The chat template takes more than the limit of {_MAX_SECONDS:g} s for this "
+                "conversation. Send fewer messages.",
+                "messages",
+            )
+
+
+_clock = _Clock()
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """Also refuses the operators with which one short expression could fill the memory."""
+    """Also refuses the operators with which one short expression could fill the memory, and stops
+    a template that runs long. Some look through all later messages for each message."""
 
     intercepted_binops = frozenset(("*", "**"))
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        _clock.tick()
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        _clock.tick()
+        return super().getitem(obj, argument)
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        _clock.tick()
+        return super().call(context, function, *args, **kwargs)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         for value, factor in ((left, right), (right, left)):
@@ -71,6 +106,7 @@ _SANDBOX.globals.update(raise_exception=_raise_exception, strftime_now=time.strf
 def render_sandboxed(source: str, variables: Mapping[str, Any]) -> str:
     template = parse(source).template
     pieces, num_chars = [], 0
+    _clock.deadline = time.thread_time() + _MAX_SECONDS
     try:
         for piece in template.generate(variables):
             pieces.append(piece)
@@ -85,6 +121,8 @@ def render_sandboxed(source: str, variables: Mapping[str, Any]) -> str:
             "Check the roles and the content, or give another chat_template.",
             "messages",
         ) from None
+    finally:
+        _clock.deadline = math.inf
     return "".join(pieces)
 
 

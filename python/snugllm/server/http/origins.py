@@ -13,12 +13,15 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from snugllm.server.failures import ApiError
 from snugllm.server.settings import HttpSettings
 
+_PRIVATE_DOMAINS = (".localhost", ".local", ".internal", ".home.arpa")
+
 
 class OriginGuard:
     """CORS alone would only hide the answer: the request of a page that is not allowed still runs.
 
     A page can also point its own name at 127.0.0.1, and then is of the same origin as the server.
-    Only its `Host` gives it away, which matters where no key stands in its way.
+    Only its `Host` gives it away, which matters where no key stands in its way. A server that is
+    open to the network may have any name, so there this is asked of pages alone.
     """
 
     def __init__(self, app: ASGIApp, settings: HttpSettings) -> None:
@@ -33,7 +36,8 @@ class OriginGuard:
         self._origins = {each.lower().rstrip("/") for each in settings.allowed_origins}
         bound = (settings.host or "localhost").lower().strip("[]")
         self._hosts = {bound, *map(_host_of, self._origins)} - {""}
-        self._checks_host = not (settings.api_key or settings.uds) and _is_loopback(bound)
+        self._is_open = not (settings.api_key or settings.uds)
+        self._is_local = _is_loopback(bound)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and (problem := self._problem(Headers(scope=scope))):
@@ -46,11 +50,13 @@ class OriginGuard:
             return None
         authority = headers.get("host", "localhost").lower()
         host = _host_of(f"//{authority}")
-        if self._checks_host and not (_is_loopback(host) or host in self._hosts):
+        is_page = "origin" in headers or "sec-fetch-site" in headers
+        may_be_ours = _is_loopback(host) if self._is_local else not is_page or _is_private(host)
+        if self._is_open and not (may_be_ours or host in self._hosts):
             return (
                 f"This server has no API key, and does not answer to the name {authority[:200]!r}. "
-                "Use 127.0.0.1, or start it with --api-key, or list the address by which it is "
-                "reached in --allowed-origins."
+                "Use its IP address, or start it with --api-key, or list the address by which it "
+                "is reached in --allowed-origins."
             )
         for origin in map(str.lower, headers.getlist("origin")):
             is_own = origin.partition("://")[2] == authority
@@ -67,6 +73,15 @@ def _host_of(url: str) -> str:
         return urlsplit(url).hostname or ""
     except ValueError:
         return ""
+
+
+def _is_private(host: str) -> bool:
+    """Whether it is an address, or a name that no stranger can register."""
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return "." not in host or host.endswith(_PRIVATE_DOMAINS)
+    return True
 
 
 def _is_loopback(host: str) -> bool:

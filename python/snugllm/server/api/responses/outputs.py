@@ -60,10 +60,14 @@ class ResponseWriter:
     def finished(self) -> Document:
         turn = self._turn
         is_cut = turn.finish_reason == "length"
+        details = {"reason": "max_output_tokens"}
+        if is_cut and turn.stop_reason:
+            # `reason` has no value for a context that was fitted to memory.
+            details["stop_reason"] = str(turn.stop_reason)
         return self._head | {
             "status": "incomplete" if is_cut else "completed",
             "completed_at": None if is_cut else int(time.time()),
-            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "incomplete_details": details if is_cut else None,
             "output": [self._item(block) for block in turn.blocks],
             "usage": {
                 "input_tokens": turn.num_prompt_tokens,

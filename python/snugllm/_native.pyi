@@ -100,6 +100,9 @@ class Scheduler:
     def abort(self, sequence: int) -> bool:
         """Drops a sequence and frees its blocks. False if it is unknown or has finished."""
 
+    def set_paused(self, sequence: int, is_paused: bool) -> bool:
+        """Keeps a sequence out of the steps, or lets it back. False if it is unknown or ended."""
+
     def abort_media(self, key: bytes) -> list[int]:
         """Says that the encoder failed on a media or cross key of the batch just scheduled.
 

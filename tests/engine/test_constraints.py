@@ -2,7 +2,6 @@
 
 import json
 import os
-import random
 import re
 import signal
 import subprocess
@@ -11,7 +10,7 @@ import sys
 import pytest
 
 import snugllm
-from benches.hostile import costly_constraints
+from benches.hostile import reference_chain
 from snugllm import SamplingParams
 from snugllm.errors import RequestError
 from snugllm.text import grammar
@@ -26,13 +25,16 @@ def texts(llm, params=WORDS):
 
 
 @pytest.mark.parametrize(
-    ("name", "limit"),
-    [("a chain of references", "stack"), ("a repeated repeat", "limit of 1 s|MiB")],
+    ("constraint", "limit"),
+    [
+        ({"json": reference_chain(4000)}, "stack"),
+        ({"regex": "(a{1000}){1000000}"}, "limit of 1 s|MiB"),
+    ],
 )
-def test_what_kills_the_compiler_is_refused_with_its_limit(llm, name, limit):
+def test_what_kills_the_compiler_is_refused_with_its_limit(llm, constraint, limit):
     before = texts(llm)
     with pytest.raises(RequestError, match=limit):
-        texts(llm, SamplingParams(structured_outputs=costly_constraints(random.Random(0))[name]))
+        texts(llm, SamplingParams(structured_outputs=constraint))
     assert texts(llm) == before
 
 

@@ -57,9 +57,5 @@ def test_the_library_sees_only_windows(kind, name):
     tokenizer, whole = Tokenizer(backend, {}, {}), backend.encode(text)
     ids = tokenizer.encode(text)
     assert backend.longest <= WINDOW_CHARS
-    if (kind, name) == ("sentencepiece", "blanks"):
-        # The blank that it puts first shifts the pairs of an endless run.
-        assert "".join(tokenizer.convert_ids_to_tokens(ids)) == "".join(whole.tokens)
-    else:
-        assert ids == whole.ids
-        assert tokenizer.encode(text, add_special_tokens=False) == whole.ids[1:-1]
+    assert ids == whole.ids
+    assert tokenizer.encode(text, add_special_tokens=False) == whole.ids[1:-1]

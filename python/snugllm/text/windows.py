@@ -28,7 +28,7 @@ def encode_in_windows(text: str, encode: Encode, offsets: Offsets) -> list[int]:
             if encode(window[lead : cut + _MARGIN_CHARS])[: len(before)] == before:
                 break
         else:
-            # As inside one unknown word. The tokens still spell the text.
+            # As inside one unknown word, which then counts as two.
             lead, cut, before = WINDOW_CHARS, WINDOW_CHARS, []
         ids += encode(window[:cut])[num_dropped:]
         context, num_dropped = context + lead, len(before)
@@ -43,4 +43,7 @@ def _cuts(window: str, offsets: Offsets) -> Iterator[tuple[int, int]]:
         yield cut - _MARGIN_CHARS, cut
     starts = sorted({start for start, _ in offsets(window) if WINDOW_CHARS // 2 <= start <= last})
     for cut in reversed(starts[-_TRIES:]):
-        yield starts[max(0, bisect_right(starts, cut - _MARGIN_CHARS) - 1)], cut
+        lead = starts[max(0, bisect_right(starts, cut - _MARGIN_CHARS) - 1)]
+        yield lead, cut
+        # Within a run of blanks, the one that some tokenizers put first stands for one of the run.
+        yield lead + 1, cut

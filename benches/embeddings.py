@@ -99,7 +99,8 @@ class Side:
         self.name, self.runs = name, []
         self._connection, theirs = multiprocessing.Pipe()
         spawn = multiprocessing.get_context("spawn")
-        spawn.Process(target=serve, args=(name, threads, theirs), daemon=True).start()
+        self._process = spawn.Process(target=serve, args=(name, threads, theirs), daemon=True)
+        self._process.start()
         theirs.close()
         self.run(texts[:8], 4)
         sizes = (None,) if name.startswith("snugllm") else BATCH_SIZES
@@ -110,6 +111,10 @@ class Side:
         result = self._connection.recv()
         time.sleep(0.1)  # Its threads spin for a while.
         return result
+
+    def close(self):
+        self._connection.send(None)
+        self._process.join()
 
 
 def main():
@@ -128,6 +133,7 @@ def main():
             side.runs.append(side.run(texts, side.batch_size))
     print("| Engine | Batch | Passages/s | Runs | Peak MiB | Least cosine to the first |")
     for side in sides:
+        side.close()
         rates = [len(texts) / seconds for seconds, _, _ in side.runs]
         _, peak, vectors = side.runs[-1]
         cosine = (vectors * sides[0].runs[-1][2]).sum(1).min()

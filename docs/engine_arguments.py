@@ -3,10 +3,12 @@
 # ruff: noqa: E501
 
 import dataclasses
+import itertools
 from pathlib import Path
 
 from snugllm.config import EngineArgs, kinds
 from snugllm.config.engine_args import ARGUMENTS, SECTIONS
+from snugllm.config.harmless import GROUPS, HARMLESS
 from snugllm.config.unsupported import UNSUPPORTED
 
 INTRODUCTION = """\
@@ -58,6 +60,10 @@ def row(field):
     return f"| {names} | {default or f'`{field.default}`'} | {meaning} |"
 
 
+def quoted(values):
+    return ", ".join(f"`{each if each != '' else repr(each)}`" for each in values)
+
+
 def page():
     parts = [INTRODUCTION]
     for section in SECTIONS:
@@ -65,9 +71,17 @@ def page():
         rows = "\n".join(map(row, fields))
         parts.append(f"## {section}\n\n| Argument | Default | Meaning |\n|---|---|---|\n{rows}\n")
     parts.append(ENVIRONMENT)
+    idle = "\n".join(
+        f"| {quoted(name for name, each in HARMLESS.items() if each.reason == reason)} | {reason} |"
+        for reason in GROUPS
+    )
+    parts.append(
+        "## vLLM arguments that have no effect\n\nEach is accepted, with a line in the log."
+        f"\n\n| Arguments | Because |\n|---|---|\n{idle}\n"
+    )
     lacking = "\n".join(
-        f"| `{name}` | {', '.join(f'`{each}`' for each in (None, *off))} | {cure} |"
-        for name, (off, cure) in UNSUPPORTED.items()
+        f"| {quoted(names)} | {quoted((None, *off))} | {cure} |"
+        for (off, cure), names in itertools.groupby(UNSUPPORTED, UNSUPPORTED.get)
     )
     parts.append(
         "## vLLM arguments that are not supported\n\n"

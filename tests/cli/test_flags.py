@@ -58,6 +58,20 @@ def test_spellings():
     assert parse(*harmless, "--model", "org/m") == EngineArgs(model="org/m")
 
 
+def test_flags_that_cannot_matter_cost_one_line_of_the_log_each(tmp_path, caplog):
+    (path := tmp_path / "options.yaml").write_text("no-use-tqdm-on-load: true")
+    words = (
+        "--swap-space 4 --disable-custom-all-reduce org/m --ignore-patterns a b --seed 1 "
+        "--no-async-scheduling --attention-config.backend=X --structured-outputs-config.backend auto"
+    )
+    with caplog.at_level("INFO", "snugllm"):
+        assert parse(*words.split(), f"--config={path}") == EngineArgs(model="org/m", seed=1)
+    assert [line.split()[0] for line in caplog.messages] == [
+        *("swap_space", "disable_custom_all_reduce", "ignore_patterns", "async_scheduling"),
+        *("attention_config", "use_tqdm_on_load"),
+    ]
+
+
 def test_dotted_keys_merge_with_each_other_and_replace_json():
     args = parse(
         *("m", "--limit-mm-per-prompt.image.count", "5", "--limit_mm_per_prompt.image.width=64"),
@@ -116,7 +130,8 @@ def test_a_block_of_text_in_a_config_file_keeps_its_tabs(tmp_path):
     ("words", "message"),
     [
         (["m", "--max-model-length", "5"], "Did you mean '--max-model-len'"),
-        (["m", "--swap-space", "4"], "does not support swap_space=4"),
+        (["m", "--data-parallel-size", "4"], "does not support data_parallel_size=4"),
+        (["m", "--structured-outputs-config.disable_any_whitespace=true"], "in each request"),
         (["--enable-lora", "m"], "does not support enable_lora=True"),
         (["m", "--max-num-seqs", "many"], "max_num_seqs.*whole number"),
         (["m", "--max-num-seqs", "--enforce-eager"], "--max-num-seqs needs a value"),

@@ -2,7 +2,10 @@
 
 import contextlib
 import json
+from dataclasses import replace
 from unittest import mock
+
+from snugllm import SamplingParams
 
 WEATHER = {
     "type": "object",
@@ -49,11 +52,11 @@ def answering(server, *texts):
     """The next requests get these answers in turn, through the real engine and parsers."""
     preparer, left = server.service.engine.preparer, list(texts)
 
-    def decoding(params, decoding=preparer.decoding):
-        params.structured_outputs = {"choice": [left.pop(0)]}
-        return decoding(params)
+    def prepare(prompt, decoding, *options, prepare=preparer.prepare):
+        grammar = preparer.decoding(SamplingParams(**saying(left.pop(0)))).grammar
+        return prepare(prompt, replace(decoding, grammar=grammar), *options)
 
-    with mock.patch.object(preparer, "decoding", decoding):
+    with mock.patch.object(preparer, "prepare", prepare):
         yield
     assert not left
 

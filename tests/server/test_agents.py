@@ -1,6 +1,7 @@
 """Agent frameworks, each on its default route: plain, streamed, and through a tool."""
 
 import asyncio
+from contextlib import closing
 
 import agents
 import anthropic
@@ -11,8 +12,8 @@ from pydantic_ai.models import infer_model
 from pydantic_ai.providers.anthropic import AnthropicProvider
 from pydantic_ai.providers.openai import OpenAIProvider
 
-from tests.server.scripts import answering, call, prompts_of
-from tests.server.servers import MODEL
+from tests.server.scripts import TEMPLATE, answering, call, prompts_of
+from tests.server.servers import HELLO, MODEL, ThreadServer
 
 # Neither may report to anyone.
 agents.set_tracing_disabled(True)
@@ -73,3 +74,26 @@ def test_an_agent_runs(agent_server, caplog, run, tools, streamed):
     assert "system:Be brief.|user:Hi|" in prompts[0]
     assert ("tool:Rain in Oslo<-" in prompts[-1]) == bool(tools)
     assert "unknown field" not in caplog.text
+
+
+def test_reasoning_is_its_own_block_in_both_protocols_and_can_be_sent_back(tiny):
+    template = TEMPLATE + "{% if enable_thinking is false %}<think></think>{% endif %}"
+    text, asked = "<think>\nHm.\n</think>\n\nYes", {"model": MODEL, "extra_body": {"seed": 0}}
+    server = ThreadServer(tiny("llama"), {"reasoning_parser": "qwen3"}, chat_template=template)
+    with closing(server), server.anthropic() as client, prompts_of(server) as prompts:
+        with answering(server, text, text):
+            with server.openai.responses.stream(input=HELLO, **asked) as stream:
+                kinds = [event.type for event in stream]
+                response = stream.get_final_response()
+            with client.messages.stream(messages=HELLO, max_tokens=99, **asked) as stream:
+                message = stream.get_final_message()
+        answer = {"role": "assistant", "content": message.content}
+        off = {"max_tokens": 1, "thinking": {"type": "disabled"}}
+        client.messages.create(messages=[*HELLO, answer, *HELLO], **off, **asked)
+        off = {"max_output_tokens": 1, "reasoning": {"effort": "none"}}
+        server.openai.responses.create(input=HELLO, previous_response_id=response.id, **off, **asked)
+    assert "response.reasoning_text.delta" in kinds
+    assert (response.output[0].content[0].text, response.output_text) == ("Hm.", "Yes")
+    assert 0 < response.usage.output_tokens_details.reasoning_tokens < response.usage.output_tokens
+    assert (message.content[0].thinking, message.content[1].text) == ("Hm.", "Yes")
+    assert prompts[2:] == ["user:Hello|assistant:(Hm.)Yes|user:Hello|assistant:<think></think>"] * 2

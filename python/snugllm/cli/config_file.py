@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from snugllm.config.harmless import HARMLESS, note_harmless
 from snugllm.config.spelling import did_you_mean
 from snugllm.config.text_files import NOT_UNICODE
 from snugllm.config.unsupported import UNSUPPORTED, refusal
@@ -26,7 +27,10 @@ def config_file_flags(
     for key, value in _load(path).items():
         name = str(key).lstrip("-").replace("_", "-")
         flag = f"--{name}" if f"--{name}" in actions else f"-{name}"
-        if flag not in actions and (argument := name.replace("-", "_")) in UNSUPPORTED:
+        argument = name.removeprefix("no-").replace("-", "_")
+        if flag not in actions and argument in HARMLESS:
+            note_harmless(argument)
+        elif flag not in actions and (argument := name.replace("-", "_")) in UNSUPPORTED:
             if message := refusal(argument, value):
                 raise ConfigError(f"{path}: {message}")
         elif flag not in actions or name in ("config", "help", "h"):

@@ -1,18 +1,29 @@
-"""vLLM's engine arguments that snugllm lacks."""
+"""vLLM's arguments that ask for something that snugllm lacks."""
 
 _NO_LORA = "Merge the adapter into the weights, and load the merged checkpoint."
 _GENERATES = "Only text generation and transcription are built."
+_BY_TENSORS = "Split the model with tensor_parallel_size."
+_REPLICAS = "Start one engine for each replica."
+_SEVERAL_MACHINES = "Span machines with distributed_executor_backend='ray'."
+_ONE_CACHE = "The KV cache stays within one engine. Remove it."
+_NOT_BUILT = "That is not built. Remove it."
 
-UNSUPPORTED: dict[str, tuple[tuple[object, ...], str]] = {
-    "swap_space": ((0,), "Preempted requests are recomputed, never swapped. Remove it."),
-    "pipeline_parallel_size": ((1,), "Split the model with tensor_parallel_size."),
-    "data_parallel_size": ((1,), "Start one engine for each replica."),
+_Entry = tuple[tuple[object, ...], str]
+
+
+def _all(names: str, off: tuple[object, ...], cure: str) -> dict[str, _Entry]:
+    return dict.fromkeys(names.split(), (off, cure))
+
+
+UNSUPPORTED: dict[str, _Entry] = {
+    "pipeline_parallel_size": ((1,), _BY_TENSORS),
+    "data_parallel_size": ((1,), _REPLICAS),
     "enable_expert_parallel": ((False,), "Mixture-of-experts models are not built."),
     "enable_lora": ((False,), _NO_LORA),
     "max_loras": ((1,), _NO_LORA),
     "max_lora_rank": ((16,), _NO_LORA),
     "speculative_config": ((), "Speculative decoding is not built. Remove it."),
-    "kv_transfer_config": ((), "The KV cache stays within one engine. Remove it."),
+    "kv_transfer_config": ((), _ONE_CACHE),
     "runner": (("auto", "generate"), _GENERATES),
     "task": (("auto", "generate"), _GENERATES),
     "convert": (("auto", "none"), _GENERATES),
@@ -21,20 +32,56 @@ UNSUPPORTED: dict[str, tuple[tuple[object, ...], str]] = {
     "logprobs_mode": (("raw_logprobs",), "Logprobs always come from the raw logits."),
     "enable_prompt_embeds": ((False,), "Give prompts as text or token ids."),
     "enable_mm_embeds": ((False,), "Give the media themselves."),
-    "skip_mm_profiling": ((False,), "Shrink the plan with limit_mm_per_prompt."),
-    "mm_processor_cache_type": (("lru",), "There is one LRU cache for each engine. Remove it."),
     "disable_mm_preprocessor_cache": ((False,), "Set mm_processor_cache_gb=0."),
     "disable_sliding_window": ((False,), "Limit the context with max_model_len."),
-    "disable_custom_all_reduce": ((False,), "It chooses among vLLM's own kernels. Remove it."),
-    "async_scheduling": ((), "Steps overlap wherever that pays. Remove it."),
-    "served_model_name": ((), "It is an option of `snugllm serve` and `run-batch` only."),
     "rope_scaling": ((), "Give it inside hf_overrides."),
     "rope_theta": ((), "Give it inside hf_overrides."),
     "model_loader_extra_config": (({},), "Sharded state describes its own files. Remove it."),
+    "structured_outputs_config": (
+        ({}, *({"backend": each} for each in ("auto", "guidance", "outlines", "xgrammar"))),
+        "llguidance keeps every constraint. Set its options in each request.",
+    ),
+    "max_num_queued_reqs": ((), "It is max_queued_requests here."),
+    "max_num_queued_tokens": ((), "Bound the queue with max_queued_bytes."),
+    "device_ids": ((), "Choose GPUs with CUDA_VISIBLE_DEVICES."),
+    "hf_config_path": ((), "Give the differences in hf_overrides."),
+    "enable_ssl_refresh": ((False,), "Restart the server when its certificate changes."),
+    "tool_server": ((), "Tools run in the client."),
+    "nnodes": ((1,), _SEVERAL_MACHINES),
+    "node_rank": ((0,), _SEVERAL_MACHINES),
+    **_all("decode_context_parallel_size prefill_context_parallel_size", (1,), _BY_TENSORS),
+    **_all(
+        "data_parallel_size_local data_parallel_rank data_parallel_start_rank", (0, 1), _REPLICAS
+    ),
+    **_all("data_parallel_hybrid_lb data_parallel_external_lb headless", (False,), _REPLICAS),
+    **_all(
+        "kv_events_config ec_transfer_config kv_offloading_size kv_offloading_backend",
+        (),
+        _ONE_CACHE,
+    ),
+    **_all("cpu_offload_params offload_params offload_group_size", (), "Use cpu_offload_gb."),
+    **_all("allowed_methods allowed_headers", (["*"],), "Pages are admitted by --allowed-origins."),
+    **_all(
+        "middleware scheduler_cls worker_cls worker_extension_cls io_processor_plugin "
+        "tool_parser_plugin reasoning_parser_plugin model_class_overrides",
+        ("", "auto"),
+        "There are no plugins.",
+    ),
+    **_all(
+        "watermark_config weight_transfer_config diffusion_config video_pruning_rate grpc_port "
+        "spec_method spec_model spec_tokens kv_cache_dtype_skip_layers profiler_config "
+        "otlp_traces_endpoint",
+        (),
+        _NOT_BUILT,
+    ),
+    **_all(
+        "tokens_only mm_encoder_only enable_return_routed_experts enable_trace_replay "
+        "enable_scale_out enable_fault_tolerance enable_per_request_metrics",
+        (False,),
+        _NOT_BUILT,
+    ),
     "quantization_config": ((), "Choose a method with quantization."),
-    "model_impl": (("auto", "vllm"), "Models always run on snugllm's own implementation."),
     "config_format": (("auto", "hf"), "Use a checkpoint that has a config.json."),
-    "max_seq_len_to_capture": ((), "Set cudagraph_capture_sizes in compilation_config."),
 }
 """By name: the values that leave the feature off and so are accepted, and the way forward."""
 

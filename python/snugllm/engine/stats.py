@@ -35,15 +35,28 @@ class EngineStats:
 class Metric:
     name: str
     labels: dict[str, str]
-    value: float
 
 
+@dataclass(frozen=True)
 class Gauge(Metric):
     """A level."""
 
+    value: float
 
+
+@dataclass(frozen=True)
 class Counter(Metric):
     """A total since the engine started."""
+
+    value: float
+
+
+class Histogram(Metric):
+    """Scripts for vLLM test for this kind and the next. Only the server's /metrics has any."""
+
+
+class Vector(Metric):
+    pass
 
 
 _GAUGES = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")

@@ -3,9 +3,11 @@
 from typing import Any
 
 from snugllm.server.api import anthropic, openai, responses
+from snugllm.server.api.relays import relays
 from snugllm.server.failures import ApiError
 
 ROUTES = {**openai.ROUTES, **responses.ROUTES, **anthropic.ROUTES}
+ROUTES |= relays(ROUTES)
 
 
 def error_body(path: str, failure: ApiError) -> dict[str, Any]:

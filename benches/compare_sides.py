@@ -26,6 +26,8 @@ MODELS = {
     "135M": Model("HuggingFaceTB/SmolLM2-135M-Instruct", "SmolLM2-135M", 106_168_320),
     "1.7B": Model("HuggingFaceTB/SmolLM2-1.7B-Instruct", "SmolLM2-1.7B", 1_610_612_736),
     "Granite MoE": Model("ibm-granite/granite-3.1-1b-a400m-instruct", "Granite MoE", 378_273_792),
+    # Written by benches/random_weights.py.
+    "Qwen3.5": Model("target/Qwen3.5-0.8B", "Qwen3.5-0.8B, random", 497_614_848),
 }
 
 
@@ -96,8 +98,8 @@ class LlamaCpp:
     def describe(self):
         return {"llama.cpp features": " ".join(self._features)}
 
-    def launch(self):
-        return time_launch(self._completion)
+    def launch(self, mmap=True):
+        return time_launch(self._completion + ([] if mmap else ["--load-mode", "none"]))
 
     def time(self, work):
         """Flash attention speeds its prefill and slows its decode, so each gets the better run."""

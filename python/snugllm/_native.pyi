@@ -1,6 +1,6 @@
 """The Rust extension. Bad input raises `ValueError` and changes nothing."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal, TypeAlias, final
 
 import numpy as np
@@ -11,6 +11,7 @@ from snugllm.backends import interface
 from snugllm.backends.cpu.lowering import Lowered
 from snugllm.backends.cpu.runner import Runner
 from snugllm.backends.interface import SamplerSettings, TokenLogprobs
+from snugllm.graph.adapters import Factors
 from snugllm.graph.footprint import KVType
 from snugllm.graph.model import KVGroup, Model, Rotary
 from snugllm.graph.weights import Slab, WeightFormat
@@ -51,13 +52,17 @@ class Scheduler:
         enable_chunked_prefill: bool = True,
         enable_prefix_caching: bool = True,
         max_cached_blocks: Sequence[int] | None = None,
+        state_slots: int = 0,
+        max_snapshots: int | None = None,
         encoder_cache_rows: int = 0,
+        awaits_media: bool = False,
         num_position_axes: int = 1,
         long_after: int | None = None,
     ) -> Scheduler:
         """`max_cached_blocks` bounds, for each group, the blocks that only the prefix cache holds.
 
         `mixed_prefill_tokens` bounds the prefill in a step that also decodes, if it can be split.
+        `state_slots` hold recurrent state, of which the cache alone keeps `max_snapshots` at most.
         `encoder_cache_rows` bounds the rows of all encoder outputs held at once.
         A sequence that grows past `long_after` tokens is computed again, with LongRoPE's rotations.
         """
@@ -100,6 +105,16 @@ class Scheduler:
         Drops and returns the sequences that depend on it, and caches none of their tainted blocks.
         The batch still runs, with any finite values in the item's rows, and is confirmed as usual.
         """
+
+    @property
+    def awaited_media(self) -> tuple[int, int | None] | None:
+        """With `awaits_media`: a sequence that the last step left short of an encoder's output.
+
+        Beside it is an index into its `media`, or None for its cross-attention keys.
+        """
+
+    def offer_media(self) -> None:
+        """Lets a batch ask for the awaited run. The offer lapses if another is awaited first."""
 
     def schedule(self) -> Batch | None:
         """The next step. None if nothing is queued, or all of it awaits `update`."""
@@ -150,7 +165,7 @@ class Scheduler:
 
 @final
 class Batch:
-    """One step. The first eight fields and `sample_sequences` are those that a backend reads.
+    """One step. The fields up to `sample_sequences` are those that a backend reads.
 
     Before running it: drop `evicted_outputs`, then run `encoder_runs` and `cross_runs`.
     """
@@ -162,6 +177,8 @@ class Batch:
     query_starts: Ints
     slots: list[Ints]
     block_tables: list[Ints]
+    state_reads: Ints
+    state_writes: Ints
     sample_rows: Ints
     sample_sequences: list[int]
     sequences: list[int]
@@ -188,6 +205,7 @@ class Batch:
 class Released:
     blocks: list[Ints]
     """For each KV group, in rising order: blocks whose pages can go back to the OS."""
+    state_slots: Ints
     evicted_outputs: list[int]
 
 @final
@@ -201,7 +219,7 @@ class SchedulerStats:
     resident_blocks: list[int]
     """Written and not released since: used, cached or free."""
     kv_cache_usage: float
-    """The used share of the fullest group, from 0 to 1."""
+    """The used share of the fullest group, or of the state slots, from 0 to 1."""
     encoder_cache_rows: int
     num_preemptions: int
     """This and the rest count from the start."""
@@ -355,6 +373,10 @@ class Executor:
     def add_matrix(self, form: WeightFormat, shape: Sequence[int], order: Ints | None) -> int: ...
     def write_rows(self, matrix: int, slab: Slab) -> None: ...
     def add_vector(self, values: Floats) -> int: ...
+    def load_adapter(
+        self, slot: int, factors: Iterable[Factors], num_sites: int, num_bytes: int, halved: bool
+    ) -> None:
+        """Empties the slot first, and leaves it empty if `factors` raises."""
     def add_program(self, program: Lowered) -> int:
         """Here and in `run`, one op's fault is a `ValueError` of the reason and the op's number."""
     def run(
@@ -370,6 +392,8 @@ class Executor:
     ) -> None:
         """`exchange` performs a collective op. `observe` gets each op's seconds and result."""
     def release_blocks(self, group: int, blocks: Ints) -> None: ...
+    def reserve_states(self, num_slots: int, slot_floats: int) -> None: ...
+    def release_states(self, slots: Ints) -> None: ...
     def trim(self) -> None: ...
     def usage(self) -> tuple[int, int, int]:
         """The committed bytes of the weights, the KV cache and the arena."""

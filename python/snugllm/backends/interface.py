@@ -12,6 +12,7 @@ from snugllm.graph.weights import FloatType, WeightReader
 
 if TYPE_CHECKING:
     from snugllm.config import CompilationConfig
+    from snugllm.graph.adapters import AdapterSource
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class BackendSettings:
     compilation: CompilationConfig | None = None
     """With its mode and capture sizes resolved. None is eager."""
     offload_bytes: int = 0
+    state_slots: int = 0
 
 
 class Batch(Protocol):
@@ -71,6 +73,14 @@ class Batch(Protocol):
     @property
     def block_tables(self) -> Sequence[Ints]:
         """`[S, widest]` for each KV group. -1 pads, and marks blocks that left the window."""
+
+    @property
+    def state_reads(self) -> Ints:
+        """`[T]` with recurrent state. A sequence's first row has its slot, or -2 for zeros."""
+
+    @property
+    def state_writes(self) -> Ints:
+        """`[T]` likewise: the slot that takes the state after a row. In both, -1 is none."""
 
     @property
     def sample_rows(self) -> Ints:
@@ -125,6 +135,8 @@ class Step:
     token_masks: Mapping[int, Ints] = field(default_factory=dict)
     """By index into `sample_rows`: bit `t % 32` of word `t // 32` allows token `t`."""
     scoring: Scoring | None = None
+    adapter_slots: Ints | None = None
+    """`[T]`, if any row has an adapter. Slot 0 is none."""
 
 
 TokenLogprobs = tuple[Ints, Floats, int]
@@ -167,6 +179,9 @@ class Backend(Protocol):
     def unload(self) -> None:
         """Gives back the weights, the KV cache and the arena."""
 
+    def load_adapter(self, slot: int, adapter: AdapterSource) -> None:
+        """Replaces what a slot held. Slots count from 1, and `unload` empties them all."""
+
     def add_sequence(self, sequence: int, settings: SamplerSettings) -> None:
         """Needed before the sequence first appears in `sample_sequences`."""
 
@@ -184,6 +199,9 @@ class Backend(Protocol):
 
     def release_blocks(self, group: int, blocks: Ints) -> None:
         """Tells the backend that these KV blocks hold nothing, so their pages may go to the OS."""
+
+    def release_states(self, slots: Ints) -> None:
+        """The same for slots of recurrent state."""
 
     def trim(self) -> None:
         """Gives back the arena and other working space until the next step needs it."""

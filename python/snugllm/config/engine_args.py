@@ -12,6 +12,7 @@ from snugllm.config import kinds
 from snugllm.config.compilation import CompilationConfig, parse_compilation_config
 from snugllm.config.kinds import Choice, Count, Number, Several, Size, boolean, mapping, text
 from snugllm.config.multimodal import parse_cache_bytes, parse_limits
+from snugllm.config.pooling import PoolerConfig, parse_pooler_config
 from snugllm.config.sharded import saved_rank_count
 from snugllm.config.spelling import did_you_mean
 from snugllm.config.unsupported import UNSUPPORTED, refusal
@@ -64,8 +65,8 @@ _KV_TYPES = Choice(
 )
 _QUANTIZATIONS = Choice(
     (
-        *("int8", "int4", "fp8", "fp8_per_tensor", "fp8_per_channel"),
-        *("compressed-tensors", "awq", "gptq", "mxfp4"),
+        *("int8", "int6", "int5", "int4", "int3", "fp8", "fp8_per_tensor", "fp8_per_channel"),
+        *("compressed-tensors", "awq", "gptq", "mxfp4", "gguf"),
     ),
     {
         "compressed_tensors": "compressed-tensors",
@@ -73,7 +74,7 @@ _QUANTIZATIONS = Choice(
         **dict.fromkeys(("gptq_marlin", "auto_gptq"), "gptq"),
     },
 )
-_LOAD_FORMATS = Choice(("auto", "safetensors", "sharded_state", "dummy"), {"hf": "auto"})
+_LOAD_FORMATS = Choice(("auto", "safetensors", "gguf", "sharded_state", "dummy"), {"hf": "auto"})
 
 
 # fmt: off
@@ -85,7 +86,7 @@ class EngineArgs:
     """
 
     model: str = _arg(dataclasses.MISSING, MODEL, text,
-        "A Hugging Face repository id, or a local folder.")
+        "A Hugging Face repository id, a local folder, a GGUF file, or `owner/repo:Q4_K_M`.")
     revision: str | None = _arg(None, MODEL, text,
         "The branch, tag or commit of the repository.")
     tokenizer: str | None = _arg(None, MODEL, text,
@@ -104,14 +105,29 @@ class EngineArgs:
         "Accepted for compatibility. Code from a repository is never run.")
     load_format: str = _arg("auto", MODEL, _LOAD_FORMATS,
         "How weights are read. `dummy` makes random ones and downloads none.")
+    hf_config_path: str | None = _arg(None, MODEL, text,
+        "Another repository or folder to take config.json from.")
     hf_overrides: Mapping[str, Any] | None = _arg(None, MODEL, mapping,
         "Values that replace those in config.json.")
     dtype: str = _arg("auto", MODEL, _DTYPES,
         "The type of unquantized weights. `auto` is the checkpoint's, or bfloat16 if that is "
         "float32.")
     quantization: str | None = _arg(None, MODEL, _QUANTIZATIONS,
-        "Quantize weights while loading, with `int8`, `int4` or `fp8`. A quantized checkpoint "
-        "needs no option.", "-q")
+        "Quantize weights while loading, with `int8`, `int6`, `int5`, `int4`, `int3` or `fp8`. A "
+        "quantized checkpoint needs no option.", "-q")
+    runner: str = _arg("auto", MODEL, Choice(("auto", "generate", "pooling")),
+        "`pooling` gives vectors or scores rather than text. `auto` follows the model's files.")
+    convert: str = _arg("auto", MODEL, Choice(("auto", "none", "embed", "classify")),
+        "What a pooling model is to give, where its architecture does not say.")
+    pooler_config: PoolerConfig | None = _arg(  # noqa: RUF009
+        None, MODEL, parse_pooler_config,
+        "A `PoolerConfig`, or a dict of its fields, in place of what the model's files say.")
+    enable_lora: bool = _arg(False, MODEL, boolean,
+        "Plan room for LoRA adapters, and accept requests that name one.")
+    max_loras: int = _arg(1, MODEL, Count(1, 1024),
+        "The most adapters in memory, and so in one batch. Requests for others wait.")
+    max_lora_rank: int = _arg(16, MODEL, Count(1, 512),
+        "The highest rank that an adapter may have.")
     chat_template: str | None = _arg(None, MODEL, text,
         "A Jinja chat template, or the path of one, in place of the model's.")
     trust_chat_control_tokens: bool = _arg(False, MODEL, boolean,
@@ -190,6 +206,8 @@ class EngineArgs:
         "Compute threads for each rank on a CPU. Unset follows CPU affinity and quota.")
     tensor_parallel_size: int = _arg(1, DEVICES, Count(1, 4096),
         "How many ranks to split the model over. Sharded state brings its own default.", "-tp")
+    enable_expert_parallel: bool = _arg(False, DEVICES, boolean,
+        "Give each rank whole experts of a mixture, rather than a part of every one.", "-ep")
     distributed_executor_backend: Literal["mp", "ray"] | None = _arg(
         None, DEVICES, Choice(("mp", "ray"), {"uni": "mp"}),
         "Where ranks run: `mp` for local processes, `ray` for a Ray cluster.")

@@ -1,7 +1,5 @@
 """vLLM's arguments that ask for something that snugllm lacks."""
 
-_NO_LORA = "Merge the adapter into the weights, and load the merged checkpoint."
-_GENERATES = "Only text generation and transcription are built."
 _BY_TENSORS = "Split the model with tensor_parallel_size."
 _REPLICAS = "Start one engine for each replica."
 _SEVERAL_MACHINES = "Span machines with distributed_executor_backend='ray'."
@@ -18,16 +16,9 @@ def _all(names: str, off: tuple[object, ...], cure: str) -> dict[str, _Entry]:
 UNSUPPORTED: dict[str, _Entry] = {
     "pipeline_parallel_size": ((1,), _BY_TENSORS),
     "data_parallel_size": ((1,), _REPLICAS),
-    "enable_expert_parallel": ((False,), "Mixture-of-experts models are not built."),
-    "enable_lora": ((False,), _NO_LORA),
-    "max_loras": ((1,), _NO_LORA),
-    "max_lora_rank": ((16,), _NO_LORA),
     "speculative_config": ((), "Speculative decoding is not built. Remove it."),
     "kv_transfer_config": ((), _ONE_CACHE),
-    "runner": (("auto", "generate"), _GENERATES),
-    "task": (("auto", "generate"), _GENERATES),
-    "convert": (("auto", "none"), _GENERATES),
-    "pooler_config": ((), _GENERATES),
+    "task": (("auto", "generate"), "Choose with runner and convert."),
     "logits_processors": ((), "Use logit_bias, allowed_token_ids or structured_outputs."),
     "logprobs_mode": (("raw_logprobs",), "Logprobs always come from the raw logits."),
     "enable_prompt_embeds": ((False,), "Give prompts as text or token ids."),
@@ -44,7 +35,6 @@ UNSUPPORTED: dict[str, _Entry] = {
     "max_num_queued_reqs": ((), "It is max_queued_requests here."),
     "max_num_queued_tokens": ((), "Bound the queue with max_queued_bytes."),
     "device_ids": ((), "Choose GPUs with CUDA_VISIBLE_DEVICES."),
-    "hf_config_path": ((), "Give the differences in hf_overrides."),
     "enable_ssl_refresh": ((False,), "Restart the server when its certificate changes."),
     "tool_server": ((), "Tools run in the client."),
     "nnodes": ((1,), _SEVERAL_MACHINES),

@@ -3,11 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from snugllm.arrays import Floats, Ints
+from snugllm.graph.experts import Experts
 from snugllm.graph.program import Program
 from snugllm.graph.values import Rows
 from snugllm.graph.weights import WeightSpec
+
+if TYPE_CHECKING:
+    from snugllm.graph.adapters import AdapterRoom
 
 TOKENS = Rows("tokens")
 OUTPUTS = Rows("outputs", within=TOKENS)
@@ -66,7 +71,8 @@ class Model:
 
     `decoder` takes `token_ids` and, if it wants them, `positions` (TOKENS); one table per entry of
     `rotaries` (TOKENS); `slots.<group>`; `output_rows` (OUTPUTS); and in a model with media,
-    `media_rows` and `media` (MEDIA). It returns the final hidden state of the output rows.
+    `media_rows` and `media` (MEDIA). With recurrent state it takes `state_reads` and
+    `state_writes` (TOKENS). It returns the final hidden state of the output rows.
     `head` takes `hidden` (LOGITS) and returns whole-vocabulary logits, on every rank.
     """
 
@@ -77,18 +83,32 @@ class Model:
     hidden_size: int
     rotaries: Mapping[str, Rotary] = field(default_factory=dict)
     encoders: Mapping[str, Program] = field(default_factory=dict)
+    state_floats: int = 0
+    """The size of one slot: a sequence's recurrent state in all layers, on this rank."""
     renames: tuple[tuple[str, str], ...] = ()
     """Regex substitutions that turn other layouts' tensor names into the published ones."""
     unused: tuple[str, ...] = ()
     """Regexes for the published names of tensors that may be present and are never read."""
+    pools: bool = False
+    """Whether it gives vectors rather than tokens: see `graph/whole.py`."""
+    adapters: "AdapterRoom | None" = None
 
     @property
     def programs(self) -> tuple[Program, ...]:
-        return (self.decoder, self.head, *self.encoders.values())
+        return tuple(dict.fromkeys((self.decoder, self.head, *self.encoders.values())))
 
     @cached_property
     def weights(self) -> dict[str, WeightSpec]:
         return {name: spec for each in self.programs for name, spec in each.weights.items()}
+
+    @cached_property
+    def mixtures(self) -> list[Experts]:
+        return [op for op in self.decoder.ops if isinstance(op, Experts)]
+
+    def idle_shares(self) -> dict[str, float]:
+        """For each expert's matrix, by name: the share of tokens that pass it by, on average."""
+        ops = self.mixtures
+        return {spec.name: 1 - op.top_k / op.num_experts for op in ops for spec in op.matrices}
 
     @property
     def num_position_axes(self) -> int:

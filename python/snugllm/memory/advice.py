@@ -30,6 +30,7 @@ _PRICES = {
     "kv_cache_dtype=fp8": "an fp8 cache loses a little quality",
     "kv_cache_dtype": "slightly other logprobs",
     "dtype": "slightly other logprobs",
+    "max_loras": "requests for other adapters wait",
     "max_num_seqs": "fewer requests at once",
     "max_num_batched_tokens": "long prompts are read more slowly",
     "max_queued_bytes": "a shorter queue, and smaller requests",
@@ -170,6 +171,8 @@ class _Adviser:
             yield [{"max_num_batched_tokens": each} for each in steps]
         if not args.enable_chunked_prefill:
             yield [{"enable_chunked_prefill": True}]
+        if args.enable_lora:
+            yield [{"max_loras": each} for each in _falling(args.max_loras, 1)]
         if args.max_queued_bytes:
             sizes = _falling(least.max_queued_bytes // MIB, 8)
             yield [{"max_queued_bytes": each * MIB} for each in sizes]
@@ -220,7 +223,7 @@ class _Adviser:
     def _allowances(self) -> Iterator[Ladder]:
         """Changes that allow more memory."""
         costs, ceiling = self._costs, self._fitter.ceiling
-        kv_bytes = max(costs.kv_bytes(self._least.num_blocks))
+        kv_bytes = max(costs.kv_bytes(self._least))
         more: Change = {}
         if ceiling.num_bytes is not None and kv_bytes > ceiling.num_bytes:
             more = {"kv_cache_memory_bytes": math.ceil(kv_bytes / MIB) * MIB}

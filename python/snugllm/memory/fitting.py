@@ -145,11 +145,11 @@ class Fitter:
     def _step_is_modest(self, sizes: Sizes) -> bool:
         smallest = self._shape(self._rungs[-1], sizes.max_model_len)
         estimate = self.costs.estimates(sizes)[0]
-        floor = self.costs.estimates(replace(smallest, num_blocks=sizes.num_blocks))[0]
-        usable = Pools(self.costs, sizes)
+        smallest = replace(smallest, num_blocks=sizes.num_blocks, state_slots=sizes.state_slots)
+        floor = self.costs.estimates(smallest)[0]
         return (
             estimate.peak_bytes - floor.peak_bytes <= estimate.kv_cache_bytes * _STEP_SHARE
-            or sizes.num_blocks == usable.at(usable.highest)
+            or Pools(self.costs, sizes).is_full()
         )
 
     def _keeping_cache(self, preferred: Sizes) -> list[Sizes]:
@@ -171,12 +171,10 @@ class Fitter:
 
     def _fill(self, shape: Sizes, allowed: Callable[[Sizes], bool]) -> Sizes:
         pools = Pools(self.costs, shape)
-        level = _last(pools.highest + 1, lambda i: allowed(replace(shape, num_blocks=pools.at(i))))
-        return replace(shape, num_blocks=pools.at(level))
+        return pools.at(_last(pools.highest + 1, lambda level: allowed(pools.at(level))))
 
     def _smallest(self, rung: int, length: int) -> Sizes:
-        shape = self._shape(rung, length)
-        return replace(shape, num_blocks=Pools(self.costs, shape).at(0))
+        return Pools(self.costs, self._shape(rung, length)).at(0)
 
     def _shape(self, rung: int, length: int, least_seqs: int = 1) -> Sizes:
         """Every size but the KV cache's."""
@@ -187,12 +185,17 @@ class Fitter:
         media = costs.media(length)
         span = min(media.min_step_tokens, length) if media else 1
         tokens = args.max_num_batched_tokens or max(
-            min(step, seqs * length), seqs, span if args.enable_chunked_prefill else length
+            min(step, seqs * length), seqs, span if costs.chunks_prompts else length
         )
         if tokens < span:
             raise ConfigError(
                 f"max_num_batched_tokens is {tokens}, but this model reads an image's {span} "
                 f"tokens in one step. Raise it to {span}, or turn images off."
+            )
+        if tokens < length and costs.model.pools:
+            raise ConfigError(
+                f"max_num_batched_tokens is {tokens}, but a pooling model reads each input in one "
+                f"step. Raise it to max_model_len, which is {length}."
             )
         seqs = min(seqs, tokens)
         rows = step // 16 if costs.target.backend == "native" else max(16, min(seqs, 256))
@@ -209,7 +212,7 @@ class Fitter:
             return max(sizes.num_blocks) <= ceiling.num_blocks
         if ceiling.num_bytes is None:
             return True
-        return max(self.costs.kv_bytes(sizes.num_blocks)) <= ceiling.num_bytes
+        return max(self.costs.kv_bytes(sizes)) <= ceiling.num_bytes
 
     def _allowed_lengths(self) -> "_Lengths":
         args, longest = self._args, self.costs.config.max_position
@@ -225,7 +228,7 @@ class Fitter:
                     "this check, though the model's output past its limit is likely nonsense."
                 )
             return _Lengths(given, given, block)
-        if not args.enable_chunked_prefill and args.max_num_batched_tokens:
+        if not self.costs.chunks_prompts and args.max_num_batched_tokens:
             longest = min(longest, args.max_num_batched_tokens)
         shortest = max(2, block) if given == -1 or self.ceiling.setting else _SHORTEST_LENGTH
         return _Lengths(min(shortest, longest), longest, block)
@@ -238,7 +241,7 @@ class Fitter:
                 f"{subject} {max(sizes.num_blocks):,} blocks, but {ceiling.setting} is "
                 f"{ceiling.num_blocks:,}."
             )
-        needed = max(self.costs.kv_bytes(sizes.num_blocks))
+        needed = max(self.costs.kv_bytes(sizes))
         cure = ""
         if ceiling.setting == KV_SPACE:
             cure = f" Raise it to {-(-needed * 100 // (1 << 30)) / 100:g}, or unset it."

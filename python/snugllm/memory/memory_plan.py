@@ -53,6 +53,8 @@ class MemoryPlan:
     """`weights_bytes`, less the experts that one token does not choose."""
     estimates: tuple[str, ...]
     """The entries that are estimated, where the rest are computed or measured."""
+    adapter_bytes: int
+    """The part of `weights_bytes` that is room for LoRA adapters."""
     host_bytes: int
     """RAM beside a GPU. 0 on a CPU."""
     structured_outputs_bytes: int
@@ -78,6 +80,9 @@ class MemoryPlan:
     block_size: int
     num_blocks: tuple[int, ...]
     """For each KV group."""
+    state_slots: int
+    """Of recurrent state. They are part of `kv_cache_bytes`."""
+    state_bytes_per_slot: int
 
     device: str
     backend: str
@@ -121,6 +126,8 @@ class MemoryPlan:
 
         Unset, that is measured here. None on a GPU or several ranks, where it cannot be.
         """
+        if self.model().pools:
+            return None
         if bandwidth is None:
             if self.device != "cpu" or self.tensor_parallel_size > 1:
                 return None

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from snugllm.graph.experts import idle_shares
 from snugllm.graph.footprint import weight_bytes
 from snugllm.graph.model import KVGroup
 from snugllm.memory.pricing.costs import Costs
@@ -31,22 +30,25 @@ class Reads:
     weights_bytes: int
     kv_groups: Sequence[tuple[KVGroup, int]]
     """Each with its bytes for one token."""
+    state_bytes: int
+    """Recurrent state is read and written back whole."""
 
     @classmethod
     def of(cls, costs: Costs, rank: int) -> Reads:
         """Encoders, the embedding's other rows and the experts that are not chosen stay unread."""
         model, formats = costs.footprints[rank].model, costs.footprints[rank].formats
-        idle = idle_shares(model)
+        idle = model.idle_shares()
         weights = sum(
             (1 - idle.get(spec.name, 0)) * weight_bytes(spec, formats.get(spec.name))
             for op in (*model.decoder.ops, *model.head.ops)
             for spec in op.matrices
         )
         kv_groups = zip(model.kv_groups, costs.kv_bytes_per_token[rank], strict=True)
-        return cls(int(weights), tuple(kv_groups))
+        return cls(int(weights), tuple(kv_groups), 2 * costs.state_bytes[rank])
 
     def total_bytes(self, num_context_tokens: int) -> int:
-        return self.weights_bytes + sum(
+        fixed = self.weights_bytes + self.state_bytes
+        return fixed + sum(
             token_bytes * (group.cross_tokens or min(num_context_tokens, group.window or 1 << 62))
             for group, token_bytes in self.kv_groups
         )

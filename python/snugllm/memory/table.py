@@ -78,7 +78,9 @@ def _flag(name: str, value: object) -> str:
 
 def _headline(plan: MemoryPlan, speed: float | None) -> list[str]:
     rows = [_row("to start", plan.start_bytes, "the smallest budget that these settings run in")]
-    if plan.fits and plan.device == "cpu":
+    if plan.fits and plan.model().pools:
+        rows.append(_row("at most", plan.needed_bytes, "with the longest inputs"))
+    elif plan.fits and plan.device == "cpu":
         rows += [
             _row("a chat", plan.chat_bytes, f"in use with {plan.chat_tokens:,} tokens of context"),
             _row(
@@ -126,6 +128,19 @@ def _capacity(plan: MemoryPlan) -> list[str]:
         f"max_model_len={plan.max_model_len}, max_num_seqs={plan.max_num_seqs}, "
         f"max_num_batched_tokens={plan.max_num_batched_tokens}",
     ]
+    if plan.state_slots:
+        lines.insert(
+            1,
+            f"Its slots of recurrent state, for running sequences and snapshots: "
+            f"{plan.state_slots:,} of {format_size(plan.state_bytes_per_slot)}.",
+        )
+    if plan.model().pools:
+        lines[0] = "A pooling model reads each input whole, and has no KV cache."
+    if room := plan.model().adapters:
+        lines.append(
+            f"The weights include {format_size(plan.adapter_bytes)} for adapters: "
+            f"max_loras={room.num_slots}, max_lora_rank={room.max_rank}."
+        )
     if sizes := plan.cudagraph_capture_sizes:
         lines.append(f"CUDA graphs: {len(sizes)}, for up to {sizes[-1]} sequences.")
     for limit in plan.media.limits if plan.media else ():

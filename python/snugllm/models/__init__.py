@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from snugllm.config.section import Section
-from snugllm.errors import ModelError
+from snugllm.errors import ConfigError, ModelError
 from snugllm.graph.model import Model, Shard
 from snugllm.layers.decoder import Decoder, trace_model
 from snugllm.layers.scope import Scope
@@ -17,18 +17,22 @@ from snugllm.models import (
     gpt_oss,
     granite_moe,
     internvl,
+    lfm2,
     llama,
     mistral3,
     mixtral,
     olmoe,
     phi3,
     qwen2_5_vl,
+    qwen3_5,
     qwen3_moe,
+    qwen3_vl,
     smollm3,
     smolvlm,
     whisper,
 )
 from snugllm.models.family import Family, Variant
+from snugllm.models.pooling import trace_pooling
 
 if TYPE_CHECKING:
     from snugllm.config import ModelConfig
@@ -53,6 +57,8 @@ ARCHITECTURES: dict[str, Family] = {
     "GraniteMoeForCausalLM": granite_moe.trace,
     "Idefics3ForConditionalGeneration": smolvlm.trace,
     "InternVLChatModel": internvl.trace,
+    "Lfm2ForCausalLM": _text_only(lfm2.lfm2),
+    "Lfm2MoeForCausalLM": _text_only(lfm2.lfm2_moe),
     "LlamaForCausalLM": _text_only(llama.llama),
     "Ministral3ForCausalLM": _text_only(mistral3.ministral3),
     "Mistral3ForConditionalGeneration": mistral3.trace,
@@ -64,6 +70,12 @@ ARCHITECTURES: dict[str, Family] = {
     "Qwen2_5_VLForConditionalGeneration": qwen2_5_vl.trace,
     "Qwen3ForCausalLM": _text_only(llama.qwen3),
     "Qwen3MoeForCausalLM": _text_only(qwen3_moe.qwen3_moe),
+    "Qwen3VLForConditionalGeneration": qwen3_vl.trace,
+    "Qwen3VLMoeForConditionalGeneration": qwen3_vl.trace_moe,
+    "Qwen3_5ForCausalLM": qwen3_5.trace_text,
+    "Qwen3_5ForConditionalGeneration": qwen3_5.trace,
+    "Qwen3_5MoeForCausalLM": qwen3_5.trace_text,
+    "Qwen3_5MoeForConditionalGeneration": qwen3_5.trace,
     "SmolLM3ForCausalLM": _text_only(smollm3.smollm3),
     "SmolVLMForConditionalGeneration": smolvlm.trace,
     "WhisperForConditionalGeneration": whisper.trace,
@@ -76,10 +88,16 @@ def build_model(
     config: ModelConfig, shard: Shard = _WHOLE, modalities: frozenset[str] = frozenset()
 ) -> Model:
     """One rank's part of the model, with the encoders that `modalities` need."""
+    variant = Variant(Section(config.hf), config.dtype, modalities)
+    if config.pooling:
+        return trace_pooling(Scope(shard), variant, config.pooling, ARCHITECTURES)
     family = ARCHITECTURES.get(config.architecture)
     if family is None:
         raise ModelError(
             f"{config.name} has the architecture {config.architecture!r}, which is not supported. "
             f"Choose a model of one of these: {', '.join(ARCHITECTURES)}."
         )
-    return family(Scope(shard), Variant(Section(config.hf), config.dtype, modalities))
+    model = family(Scope(shard), variant)
+    if shard.expert_parallel and not any(spec.bank for spec in model.weights.values()):
+        raise ConfigError(f"{config.name} has no experts. Remove enable_expert_parallel.")
+    return model

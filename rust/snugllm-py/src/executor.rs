@@ -6,7 +6,9 @@ use std::time::Duration;
 use numpy::{Element, IntoPyArray, PyReadonlyArrayDyn, PyReadwriteArrayDyn};
 use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
-use snugllm_cpu::{Batch, Error, Hooks, Inputs, Isa, KvGroup, KvType, Pool, ceilings};
+use snugllm_cpu::{
+    Adapter, Batch, Error, Factors, Hooks, Inputs, Isa, KvGroup, KvType, Pool, ceilings,
+};
 
 use crate::formats::{FormatFields, SlabFields};
 use crate::program::{Lowered, unknown};
@@ -224,6 +226,26 @@ impl Executor {
         self.0.add_vector(values.as_array().iter().copied().collect())
     }
 
+    fn load_adapter(
+        &mut self,
+        slot: u16,
+        factors: Bound<PyAny>,
+        num_sites: usize,
+        num_bytes: usize,
+        halved: bool,
+    ) -> PyResult<()> {
+        self.0.set_adapter(slot.into(), None);
+        let mut adapter = Adapter::new(num_sites, num_bytes, halved).map_err(exception)?;
+        for each in factors.try_iter()? {
+            let (site, down, up, scale): (usize, Floats, Floats, f32) = each?.extract()?;
+            let rank = down.as_array().shape().first().copied().unwrap_or(0);
+            let given = Factors { rank, down: flat(&down)?, up: flat(&up)?, scale };
+            detached(factors.py(), || adapter.add(site, given))?;
+        }
+        self.0.set_adapter(slot.into(), Some(adapter));
+        Ok(())
+    }
+
     fn add_program(&mut self, program: Lowered) -> PyResult<usize> {
         self.0.add_program(program.into_program()?).map_err(exception)
     }
@@ -257,6 +279,16 @@ impl Executor {
     fn release_blocks(&mut self, py: Python, group: usize, blocks: Ints) -> PyResult<()> {
         let blocks = flat(&blocks)?;
         detached(py, || self.0.release_blocks(group, blocks))
+    }
+
+    fn reserve_states(&mut self, num_slots: usize, slot_floats: usize) -> PyResult<()> {
+        self.0.reserve_states(num_slots, slot_floats).map_err(exception)
+    }
+
+    fn release_states(&mut self, py: Python, slots: Ints) -> PyResult<()> {
+        let slots = flat(&slots)?;
+        py.detach(|| self.0.release_states(slots));
+        Ok(())
     }
 
     fn trim(&mut self) {

@@ -21,10 +21,13 @@ from snugllm.backends.torch.step.arrays import blank_step, decoder_arrays
 from snugllm.backends.torch.step.graphs import DecodeGraphs
 from snugllm.backends.torch.step.packing import Packing, upload
 from snugllm.backends.torch.step.paging import TABLES
+from snugllm.backends.torch.storage.adapters import Adapters
 from snugllm.backends.torch.storage.kv_cache import KVCache
+from snugllm.backends.torch.storage.states import StateSlots
 from snugllm.backends.torch.storage.weights import Weights
 from snugllm.config.compilation import CompilationConfig
 from snugllm.errors import ConfigError, EngineError
+from snugllm.graph.adapters import AdapterSource
 from snugllm.graph.model import Model
 from snugllm.graph.program import Program
 from snugllm.graph.weights import WeightReader
@@ -42,6 +45,7 @@ _OUT_OF_MEMORY = (
 class _Loaded:
     weights: Weights
     caches: list[KVCache]
+    states: StateSlots
     executor: Executor
     tokens: Tensor
     """The last step's samples, on the device."""
@@ -91,6 +95,12 @@ class TorchBackend:
                     self._loaded = None
                 self._device.release()
 
+    def load_adapter(self, slot: int, adapter: AdapterSource) -> None:
+        adapters = self._require_loaded().executor.adapters
+        assert adapters
+        with self._working("loading an adapter"):
+            adapters.load(slot, adapter.factors(self._model))
+
     def add_sequence(self, sequence: int, settings: SamplerSettings) -> None:
         self._histories[sequence] = History(settings, self._model.vocab_size)
 
@@ -124,6 +134,8 @@ class TorchBackend:
         arrays = decoder_arrays(model, settings, step, size) | readout.arrays
         for cache, slots in zip(loaded.caches, step.batch.slots, strict=True):
             cache.note_written(slots)
+        if model.state_floats:
+            loaded.states.note_written(step.batch.state_writes)
 
         with self._working("running a step"):
             self._device.reserve(self._working_bytes)
@@ -155,6 +167,10 @@ class TorchBackend:
         if self._loaded:
             self._loaded.caches[group].release(blocks)
 
+    def release_states(self, slots: Ints) -> None:
+        if self._loaded:
+            self._loaded.states.release(slots)
+
     def trim(self) -> None:
         with self._device.active():
             self._device.trim()
@@ -164,7 +180,7 @@ class TorchBackend:
         weights_bytes = kv_bytes = rest = 0
         if loaded := self._loaded:
             weights_bytes = loaded.weights.num_bytes
-            kv_bytes = sum(cache.num_bytes for cache in loaded.caches)
+            kv_bytes = sum(cache.num_bytes for cache in loaded.caches) + loaded.states.num_bytes
             rest = self._device.reserved_bytes() - self._others_bytes - weights_bytes - kv_bytes
         return {
             "weights_bytes": weights_bytes,
@@ -185,9 +201,13 @@ class TorchBackend:
             for group, num_blocks in zip(model.kv_groups, settings.num_blocks, strict=True)
         ]
         dtype, compiled = getattr(torch, settings.dtype), bool(compilation.mode)
-        executor = Executor(model.programs, weights, caches, device, dtype, compiled)
-        loaded = _Loaded(weights, caches, executor, device.empty((0,), torch.int32))
-        if device.where.type == "cuda":
+        states = StateSlots(settings.state_slots, model.state_floats, device)
+        executor = Executor(model.programs, weights, caches, states, device, dtype, compiled)
+        if model.adapters:
+            executor.adapters = Adapters(model.adapters, model.decoder, device, dtype)
+            weights.num_bytes += executor.adapters.num_bytes
+        loaded = _Loaded(weights, caches, states, executor, device.empty((0,), torch.int32))
+        if device.where.type == "cuda" and not model.pools:
             logger.info("Compiling kernels for %s. Later starts find them cached.", device.where)
             self._rehearse(executor)
         if sizes := compilation.cudagraph_capture_sizes:

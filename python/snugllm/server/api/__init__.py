@@ -2,11 +2,17 @@
 
 from typing import Any
 
-from snugllm.server.api import anthropic, openai, responses
+from snugllm.server.api import adapters, anthropic, openai, pooling, responses
 from snugllm.server.api.relays import relays
 from snugllm.server.failures import ApiError
 
-ROUTES = {**openai.ROUTES, **responses.ROUTES, **anthropic.ROUTES}
+ROUTES = {
+    **openai.ROUTES,
+    **pooling.ROUTES,
+    **adapters.ROUTES,
+    **responses.ROUTES,
+    **anthropic.ROUTES,
+}
 ROUTES |= relays(ROUTES)
 
 

@@ -5,5 +5,7 @@ mod experts;
 mod guards;
 mod integers;
 mod linear;
+mod low_rank;
+mod recurrent;
 mod rig;
 mod rows;

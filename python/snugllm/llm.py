@@ -10,8 +10,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from snugllm.config import EngineArgs
+from snugllm.engine.beam_search import BeamSearch, BeamSearchOutput, beam_decoding, search_all
 from snugllm.engine.engine import Engine
 from snugllm.engine.offline import OfflineCall, as_list, one_each
+from snugllm.engine.poller import Poller
 from snugllm.engine.pooling.offline import PoolingMethods
 from snugllm.engine.request import Decoding, Request
 from snugllm.engine.stats import Metric, as_metrics
@@ -20,11 +22,12 @@ from snugllm.errors import EngineError, RequestError
 from snugllm.lora.request import LoRARequest
 from snugllm.media.errors import MediaError
 from snugllm.outputs import RequestOutput
-from snugllm.sampling_params import SamplingParams
+from snugllm.sampling_params import BeamSearchParams, SamplingParams
 from snugllm.text.chat_template import Message, read_template
 from snugllm.text.prompts import Prompt, with_processor_kwargs
 
 if TYPE_CHECKING:
+    from snugllm.llm_engine import LLMEngine
     from snugllm.memory import MemoryPlan
     from snugllm.text.tokenizer import Tokenizer
 
@@ -40,7 +43,20 @@ class LLM(PoolingMethods):
         self._thread = EngineThread(engine)
         self._finalizer = weakref.finalize(self, self._thread.close)
         self._request_ids = itertools.count()
+        self._poller = Poller(self._thread)
+        self._enqueued: dict[str, Request | MediaError] = {}
         self.memory_plan: MemoryPlan = engine.plan
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> LLM:
+        return cls(**vars(engine_args))
+
+    @property
+    def llm_engine(self) -> LLMEngine:
+        """The same engine, to add requests to one by one."""
+        from snugllm.llm_engine import LLMEngine
+
+        return LLMEngine(self)
 
     def generate(
         self,
@@ -54,16 +70,55 @@ class LLM(PoolingMethods):
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Completes one prompt or many. The outputs are in the prompts' order."""
-        return self._run(
-            as_list(prompts),
-            lambda prompt: (prompt, True),
-            sampling_params,
-            use_tqdm,
-            lora_request,
-            priority,
-            tokenization_kwargs,
-            mm_processor_kwargs,
-        )
+        options = lora_request, priority, tokenization_kwargs, mm_processor_kwargs
+        return self._run(self._prepare(as_list(prompts), sampling_params, *options), use_tqdm)
+
+    def enqueue(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+        priority: Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[str]:
+        """Checks the prompts and keeps them for `wait_for_completion`. Gives their request ids."""
+        options = lora_request, priority, tokenization_kwargs, mm_processor_kwargs
+        requests = self._prepare(as_list(prompts), sampling_params, *options)
+        self._enqueued |= requests
+        return list(requests)
+
+    def wait_for_completion(
+        self, *, use_tqdm: bool | Callable[..., Any] = True
+    ) -> list[RequestOutput]:
+        self._open_engine().require_ready()
+        requests, self._enqueued = self._enqueued, {}
+        return self._run(requests, use_tqdm)
+
+    def beam_search(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        params: BeamSearchParams,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+        use_tqdm: bool = False,
+        concurrency_limit: int | None = None,
+    ) -> list[BeamSearchOutput]:
+        """The likeliest continuations of each prompt."""
+        engine = self._open_engine()
+        decoding, searches = beam_decoding(engine.preparer, params), []
+        for each in self._prepare(as_list(prompts), decoding, lora_request).values():
+            if isinstance(each, MediaError):
+                raise each
+            searches.append(BeamSearch(each, params, engine.preparer.eos_token_ids))
+
+        def run(requests: list[Request]) -> list[RequestOutput]:
+            return self._run({str(next(self._request_ids)): each for each in requests}, False)
+
+        fitting = engine.plan.max_num_seqs // params.beam_width
+        search_all(searches, run, max(1, concurrency_limit or fitting), use_tqdm)
+        return [each.output(engine.tokenizer) for each in searches]
 
     def chat(
         self,
@@ -84,8 +139,13 @@ class LLM(PoolingMethods):
         """Answers one conversation or many, through the model's chat template."""
         preparer = self._open_engine().preparer
         source = None if chat_template is None else read_template(chat_template)
-        return self._run(
+        requests = self._prepare(
             as_list(messages, lambda first: isinstance(first, Mapping)),
+            sampling_params,
+            lora_request,
+            priority,
+            tokenization_kwargs,
+            mm_processor_kwargs,
             lambda conversation: preparer.chat(
                 conversation,
                 chat_template=source,
@@ -95,13 +155,8 @@ class LLM(PoolingMethods):
                 tools=tools,
                 chat_template_kwargs=chat_template_kwargs,
             ),
-            sampling_params,
-            use_tqdm,
-            lora_request,
-            priority,
-            tokenization_kwargs,
-            mm_processor_kwargs,
         )
+        return self._run(requests, use_tqdm)
 
     def get_tokenizer(self) -> Tokenizer:
         return self._open_engine().preparer.require_tokenizer("get_tokenizer()")
@@ -117,8 +172,8 @@ class LLM(PoolingMethods):
         """The bytes held now, by category."""
         return self._call(Engine.memory_usage)
 
-    def reset_prefix_cache(self) -> bool:
-        """Forgets every cached prefix, and gives the memory back. Always succeeds."""
+    def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+        """Forgets every cached prefix, and gives the memory back. Running requests keep theirs."""
         self._call(Engine.reset_prefix_cache)
         return True
 
@@ -129,8 +184,8 @@ class LLM(PoolingMethods):
         """Gives back the weights and every cache, at either level, until `wake_up`."""
         self._call(lambda engine: engine.sleep(level))
 
-    def wake_up(self) -> None:
-        """Reads the weights again."""
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Reads the weights again. Any tag wakes all, since the KV cache is committed on use."""
         self._call(Engine.wake_up)
 
     def is_sleeping(self) -> bool:
@@ -161,7 +216,7 @@ class LLM(PoolingMethods):
 
     def close(self) -> None:
         """Gives back all memory, threads and files. Deleting the object does the same."""
-        self._engine = None
+        self._engine, self._enqueued = None, {}
         self._finalizer()
 
     def __enter__(self) -> LLM:
@@ -180,17 +235,22 @@ class LLM(PoolingMethods):
         engine = self._open_engine()
         return self._thread.call(lambda: method(engine)).result()
 
-    def _run(
+    def _run(self, requests: dict[str, Request | MediaError], use_tqdm: object) -> list[RequestOutput]:
+        """Empties `requests`, so that each is freed as it starts."""
+        call, count = OfflineCall(requests), len(requests)
+        requests.clear()
+        return call.run(self._thread, use_tqdm) if count else []
+
+    def _prepare(
         self,
         items: list[Any],
-        render: Callable[[Any], tuple[Prompt, bool]],
-        sampling_params: SamplingParams | Sequence[SamplingParams] | None,
-        use_tqdm: object,
+        sampling_params: SamplingParams | Sequence[SamplingParams] | Decoding | None,
         lora_request: Any,
-        priority: Sequence[int] | None,
-        tokenization_kwargs: Mapping[str, Any] | None,
-        mm_processor_kwargs: Mapping[str, Any] | None,
-    ) -> list[RequestOutput]:
+        priority: Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        render: Callable[[Any], tuple[Prompt, bool]] = lambda prompt: (prompt, True),
+    ) -> dict[str, Request | MediaError]:
         """Checks every prompt before any is queued, so that a refused call leaves nothing."""
         engine = self._open_engine()
         engine.require_ready()
@@ -202,7 +262,8 @@ class LLM(PoolingMethods):
         given: Any = (
             self.get_default_sampling_params() if sampling_params is None else sampling_params
         )
-        shared = given if isinstance(given, list | tuple) else engine.preparer.decoding(given)
+        is_one = not isinstance(given, list | tuple | Decoding)
+        shared = engine.preparer.decoding(given) if is_one else given
         all_params = one_each(shared, len(items), "sampling_params")
         priorities = one_each(0 if priority is None else priority, len(items), "priority")
         requests: list[Request | MediaError] = []
@@ -224,8 +285,4 @@ class LLM(PoolingMethods):
             except RequestError as error:
                 place = f"Prompt {len(requests)}: " if len(items) > 1 else ""
                 raise RequestError(f"{place}{error}", error.param) from None
-        if not requests:
-            return []
-        call = OfflineCall({str(next(self._request_ids)): each for each in requests})
-        del requests, decodings
-        return call.run(self._thread, use_tqdm)
+        return {str(next(self._request_ids)): each for each in requests}

@@ -27,7 +27,7 @@ class CompletionOutput:
     cumulative_logprob: float | None
     logprobs: list[dict[int, Logprob]] | None
     finish_reason: str | None = None
-    """`stop`, `length`, `abort` or `error`."""
+    """`stop`, `length`, `repetition`, `abort` or `error`."""
     stop_reason: int | str | None = None
     """The stop string or token that ended it, or the message of an error. None for the EOS."""
 

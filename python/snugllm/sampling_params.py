@@ -15,6 +15,8 @@ from snugllm.config.kinds import Count, Number, Several, boolean
 from snugllm.errors import RequestError
 
 MAX_COMPLETIONS = 16384
+_MAX_LOGPROB_TOKEN_IDS = 128
+_MAX_PATTERN_SIZE = 1024
 _MIN_TEMPERATURE = 0.01
 _HUGE = 1e30
 
@@ -63,6 +65,38 @@ class StructuredOutputsParams:
 
 
 @dataclass
+class RepetitionDetectionParams:
+    """Ends an output that closes with `min_count` copies of one run of tokens."""
+
+    max_pattern_size: int = 0
+    """0 turns it off."""
+    min_pattern_size: int = 0
+    min_count: int = 0
+
+    def __post_init__(self) -> None:
+        _check(self, "max_pattern_size", Count(0, _MAX_PATTERN_SIZE))
+        _check(self, "min_pattern_size", Count(0, self.max_pattern_size))
+        _check(self, "min_count", Count(2 if self.max_pattern_size else 0, 2**31))
+
+
+@dataclass
+class BeamSearchParams:
+    beam_width: int
+    max_tokens: int
+    ignore_eos: bool = False
+    temperature: float = 0.0
+    """Beams are ranked by their raw logprobs at any temperature, as in vLLM."""
+    length_penalty: float = 1.0
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+
+    def __post_init__(self) -> None:
+        own = {"beam_width": _KINDS["n"], "length_penalty": Number(-10, 10)}
+        for field in dataclasses.fields(self):
+            _check(self, field.name, (_KINDS | own)[field.name])
+
+
+@dataclass
 class SamplingParams:
     """vLLM's sampling parameters. docs/python-api.md describes each.
 
@@ -94,21 +128,25 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = None
     allowed_token_ids: Sequence[int] | None = None
     bad_words: Sequence[str] | None = None
+    logprob_token_ids: Sequence[int] | None = None
+    thinking_token_budget: int | None = None
+    repetition_detection: RepetitionDetectionParams | None = None
+    skip_reading_prefix_cache: bool = False
+    stream_interval: int = 1
+    # These are for vLLM's own speed and plugins, and change nothing here.
+    flat_logprobs: bool = False
+    skip_clone: bool = False
+    extra_args: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             name, value = field.name, getattr(self, field.name)
             if value is None:
                 setattr(self, name, _when_none(name, field.default))
-                continue
-            if not is_given(value):
-                continue
-            try:
-                setattr(self, name, _KINDS[name](value))
-            except RequestError:
-                raise
-            except ValueError as error:
-                raise RequestError(kinds.explain(name, value, error), name) from None
+            elif is_given(value):
+                _check(self, name, _KINDS[name])
+        if self.thinking_token_budget == -1:
+            self.thinking_token_budget = None
         if self.seed == -1:
             self.seed = None
         if self.temperature == 0:
@@ -133,6 +171,11 @@ class SamplingParams:
                 "Raise max_tokens.",
                 "min_tokens",
             )
+        if len(self.logprob_token_ids or ()) > _MAX_LOGPROB_TOKEN_IDS:
+            raise RequestError(
+                f"logprob_token_ids takes at most {_MAX_LOGPROB_TOKEN_IDS} tokens.",
+                "logprob_token_ids",
+            )
         if self.stop and not self.detokenize:
             raise RequestError("stop strings need detokenize=True. Use stop_token_ids.", "stop")
         if self.allowed_token_ids is not None and not self.allowed_token_ids:
@@ -140,6 +183,16 @@ class SamplingParams:
                 "allowed_token_ids is empty, which allows nothing. Use None to allow every token.",
                 "allowed_token_ids",
             )
+
+
+def _check(params: object, name: str, kind: kinds.Kind) -> None:
+    value = getattr(params, name)
+    try:
+        setattr(params, name, kind(value))
+    except RequestError:
+        raise
+    except ValueError as error:
+        raise RequestError(kinds.explain(name, value, error), name) from None
 
 
 def _when_none(name: str, default: object) -> object:
@@ -178,13 +231,22 @@ def _logit_bias(value: object) -> dict[int, float]:
     raise ValueError("must map token ids to numbers")
 
 
-def _structured_outputs(value: object) -> StructuredOutputsParams:
-    if isinstance(value, StructuredOutputsParams):
-        return dataclasses.replace(value)
-    names = [field.name for field in dataclasses.fields(StructuredOutputsParams)]
-    if isinstance(value, Mapping) and set(value) <= set(names):
-        return StructuredOutputsParams(**value)
-    raise ValueError(f"must be a StructuredOutputsParams or a dict of {', '.join(names)}")
+def _num_logprobs(value: object) -> int:
+    return Count(0, minus_one="all")(1 if value is True else value)
+
+
+def _record(kind: type[Any]) -> kinds.Kind:
+    """A private copy of a dataclass, which may come as a dict."""
+    names = [field.name for field in dataclasses.fields(kind)]
+
+    def read(value: Any) -> Any:
+        if isinstance(value, kind):
+            return dataclasses.replace(value)
+        if isinstance(value, Mapping) and set(value) <= set(names):
+            return kind(**value)
+        raise ValueError(f"must be a {kind.__name__} or a dict of {', '.join(names)}")
+
+    return read
 
 
 _KINDS: dict[str, kinds.Kind] = {
@@ -202,15 +264,23 @@ _KINDS: dict[str, kinds.Kind] = {
     "ignore_eos": boolean,
     "max_tokens": Count(1, 2**63 - 1),
     "min_tokens": Count(0),
-    "logprobs": Count(0, minus_one="all"),
-    "prompt_logprobs": Count(0, minus_one="all"),
+    "logprobs": _num_logprobs,
+    "prompt_logprobs": _num_logprobs,
     "detokenize": boolean,
     "skip_special_tokens": boolean,
     "spaces_between_special_tokens": boolean,
     "include_stop_str_in_output": boolean,
     "output_kind": RequestOutputKind,
-    "structured_outputs": _structured_outputs,
+    "structured_outputs": _record(StructuredOutputsParams),
     "logit_bias": _logit_bias,
     "allowed_token_ids": _token_ids,
     "bad_words": _phrases,
+    "logprob_token_ids": _token_ids,
+    "thinking_token_budget": Count(0, minus_one="no limit"),
+    "repetition_detection": _record(RepetitionDetectionParams),
+    "skip_reading_prefix_cache": boolean,
+    "stream_interval": Count(1),
+    "flat_logprobs": boolean,
+    "skip_clone": boolean,
+    "extra_args": kinds.mapping,
 }

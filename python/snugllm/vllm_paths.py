@@ -21,6 +21,8 @@ _SOURCES = {
     "exceptions": "from snugllm.errors import RequestError as VLLMValidationError",
     "inputs": "from snugllm.text.prompts import Prompt as PromptType, TextPrompt, TokensPrompt",
     "logprobs": "from snugllm import Logprob",
+    "usage.usage_lib": "import enum\n"
+    "UsageContext = enum.Enum('UsageContext', 'API_SERVER ENGINE_CONTEXT OPENAI_API_SERVER')",
     "utils": "from snugllm import FlexibleArgumentParser\n"
     "def random_uuid(): import uuid; return uuid.uuid4().hex",
     "utils.argparse_utils": "from snugllm import FlexibleArgumentParser",

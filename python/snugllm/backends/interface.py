@@ -117,6 +117,8 @@ class SamplerSettings:
     """Where the tokens from this id on are together likelier than any other, one of them is due."""
     num_logprobs: int | None = None
     """How many of the likeliest tokens to report beside the sampled one. None reports nothing."""
+    logprob_token_ids: Sequence[int] = ()
+    """With `num_logprobs`: more tokens to report."""
 
 
 @dataclass(frozen=True)
@@ -144,7 +146,8 @@ class Step:
 TokenLogprobs = tuple[Ints, Floats, int]
 """Token ids, their raw logprobs, and the first one's rank from 1.
 
-The first is the sampled or scored token; the likeliest follow, in falling order.
+The first is the sampled or scored token; the likeliest follow, in falling order, and then those of
+`logprob_token_ids`.
 """
 
 

@@ -6,7 +6,8 @@ import argparse
 import dataclasses
 from typing import Any, TypeVar
 
-from snugllm.cli.engine_flags import json_value
+from snugllm.config import kinds
+from snugllm.config.flags import json_value
 from snugllm.server.settings import ApiSettings, HttpSettings
 from snugllm.text.replies.call_formats import CALL_FORMATS
 from snugllm.text.replies.reasoning import REASONING_FORMATS
@@ -68,6 +69,28 @@ def add_api_flags(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="Accepted. Prompts are never logged.",
     )
+    group.add_argument(
+        "--response-role", metavar="ROLE", help="The role of a chat's reply. Unset is assistant."
+    )
+    for name, meaning in {
+        "return-tokens-as-token-ids": "Name tokens in logprobs as token_id:N, unless asked not to.",
+        "exclude-tools-when-tool-choice-none": "Keep such a request's tools out of its prompt.",
+        "enable-force-include-usage": "Put the usage so far in every chunk of a stream.",
+    }.items():
+        group.add_argument(f"--{name}", action="store_true", help=meaning)
+    group.add_argument(
+        "--sse-keep-alive-interval",
+        type=_seconds,
+        metavar="SECONDS",
+        help="Send a comment in a stream that has been silent this long. Unset or 0 sends none.",
+    )
+    group.add_argument(
+        "--fingerprint-mode",
+        choices=("full", "hash", "custom", "none"),
+        help="A reply's system_fingerprint: the version and a hash of the model's settings (the "
+        "default), the hash alone, --fingerprint-value, or null.",
+    )
+    group.add_argument("--fingerprint-value", metavar="TEXT", help="For the mode `custom`.")
 
 
 def settings_from(kind: type[_Settings], options: argparse.Namespace) -> _Settings:
@@ -80,3 +103,10 @@ def _json_object(text: str) -> dict[str, Any]:
     if not isinstance(value := json_value(text), dict):
         raise argparse.ArgumentTypeError("it must be a JSON object, as in '{\"key\": 1}'")
     return value
+
+
+def _seconds(text: str) -> float:
+    try:
+        return kinds.Number()(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"it {error}") from None

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import argparse
 import dataclasses
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from snugllm.config import kinds
 from snugllm.config.compilation import CompilationConfig, parse_compilation_config
+from snugllm.config.harmless import HARMLESS, note_harmless
 from snugllm.config.kinds import Choice, Count, Number, Several, Size, boolean, mapping, text
 from snugllm.config.multimodal import parse_cache_bytes, parse_limits
 from snugllm.config.pooling import PoolerConfig, parse_pooler_config
@@ -17,6 +20,8 @@ from snugllm.config.sharded import saved_rank_count
 from snugllm.config.spelling import did_you_mean
 from snugllm.config.unsupported import UNSUPPORTED, refusal
 from snugllm.errors import ConfigError
+
+_Parser = TypeVar("_Parser", bound=argparse.ArgumentParser)
 
 MODEL, MEMORY, BATCHING, MEDIA, DEVICES, SERVING = SECTIONS = (
     "Model",
@@ -78,11 +83,12 @@ _LOAD_FORMATS = Choice(("auto", "safetensors", "gguf", "sharded_state", "dummy")
 
 
 # fmt: off
-@dataclass(frozen=True, kw_only=True)
+@dataclass(init=False, kw_only=True)
 class EngineArgs:
     """The arguments of `LLM`, `AsyncLLM` and `plan`, checked and in their normal form.
 
     None means that the user left a setting to us, so that the plan may fit it to the budget.
+    Scripts may assign to the fields, so an engine starts from `replace()`, which checks them again.
     """
 
     model: str = _arg(dataclasses.MISSING, MODEL, text,
@@ -241,9 +247,13 @@ class EngineArgs:
         "Do not log throughput every ten seconds. Unset logs it only in the server.")
     # fmt: on
 
-    def __post_init__(self) -> None:
+    def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:
+        """A folder of sharded state gives the default for `tensor_parallel_size`."""
+        given = _known(arguments) | {"model": model}
+        if given.get("tensor_parallel_size") is None:
+            given["tensor_parallel_size"] = saved_rank_count(model)
         for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
+            value = given.get(field.name)
             if value is None and field.default is not dataclasses.MISSING:
                 value = field.default
             else:
@@ -253,7 +263,7 @@ class EngineArgs:
                     raise
                 except ValueError as error:
                     raise ConfigError(kinds.explain(field.name, value, error)) from None
-            object.__setattr__(self, field.name, value)
+            setattr(self, field.name, value)
         self._fold_compilation_shorthands()
         self._check_combinations()
         parse_limits(self.limit_mm_per_prompt)
@@ -261,16 +271,23 @@ class EngineArgs:
 
     @classmethod
     def create(cls, **arguments: Any) -> EngineArgs:
-        """Like the constructor, but explains names that it does not know.
+        return cls(**arguments)
 
-        A folder of sharded state gives the default for `tensor_parallel_size`.
-        """
-        if arguments.get("tensor_parallel_size") is None:
-            arguments["tensor_parallel_size"] = saved_rank_count(arguments.get("model"))
-        return cls(**_known(arguments))
+    @staticmethod
+    def add_cli_args(parser: _Parser) -> _Parser:
+        from snugllm.config.flags import add_flags
+
+        add_flags(parser, for_script=True)
+        return parser
+
+    @classmethod
+    def from_cli_args(cls, args: argparse.Namespace) -> EngineArgs:
+        from snugllm.config.flags import SCRIPT_FLAGS
+
+        return cls(**{name: getattr(args, name) for name in SCRIPT_FLAGS if hasattr(args, name)})
 
     def replace(self, **changes: Any) -> EngineArgs:
-        return dataclasses.replace(self, **_known(changes))
+        return EngineArgs(**vars(self) | changes)
 
     def _fold_compilation_shorthands(self) -> None:
         """Moves them into `compilation_config`, which is all that the engine reads."""
@@ -281,11 +298,11 @@ class EngineArgs:
                 if getattr(given, name) is not None:
                     raise ConfigError(f"{name} is also set in compilation_config. Give it once.")
                 folded[name] = getattr(self, name)
-                object.__setattr__(self, name, None)
+                setattr(self, name, None)
         if self.optimization_level == 0:
             folded |= {name: 0 for name in ("mode", "cudagraph_mode") if not getattr(given, name)}
         if folded:
-            object.__setattr__(self, "compilation_config", dataclasses.replace(given, **folded))
+            self.compilation_config = dataclasses.replace(given, **folded)
 
     def _check_combinations(self) -> None:
         if not self.model.strip():
@@ -317,11 +334,13 @@ ARGUMENTS: Mapping[str, Argument] = {
 
 
 def _known(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The engine's own arguments. One of vLLM's that we lack may be given only if it is off."""
+    """The engine's own arguments. One of vLLM's that we lack may be given only if it is idle."""
     for name, value in arguments.items():
         if name in UNSUPPORTED:
             if message := refusal(name, value):
                 raise UnknownArgumentError(message)
+        elif name in HARMLESS:
+            note_harmless(name)
         elif name not in ARGUMENTS:
             hint = did_you_mean(name, ARGUMENTS) or " docs/engine-arguments.md lists them all."
             raise UnknownArgumentError(f"Unknown engine argument {name!r}.{hint}")

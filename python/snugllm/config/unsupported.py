@@ -36,6 +36,12 @@ UNSUPPORTED: dict[str, _Entry] = {
     "max_num_queued_tokens": ((), "Bound the queue with max_queued_bytes."),
     "device_ids": ((), "Choose GPUs with CUDA_VISIBLE_DEVICES."),
     "enable_ssl_refresh": ((False,), "Restart the server when its certificate changes."),
+    "reasoning_parser": (("",), "It is an option of `snugllm serve` and `run-batch` only."),
+    "reasoning_config": (
+        ({"reasoning_start_str": "<think>", "reasoning_end_str": "</think>"},),
+        "The marks follow the chat template, or --reasoning-parser.",
+    ),
+    "tool_strict_level": (("auto",), "Set strict on each tool."),
     "tool_server": ((), "Tools run in the client."),
     "nnodes": ((1,), _SEVERAL_MACHINES),
     "node_rank": ((0,), _SEVERAL_MACHINES),

@@ -6,6 +6,7 @@ rank that fails can always be stopped and named, whatever state its collectives 
 
 from __future__ import annotations
 
+import gc
 import importlib.util
 import logging
 import os
@@ -22,7 +23,12 @@ if TYPE_CHECKING:
     from snugllm.config import EngineArgs, ModelConfig
     from snugllm.memory import MemoryPlan
 
-__all__ = ["start_ranks"]
+__all__ = ["cleanup_dist_env_and_memory", "start_ranks"]
+
+
+def cleanup_dist_env_and_memory() -> None:
+    """vLLM's scripts call it after `del llm`. It closes the engines that only a cycle kept."""
+    gc.collect()
 
 
 def start_ranks(

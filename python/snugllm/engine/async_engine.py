@@ -110,6 +110,18 @@ class AsyncEngine:
     async def between_steps(self, work: Callable[[], _Result]) -> _Result:
         return await asyncio.wrap_future(self._thread.call(work))
 
+    @property
+    def is_paused(self) -> bool:
+        return self._thread.is_paused
+
+    async def pause(self, mode: str, clear_cache: bool) -> None:
+        await asyncio.wrap_future(self._thread.pause(mode))
+        if clear_cache:
+            await self.between_steps(self.engine.reset_prefix_cache)
+
+    async def resume(self) -> None:
+        await asyncio.wrap_future(self._thread.resume())
+
     def submit(self, requests: Sequence[Request | PoolingRequest]) -> DeltaStream:
         self.check_health()
         ids = [str(next(self._ids)) for _ in requests]

@@ -8,7 +8,7 @@ import os
 import uuid
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from snugllm.config import EngineArgs
 from snugllm.engine.async_engine import AsyncEngine
@@ -20,7 +20,7 @@ from snugllm.errors import RequestError
 from snugllm.lora.request import LoRARequest
 from snugllm.outputs import PoolingOutput, PoolingRequestOutput, RequestOutput
 from snugllm.pooling_params import PoolingParams
-from snugllm.sampling_params import RequestOutputKind, SamplingParams
+from snugllm.sampling_params import SamplingParams
 from snugllm.text.chat_template import Message
 from snugllm.text.prompts import Prompt
 
@@ -42,9 +42,10 @@ class AsyncLLM:
         self._start(EngineArgs.create(model=model, **engine_args))
 
     @classmethod
-    def from_engine_args(cls, engine_args: EngineArgs) -> AsyncLLM:
+    def from_engine_args(cls, engine_args: EngineArgs, usage_context: object = None) -> AsyncLLM:
+        """`usage_context` is for vLLM's telemetry, and there is none here."""
         llm = cls.__new__(cls)
-        llm._start(engine_args)
+        llm._start(engine_args.replace())
         return llm
 
     def _start(self, args: EngineArgs) -> None:
@@ -151,11 +152,23 @@ class AsyncLLM:
         """Gives back the weights and every cache. Open requests wait for `wake_up`."""
         await self._call(lambda engine: engine.sleep(level))
 
-    async def wake_up(self) -> None:
+    async def wake_up(self, tags: Sequence[str] | None = None) -> None:
         await self._call(Engine.wake_up)
 
     async def is_sleeping(self) -> bool:
         return self._async_engine.engine.is_sleeping
+
+    async def pause_generation(
+        self, *, mode: Literal["abort", "wait", "keep"] = "abort", clear_cache: bool = True
+    ) -> None:
+        """Open requests are ended, finished or frozen. New ones wait for `resume_generation`."""
+        await self._async_engine.pause(mode, clear_cache)
+
+    async def resume_generation(self) -> None:
+        await self._async_engine.resume()
+
+    async def is_paused(self) -> bool:
+        return self._async_engine.is_paused
 
     def shutdown(self) -> None:
         """Fails the open requests and gives back the memory. Deleting the object does the same."""
@@ -195,25 +208,27 @@ class AsyncLLM:
                 finder = self._async_engine.engine.adapters
                 adapter = await self._async_engine.offload(lambda: finder.find(lora))
                 request = dataclasses.replace(request, adapter=adapter)
-            collector, kind = Collector(request_id, request), request.params.output_kind
-            read = collector.take if kind is RequestOutputKind.DELTA else collector.output
+            collector = Collector(request_id, request)
             open_indices = set(range(request.params.n))
             with self._async_engine.submit([] if aborted_early.is_set() else [request]) as stream:
                 self._aborts[request_id] = stream.abort
                 async for arrived in stream:
                     for _, delta in arrived:
+                        if delta.finish_reason == "abort":
+                            break
                         if delta.error is not None:
                             raise delta.error
                         if delta.finish_reason is not None:
                             open_indices.remove(delta.index)
                         collector.add(delta)
-                    if open_indices and kind is not RequestOutputKind.FINAL_ONLY:
-                        yield read()
+                    if open_indices and (output := collector.news()):
+                        yield output
             for index in open_indices:
                 collector.add(Delta(request_id, index, finish_reason="abort", finished=True))
         finally:
             del self._aborts[request_id]
-        yield read()
+        if output := collector.news():
+            yield output
 
 
 def async_engine_of(llm: AsyncLLM) -> AsyncEngine:

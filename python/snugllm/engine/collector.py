@@ -7,12 +7,13 @@ import time
 
 from snugllm.engine.request import Delta, Request
 from snugllm.outputs import CompletionOutput, RequestMetrics, RequestOutput
+from snugllm.sampling_params import RequestOutputKind
 
 
 class Collector:
-    """Read it with either `output` or `take`, not both."""
+    """Read it with only one of `output`, `take` and `news`."""
 
-    __slots__ = ("_output", "_shared_ints", "error")
+    __slots__ = ("_interval", "_kind", "_num_due", "_output", "_shared_ints", "error")
 
     def __init__(
         self,
@@ -38,6 +39,8 @@ class Collector:
             metrics=RequestMetrics(*(arrival or (time.time(), time.monotonic()))),
         )
         self.error: Exception | None = None
+        self._kind, self._interval = request.params.output_kind, request.params.stream_interval
+        self._num_due = 0
 
     @property
     def finished(self) -> bool:
@@ -53,6 +56,7 @@ class Collector:
                     each.finish_reason, each.stop_reason = delta.finish_reason, delta.stop_reason
             return
         completion = output.outputs[delta.index]
+        self._num_due -= len(delta.token_ids)
         completion.text += delta.text
         completion.finish_reason, completion.stop_reason = delta.finish_reason, delta.stop_reason
         for token_id in delta.token_ids:
@@ -70,6 +74,13 @@ class Collector:
             metrics.last_token_ts = time.monotonic()
             metrics.first_token_ts = metrics.first_token_ts or metrics.last_token_ts
             metrics.num_generation_tokens += len(delta.token_ids)
+
+    def news(self) -> RequestOutput | None:
+        """The next output of a stream, if the request's parameters make one due."""
+        if not self.finished and (self._kind is RequestOutputKind.FINAL_ONLY or self._num_due > 0):
+            return None
+        self._num_due = self._interval
+        return self.take() if self._kind is RequestOutputKind.DELTA else self.output()
 
     def output(self) -> RequestOutput:
         """Everything so far. Later deltas do not change it."""

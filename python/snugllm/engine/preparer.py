@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import numbers
+import uuid
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     from snugllm.media.pipeline import Media
     from snugllm.memory import MemoryPlan
 
-_TOKENIZATION_KEYS = ("add_special_tokens", "truncate_prompt_tokens")
+_TOKENIZATION_KEYS = ("add_special_tokens", "truncate_prompt_tokens", "truncation_side")
 _MAX_STOP_STRINGS, _MAX_STOP_CHARS = 64, 1024
 _MAX_BAD_WORDS, _MAX_BAD_WORD_CHARS = 1024, 65536
 
@@ -94,8 +95,10 @@ class Preparer:
                 f"sampling_params must be a SamplingParams, not {type(params).__name__}."
             )
         params = dataclasses.replace(params)
-        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias", "logprob_token_ids"):
             self._check_vocabulary(getattr(params, name) or (), name)
+        if params.logprob_token_ids:
+            params.logprobs = 0  # They take the place of the likeliest.
         params.logprobs = self._num_logprobs(params.logprobs, "logprobs")
         params.prompt_logprobs = self._num_logprobs(params.prompt_logprobs, "prompt_logprobs")
         for name in ("stop", "bad_words", "structured_outputs"):
@@ -115,6 +118,9 @@ class Preparer:
                 self.grammars.check(grammar)
         bad_words = self._bad_words(params.bad_words or ())
         num_ids = 2 * len(own) + len(params.allowed_token_ids or ()) + sum(map(len, bad_words))
+        num_ids += len(params.logprob_token_ids or ())
+        if params.repetition_detection is not None:
+            num_ids += 4 * params.repetition_detection.max_pattern_size
         return Decoding(
             params,
             stop_token_ids=own if params.ignore_eos else own + self.eos_token_ids,
@@ -135,7 +141,7 @@ class Preparer:
         fields = prompt_fields(prompt)
         scope = scope_of(fields.get("cache_salt"))
         fields = {**fields, "cache_salt": scope}
-        add_special_tokens, keep = self._tokenization(tokenization_kwargs or {})
+        add_special_tokens, keep, keeps_start = self._tokenization(tokenization_kwargs or {})
         self.check_priority(priority)
         text, given = fields.get("prompt"), fields.get("prompt_token_ids")
         ids = None if given is None else self.as_token_ids(given)
@@ -151,20 +157,43 @@ class Preparer:
                     "truncate_prompt_tokens",
                 )
         elif ids is None:
-            ids = self._encode(text or "", add_special_tokens, keep)
+            ids = self._encode(text or "", add_special_tokens, keep, keeps_start)
         elif keep is not None:
-            ids = ids[-keep:].copy()
+            ids = (ids[:keep] if keeps_start else ids[-keep:]).copy()
         room = self._room(len(ids), decoding.params)
         max_tokens = min(decoding.params.max_tokens or room, room)
         is_cut = self._plan.context_is_fitted and max_tokens != decoding.params.max_tokens
         cut = f"{FITTED_CONTEXT}: max_model_len={self._max_model_len}" if is_cut else None
         text = text and unguarded(text)
+        if decoding.params.thinking_token_budget is not None:
+            decoding = self._with_thinking_budget(decoding, ids)
+        if decoding.params.skip_reading_prefix_cache:
+            scope = scope_of(uuid.uuid4().hex)
         return Request(text, ids, decoding, max_tokens, int(priority), scope, media, cut_reason=cut)
 
-    def _encode(self, text: str, add_special_tokens: bool, keep: int | None) -> Ints:
+    def _with_thinking_budget(self, decoding: Decoding, prompt_ids: Ints) -> Decoding:
+        from snugllm.text.replies.preamble import Preamble
+        from snugllm.text.replies.reasoning import reasoning_format
+
+        name = "thinking_token_budget"
+        tokenizer = self.require_tokenizer(name, name)
+        form = reasoning_format(None, tokenizer.chat_template or "")
+        if form is None or isinstance(decoding.grammar, Preamble):
+            raise RequestError(f"{name} needs a model whose chat template marks reasoning.", name)
+        start = form.start(tokenizer.decode(prompt_ids[-16:]), None)
+        answers = [(form.answer_header if decoding.grammar else "", decoding.grammar)]
+        sizes, budget = (self.vocab_size, self.eos_token_ids), decoding.params.thinking_token_budget
+        return dataclasses.replace(
+            decoding, grammar=Preamble(tokenizer, *sizes, form, start, answers, budget)
+        )
+
+    def _encode(
+        self, text: str, add_special_tokens: bool, keep: int | None, keeps_start: bool
+    ) -> Ints:
         tokenizer = self.require_tokenizer("A text prompt", "prompt")
         if keep is not None:
-            return self.as_token_ids(tokenizer.encode_end(text, keep, add_special_tokens))
+            encode = tokenizer.encode_start if keeps_start else tokenizer.encode_end
+            return self.as_token_ids(encode(text, keep, add_special_tokens))
         ids = tokenizer.encode_within(text, self._max_model_len, add_special_tokens)
         if ids is None:
             raise self._too_long(f"{len(text):,} characters, more than {self._max_model_len}")
@@ -219,8 +248,8 @@ class Preparer:
             "prompt",
         )
 
-    def _tokenization(self, options: Mapping[str, Any]) -> tuple[bool, int | None]:
-        """Whether to add special tokens, and how many of the prompt's last tokens to keep."""
+    def _tokenization(self, options: Mapping[str, Any]) -> tuple[bool, int | None, bool]:
+        """Whether to add special tokens, how many tokens to keep, and whether the first ones."""
         check_keys(options, _TOKENIZATION_KEYS, "tokenization_kwargs")
         keep, most = options.get("truncate_prompt_tokens"), self._max_model_len - 1
         if keep is not None and not (isinstance(keep, int) and (keep == -1 or keep >= 1)):
@@ -229,7 +258,10 @@ class Preparer:
                 "truncate_prompt_tokens",
             )
         add_special_tokens = bool(options.get("add_special_tokens", True))
-        return add_special_tokens, None if keep is None else most if keep < 0 else min(keep, most)
+        if (side := options.get("truncation_side")) not in (None, "left", "right"):
+            raise RequestError("truncation_side must be 'left' or 'right'.", "truncation_side")
+        keep = None if keep is None else most if keep < 0 else min(keep, most)
+        return add_special_tokens, keep, side == "right"
 
     def check_priority(self, priority: object) -> None:
         if not isinstance(priority, numbers.Integral) or not -(2**31) <= int(priority) < 2**31:

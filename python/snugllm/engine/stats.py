@@ -56,12 +56,20 @@ class Counter(Metric):
     value: float
 
 
+@dataclass(frozen=True)
 class Histogram(Metric):
-    """Scripts for vLLM test for this kind and the next. Only the server's /metrics has any."""
+    """Scripts for vLLM test for this kind. Only the server's /metrics has any."""
+
+    count: int
+    sum: float
+    buckets: dict[str, int]
 
 
+@dataclass(frozen=True)
 class Vector(Metric):
-    pass
+    """A total for each position."""
+
+    values: list[int]
 
 
 _GAUGES = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")

@@ -12,7 +12,7 @@ from typing import TypeVar
 from snugllm.engine.engine import Engine
 from snugllm.engine.pooling.request import PoolingRequest
 from snugllm.engine.request import Delta, Request
-from snugllm.errors import EngineError
+from snugllm.errors import EngineError, RequestError
 from snugllm.heap import trim_heap
 
 logger = logging.getLogger(__name__)
@@ -39,6 +39,10 @@ class EngineThread:
         self._after_step = after_step
         self._sinks: dict[str, Sink] = {}
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self.is_paused = False
+        self._is_frozen = False
+        self._held: dict[str, tuple[Request | PoolingRequest, Sink]] = {}
+        self._pauses: list[Future[None]] = []
         self._closed = False
         # Reentrant, because the garbage collector may call `close` from anywhere.
         self._lock = threading.RLock()
@@ -49,20 +53,7 @@ class EngineThread:
     def submit(self, requests: Mapping[str, Request | PoolingRequest], sink: Sink) -> None:
         """Queues the requests together. Unless it is aborted, each gets a last delta."""
 
-        def add() -> None:
-            refused = []
-            for request_id, request in requests.items():
-                try:
-                    self._engine.add_request(request_id, request)
-                    self._sinks[request_id] = sink
-                except (EngineError, ValueError) as error:
-                    refused.append(Delta.failure(request_id, self.failure or error))
-            for delta in refused:
-                sink(delta)
-            if refused and self._after_step is not None:
-                self._after_step(refused)
-
-        self._post(add)
+        self._post(lambda: self._add({key: (each, sink) for key, each in requests.items()}))
 
     def abort(self, request_ids: Iterable[str]) -> None:
         """Ids that are unknown or have finished are ignored, as is a closed engine."""
@@ -72,6 +63,7 @@ class EngineThread:
             self._engine.abort(*ids)
             for request_id in ids:
                 self._sinks.pop(request_id, None)
+                self._held.pop(request_id, None)
 
         self._commands.put(drop)
 
@@ -89,6 +81,29 @@ class EngineThread:
         self._post(run)
         return future
 
+    def pause(self, mode: str) -> Future[None]:
+        """Holds new requests back. Done once the open ones have ended, or with `keep` stopped."""
+        if mode not in ("abort", "wait", "keep"):
+            raise RequestError(f"mode must be abort, wait or keep, not {mode!r:.40}.", "mode")
+        done: Future[None] = Future()
+        done.set_running_or_notify_cancel()
+
+        def begin() -> None:
+            self.is_paused, self._is_frozen = True, mode == "keep"
+            self._pauses.append(done)
+            if mode == "abort":
+                self._engine.abort(*self._sinks)
+                error = EngineError("The engine was paused, which ended this request.")
+                self._deliver(
+                    [Delta(each, finish_reason="abort", finished=True, error=error) for each in self._sinks]
+                )
+
+        self._post(begin)
+        return done
+
+    def resume(self) -> Future[None]:
+        return self.call(self._resume)
+
     def close(self) -> None:
         """Fails the open requests and closes the engine. Safe to call twice."""
         with self._lock:
@@ -96,6 +111,30 @@ class EngineThread:
             self._commands.put(None)
         if threading.current_thread() is not self._thread:
             self._thread.join()
+
+    def _add(self, requests: Mapping[str, tuple[Request | PoolingRequest, Sink]]) -> None:
+        if self.is_paused and self.failure is None:
+            self._held |= requests
+            return
+        refused = []
+        for request_id, (request, sink) in requests.items():
+            self._sinks[request_id] = sink
+            try:
+                self._engine.add_request(request_id, request)
+            except (EngineError, ValueError) as error:
+                refused.append(Delta.failure(request_id, self.failure or error))
+        if refused:
+            self._deliver(refused)
+
+    def _resume(self) -> None:
+        self._end_pauses()
+        self.is_paused = self._is_frozen = False
+        held, self._held = self._held, {}
+        self._add(held)
+
+    def _end_pauses(self) -> None:
+        while self._pauses:
+            self._pauses.pop().set_result(None)
 
     def _interrupt(self, error: EngineError) -> None:
         """Fails the engine from another thread, unless a step has already met the error."""
@@ -130,12 +169,14 @@ class EngineThread:
     def _turn(self) -> bool:
         """Runs one command or one step, or waits. False once it is time to stop."""
         engine = self._engine
-        if self._commands.empty() and self.failure is None and engine.has_work():
+        if self._pauses and (self._is_frozen or not self._sinks):
+            self._end_pauses()
+        may_run = self.failure is None and not self._is_frozen and self._commands.empty()
+        if may_run and engine.has_work():
             self._deliver(engine.step())
             return True
         try:
-            may_wait = self.failure is None and self._commands.empty()
-            command = self._commands.get(timeout=engine.idle() if may_wait else None)
+            command = self._commands.get(timeout=engine.idle() if may_run else None)
         except queue.Empty:
             return True
         if command is not None:
@@ -166,6 +207,9 @@ class EngineThread:
         self._end_all(self.failure)
 
     def _end_all(self, error: EngineError) -> None:
+        self._end_pauses()
+        self._sinks |= {key: sink for key, (_, sink) in self._held.items()}
+        self._held = {}
         try:
             self._deliver([Delta.failure(request_id, error) for request_id in self._sinks])
         except Exception:

@@ -81,7 +81,7 @@ class Metrics:
         )
         self.finished = {
             reason: finished.labels(*labels, reason)
-            for reason in ("stop", "length", "abort", "error")
+            for reason in ("stop", "length", "repetition", "abort", "error")
         }
         ProcessCollector(registry=registry)
         registry.register(self)

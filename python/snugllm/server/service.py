@@ -6,9 +6,12 @@ import asyncio
 import contextlib
 import dataclasses
 import time
+import zlib
 from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import TypeVar
 
+from snugllm import __version__
+from snugllm.config import EngineArgs
 from snugllm.engine.async_llm import AsyncLLM, async_engine_of
 from snugllm.engine.request import Delta, Request
 from snugllm.errors import EngineError
@@ -27,6 +30,10 @@ _COMPLETION_BYTES = 2 << 10
 _MEMORY_WAIT_SECONDS = 2
 # How long one request may word its deltas before the others get the event loop.
 _TURN_SECONDS = 0.02
+_SHAPING = (
+    *("model", "revision", "hf_overrides", "dtype", "quantization", "kv_cache_dtype"),
+    *("device", "backend", "tensor_parallel_size", "chat_template"),
+)
 
 
 class Service:
@@ -40,6 +47,7 @@ class Service:
         self.queue = RequestQueue(self.engine.plan.max_queued_requests, self.engine.ledger)
         self.responses = DocumentStore(self.engine.ledger, "responses")
         self.metrics = Metrics(self.async_engine, self.queue, self.names[0])
+        self.fingerprint = _fingerprint(settings, self.engine.args)
         self._engine_memory: dict[str, int] = {}
 
     @property
@@ -108,6 +116,14 @@ class Service:
             self._engine_memory = await asyncio.wait_for(reading, _MEMORY_WAIT_SECONDS)
         held = {"queue_bytes": self.queue.used_bytes, "responses_bytes": self.responses.used_bytes}
         return self._engine_memory | held
+
+
+def _fingerprint(settings: ApiSettings, args: EngineArgs) -> str | None:
+    """It changes with whatever may change the answer to a seeded request."""
+    values = [__version__, *(getattr(args, each) for each in _SHAPING)]
+    digest = f"{zlib.crc32(repr(values).encode()):08x}"
+    forms = {"full": f"snugllm-{__version__}-{digest}", "hash": digest}
+    return (forms | {"custom": settings.fingerprint_value}).get(settings.fingerprint_mode)
 
 
 def reserve_request(ticket: Ticket, request: Request, first: bool = True) -> Request:

@@ -18,6 +18,13 @@ class ApiSettings:
     default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     trust_request_chat_template: bool = False
     chat_template_content_format: str = "auto"
+    response_role: str = "assistant"
+    return_tokens_as_token_ids: bool = False
+    exclude_tools_when_tool_choice_none: bool = False
+    enable_force_include_usage: bool = False
+    sse_keep_alive_interval: float = 0
+    fingerprint_mode: str = "full"
+    fingerprint_value: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

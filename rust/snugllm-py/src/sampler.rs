@@ -47,6 +47,7 @@ impl<'py> Settings<'py> {
             bad_words: bad_words.into_iter().map(values).collect(),
             pooled_from: self.get::<Option<Int<_>>>("pooled_from")?.map(|id| id.0),
             num_logprobs: self.get::<Option<Int<_>>>("num_logprobs")?.map(|count| count.0),
+            logprob_token_ids: values(self.get("logprob_token_ids")?),
         })
     }
 }

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from snugllm.backends.interface import SamplerSettings, TokenLogprobs
 from snugllm.engine.request import Delta, Logprobs, Request
+from snugllm.engine.step.repetition import RepetitionDetector
 from snugllm.errors import RequestError
 from snugllm.media.prompt import Pass
 from snugllm.outputs import Logprob
@@ -58,6 +59,8 @@ class Completion:
         if self._tokenizer is not None:
             self._detokenizer = Detokenizer(self._tokenizer, params, decoding.kept_token_ids)
         self._eos_token_id = eos_token_id
+        watch = params.repetition_detection
+        self._repetition = None if watch is None else RepetitionDetector(watch)
         self._num_tokens = 0
         self._was_cut = False
 
@@ -81,6 +84,7 @@ class Completion:
             allowed_token_ids=params.allowed_token_ids,
             bad_words=request.decoding.bad_words,
             num_logprobs=params.logprobs,
+            logprob_token_ids=params.logprob_token_ids or (),
         )
 
     def add_scores(self, scores: Sequence[TokenLogprobs]) -> None:
@@ -100,7 +104,7 @@ class Completion:
         delta.num_cached_tokens = owner.num_cached_tokens
         delta.scheduled_time = owner.scheduled_time
         if logprobs is not None:
-            delta.logprobs = (self._describe(logprobs),)
+            delta.logprobs = (self._describe(logprobs, len(params.logprob_token_ids or ())),)
         if self._prompt_logprobs is not None:
             delta.prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, None
             self.scores_prompt = False
@@ -115,6 +119,10 @@ class Completion:
                 delta.finish_reason, delta.stop_reason = "stop", detokenizer.stop_string
                 return delta
         if ending is None:
+            is_looping = self._repetition is not None and self._repetition.is_looping(token_id)
+            if is_looping and self._num_tokens >= params.min_tokens:
+                delta.stop_reason = "repetition_detected"
+                return self._finish(delta, "repetition")
             return delta
         if self._next_pass(token_id):
             self._was_cut |= ending == "length"
@@ -155,7 +163,7 @@ class Completion:
             delta.text += self._detokenizer.flush()
         return delta
 
-    def _describe(self, logprobs: TokenLogprobs) -> Logprobs:
+    def _describe(self, logprobs: TokenLogprobs, num_listed: int = 0) -> Logprobs:
         token_ids, values, first_rank = logprobs
         tokenizer, described = self._tokenizer, {}
         for rank, (token_id, value) in enumerate(
@@ -164,5 +172,8 @@ class Completion:
             text = None
             if tokenizer is not None:
                 text = tokenizer.token_bytes(token_id).decode(errors="replace")
-            described[token_id] = Logprob(value, rank or first_rank, text)
+            if rank < len(token_ids) - num_listed:
+                described[token_id] = Logprob(value, rank or first_rank, text)
+            else:
+                described.setdefault(token_id, Logprob(value, None, text))
         return described

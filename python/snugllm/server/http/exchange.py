@@ -20,14 +20,17 @@ from snugllm.server.failures import ApiError
 # The transport buffers whatever it is given, unseen by the queue, so it gets little at a time.
 _WRITE_BYTES = 16 << 10
 _DONE = b"data: [DONE]\n\n"
-_NO_BUFFERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+_KEEP_ALIVE = b": keep-alive\n\n"
+_STREAM_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
 class Exchange(Response):
     """Works out the answer only as it is sent, and closes the ticket after its last byte."""
 
-    def __init__(self, answer: Callable[[], Awaitable[Reply]], ticket: Ticket) -> None:
+    def __init__(self, answer: Callable[[], Awaitable[Reply]], ticket: Ticket, quiet_seconds: float) -> None:
+        """A stream that is silent for `quiet_seconds` gets a comment, unless that is 0."""
         super().__init__()
+        self._quiet_seconds = quiet_seconds or None
         self._answer, self._ticket = answer, ticket
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -46,7 +49,7 @@ class Exchange(Response):
         else:
             events = reply.events if isinstance(reply, NamedEvents) else reply
             async with contextlib.aclosing(events):
-                return await _stream(reply, self._ticket, send)
+                return await _stream(reply, self._ticket, send, self._quiet_seconds)
         await _start(send, {"content-type": kind, "content-length": str(sum(map(len, pieces)))})
         await _write(send, pieces, last=True)
 
@@ -70,10 +73,10 @@ async def _first_of(*work: Awaitable[None]) -> None:
             raise error
 
 
-async def _stream(reply: Events | NamedEvents, ticket: Ticket, send: Send) -> None:
+async def _stream(reply: Events | NamedEvents, ticket: Ticket, send: Send, quiet_seconds: float | None) -> None:
     """Takes events as fast as the engine makes them, so that all that is unsent is counted here."""
     backlog: deque[bytes] = deque()
-    backlog_bytes = 0
+    backlog_bytes, has_started = 0, False
     more = asyncio.Event()
     if isinstance(reply, NamedEvents):
         events, frame, failure, end = reply.events, _named_frame, reply.failure, b""
@@ -95,6 +98,9 @@ async def _stream(reply: Events | NamedEvents, ticket: Ticket, send: Send) -> No
             async for event in events:
                 add(event)
         except Exception as error:
+            # Nothing is sent before the first event, so that an early failure has its own status.
+            if not (has_started or backlog):
+                raise
             await events.aclose()
             backlog.append(frame(failure(ApiError.of(error))))
         backlog.append(end)
@@ -102,9 +108,15 @@ async def _stream(reply: Events | NamedEvents, ticket: Ticket, send: Send) -> No
         await asyncio.Future()  # The exchange ends when the sender does.
 
     async def deliver() -> None:
-        nonlocal backlog_bytes
-        await _start(send, {"content-type": "text/event-stream; charset=utf-8"} | _NO_BUFFERS)
-        while await more.wait():
+        nonlocal backlog_bytes, has_started
+        while True:
+            try:
+                await asyncio.wait_for(more.wait(), quiet_seconds)
+            except asyncio.TimeoutError:
+                backlog.appendleft(_KEEP_ALIVE)
+            if not has_started:
+                has_started = True
+                await _start(send, _STREAM_HEADERS)
             more.clear()
             pieces = [backlog.popleft() for _ in range(len(backlog))]
             num_bytes, backlog_bytes = backlog_bytes, 0
@@ -113,8 +125,6 @@ async def _stream(reply: Events | NamedEvents, ticket: Ticket, send: Send) -> No
                 return
             ticket.hold_result(-num_bytes)
 
-    # Nothing is sent before the first event, so that an early failure has its own status.
-    add(await anext(events))
     await _first_of(deliver(), produce())
 
 

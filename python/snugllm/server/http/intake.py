@@ -150,7 +150,9 @@ class QueuedRoute(APIRoute):
 
 def endpoint(route: Route) -> Callable[..., Any]:
     async def answer(body: Any, request: _QueuedRequest) -> Response:
-        return Exchange(lambda: route.answer(request.service, body, request.ticket), request.ticket)
+        service, ticket = request.service, request.ticket
+        quiet_seconds = service.settings.sse_keep_alive_interval
+        return Exchange(lambda: route.answer(service, body, ticket), ticket, quiet_seconds)
 
     source = Form(media_type="multipart/form-data") if route.is_form else Body()
     answer.__annotations__["body"] = Annotated[route.kind, source]

@@ -44,6 +44,23 @@ def add_operations(app: FastAPI, service: Service) -> None:
     async def is_sleeping() -> Response:
         return JSONResponse({"is_sleeping": engine.is_sleeping})
 
+    @app.post("/pause")
+    async def pause(
+        mode: Literal["abort", "wait", "keep"] = "abort", clear_cache: bool = True
+    ) -> Response:
+        """Open requests get a 503, or finish, or are frozen. New ones wait for /resume."""
+        await service.async_engine.pause(mode, clear_cache)
+        return JSONResponse({"status": "paused"})
+
+    @app.post("/resume")
+    async def resume() -> Response:
+        await service.async_engine.resume()
+        return JSONResponse({"status": "resumed"})
+
+    @app.get("/is_paused")
+    async def is_paused() -> Response:
+        return JSONResponse({"is_paused": service.async_engine.is_paused})
+
     @app.get("/server_info")
     async def server_info(config_format: Literal["text", "json"] = "text") -> Response:
         """The engine's arguments, without its token."""

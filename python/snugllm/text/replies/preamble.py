@@ -1,4 +1,4 @@
-"""Lets a constrained reply reason first, and then follow any one of several grammars."""
+"""Lets a reply reason first, within a budget, and then follow any one of several grammars."""
 
 from __future__ import annotations
 
@@ -12,13 +12,36 @@ from snugllm.arrays import Ints
 from snugllm.text.replies.reasoning import ReasoningFormat, Start
 
 if TYPE_CHECKING:
-    from snugllm.text.grammar import Constraint
+    from snugllm.text.grammar import Constraint, Grammar
     from snugllm.text.tokenizer import Tokenizer
 
 _Way = tuple[tuple[int, ...], int]
 """Tokens that must come first, and the index of the grammar that follows them."""
 
 _REASONING = -1
+
+
+class _Anything:
+    """Stands in for a `Constraint` that allows any answer, and for its `Grammar`."""
+
+    source = b""
+    is_json = finished = False
+    error: str | None = None
+
+    def __init__(self, mask: Ints) -> None:
+        self.mask = mask
+
+    def fork(self) -> _Anything:
+        return self
+
+    def accept(self, token_id: int) -> None:
+        pass
+
+    def ask(self, answered: Callable[[], object], ends: bool = False) -> None:
+        answered()
+
+    def close(self) -> None:
+        pass
 
 
 class Preamble:
@@ -31,12 +54,17 @@ class Preamble:
         eos_token_ids: Sequence[int],
         form: ReasoningFormat | None,
         start: Start,
-        answers: Sequence[tuple[str, Constraint]],
+        answers: Sequence[tuple[str, Constraint | None]],
+        budget: int | None = None,
     ) -> None:
-        """Each of `answers` is a header that the model must write, and what holds after it."""
-        self.tokenizer = tokenizer
-        self.constraints = [constraint for _, constraint in answers]
+        """Each of `answers` is a header that the model must write, and what holds after it.
+
+        After `budget` tokens of reasoning, the model must write the closer.
+        """
+        self.tokenizer, self.budget = tokenizer, budget
         self._num_words = -(-vocab_size // 32)
+        anything = _Anything(~self.mask_of(()))
+        self.constraints = [constraint or anything for _, constraint in answers]
         # To end within the reasoning would be to end with no answer.
         self.free_mask = ~self.mask_of(eos_token_ids)
         direct = [(self._tokens(header), index) for index, (header, _) in enumerate(answers)]
@@ -50,6 +78,8 @@ class Preamble:
             [self._tokens(form.next_message)] if form.next_message else [(), line, line * 2, lines]
         )
         self.later_ways = [(gap + way, index) for gap in gaps for way, index in direct]
+        closer = self._tokens(form.closer)
+        self.closing_ways = [(closer + way, index) for way, index in self.later_ways]
         if start is Start.IN_REASONING:
             self.first_ways = [((), _REASONING)]
         else:
@@ -84,10 +114,11 @@ class PreambleGrammar:
         self.finished = False
         self.error: str | None = None
         self._preamble = preamble
-        self._grammars = [constraint.fork() for constraint in preamble.constraints]
+        self._grammars: list[Grammar | _Anything] = [each.fork() for each in preamble.constraints]
         self._ways = preamble.first_ways
         self._advanced: set[int] = set()
         self._tail = b""
+        self._num_thought = 0
         self._is_new = True
 
     @property
@@ -97,6 +128,7 @@ class PreambleGrammar:
     def accept(self, token_id: int) -> None:
         preamble = self._preamble
         if self._is_reasoning:
+            self._num_thought += 1
             text = self._tail + preamble.tokenizer.token_bytes(token_id)
             self._tail = text[-len(preamble.closer) :]
             if preamble.closer in text:
@@ -146,6 +178,8 @@ class PreambleGrammar:
             self.error = errors[0]
             return
         self._ways, self._is_new = sound, False
+        if self._is_reasoning and self._num_thought == preamble.budget:
+            self._ways = preamble.closing_ways
         if self._is_reasoning:
             # Only the closer's own last character may end it, and not a token that runs on.
             is_ending = self._tail.endswith(preamble.closer[:-1])

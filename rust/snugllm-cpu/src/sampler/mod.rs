@@ -18,7 +18,8 @@ use crate::{Error, Result};
 use row::{Row, Token};
 use state::State;
 
-/// One token's raw logprob, followed by those of the likeliest tokens in falling order.
+/// One token's raw logprob, followed by those of the likeliest tokens in falling order, and then by
+/// those of `logprob_token_ids`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Logprobs {
     pub token_ids: Vec<u32>,
@@ -119,7 +120,7 @@ impl Sampler {
                 Some(()) => Summary::of(row, num_logprobs[index] as usize),
                 None => Summary::UNDEFINED,
             };
-            summary.report(row, raw, targets[index])
+            summary.report(row, raw, targets[index], &[])
         }))
     }
 
@@ -164,7 +165,8 @@ fn sample_row(row: &mut Row, raw: &[f32], state: &State, mask: Option<&[u32]>) -
         row.edit(|logits| state.edit(logits, raw, mask))?;
     }
     let token_id = draw::choose(row, &state.settings, state.num_sampled)?;
-    Some(Sample { token_id, logprobs: summary.map(|summary| summary.report(row, raw, token_id)) })
+    let listed = &state.settings.logprob_token_ids;
+    Some(Sample { token_id, logprobs: summary.map(|each| each.report(row, raw, token_id, listed)) })
 }
 
 /// What logprobs need from a row before it is edited.
@@ -181,11 +183,11 @@ impl Summary {
         Self { normalizer: row.log_sum_exp(), likeliest: row.top(count) }
     }
 
-    fn report(self, row: &Row, raw: &[f32], id: u32) -> Logprobs {
-        let value = raw[id as usize];
-        let token = Token { value, id };
+    fn report(self, row: &Row, raw: &[f32], id: u32, listed: &[u32]) -> Logprobs {
+        let token_of = |&id: &u32| Token { value: raw[id as usize], id };
+        let token = token_of(&id);
         let place = self.likeliest.iter().position(|each| each.id == id);
-        let tokens = [token].into_iter().chain(self.likeliest);
+        let tokens = [token].into_iter().chain(self.likeliest).chain(listed.iter().map(token_of));
         let logprob = |each: Token| (each.id, (f64::from(each.value) - self.normalizer) as f32);
         let (token_ids, values) = tokens.map(logprob).unzip();
         Logprobs {

@@ -34,6 +34,8 @@ pub struct SamplerSettings {
     pub pooled_from: Option<usize>,
     /// How many of the likeliest tokens to report beside the sampled one.
     pub num_logprobs: Option<usize>,
+    /// With `num_logprobs`: more tokens to report, after the likeliest.
+    pub logprob_token_ids: Vec<u32>,
 }
 
 impl Default for SamplerSettings {
@@ -55,6 +57,7 @@ impl Default for SamplerSettings {
             bad_words: Vec::new(),
             pooled_from: None,
             num_logprobs: None,
+            logprob_token_ids: Vec::new(),
         }
     }
 }
@@ -78,6 +81,7 @@ impl SamplerSettings {
             let is_usable = bias <= most;
             ensure!(is_usable, "logit_bias is {bias} for token {id}: give a finite number");
         }
+        check_ids(&self.logprob_token_ids, vocab_size, "logprob_token_ids")?;
         let allowed = self.allowed_token_ids.as_deref().unwrap_or_default();
         check_ids(allowed, vocab_size, "allowed_token_ids")
     }

@@ -119,6 +119,7 @@ impl Dice {
             bad_words: (1..self.below(5)).map(|len| self.ids(len, vocab_size.min(3))).collect(),
             pooled_from: None,
             num_logprobs: self.pick(&[None, Some(0), Some(5), Some(usize::MAX)]),
+            logprob_token_ids: Vec::new(),
         }
     }
 }

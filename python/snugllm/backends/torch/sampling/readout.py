@@ -57,6 +57,10 @@ class Readout:
                 self.arrays.update({f"{rows.start}.{name}": each for name, each in arrays.items()})
                 if asking := self._asking(rows):
                     self.arrays[f"{rows.start}.asking"] = np.array(list(asking)) - rows.start
+                    lists = [histories[row].settings.logprob_token_ids for row in asking]
+                    if width := max(map(len, lists)):
+                        padded = [[0] * (width - len(each)) + list(each) for each in lists]
+                        self.arrays[f"{rows.start}.listed"] = np.array(padded, np.int32)
 
     def launch(
         self,
@@ -77,7 +81,8 @@ class Readout:
             if asking := self._asking(rows):
                 picked = uploaded[f"{rows.start}.asking"]
                 logits, chosen = logits.index_select(0, picked), chosen.index_select(0, picked)
-                self._report(list(asking), list(asking.values()), logits, chosen)
+                listed = uploaded.get(f"{rows.start}.listed")
+                self._report(list(asking), list(asking.values()), logits, chosen, listed)
             del logits
         if sharded and num_samples:
             collectives.share_from_first_rank(tokens)
@@ -113,15 +118,14 @@ class Readout:
             self.before = None
 
     def _collect(self, tokens: list[int]) -> tuple[dict[int, TokenLogprobs], list[TokenLogprobs]]:
-        logprobs, scores = {}, []
+        logprobs, scores, histories = {}, [], self._histories or ()
         for rows, counts, copies in self._reports:
             ids, values, ranks = (copy.numpy() for copy in copies)
             for at, (row, count) in enumerate(zip(rows, counts, strict=True)):
-                entry = (
-                    ids[at, : count + 1].copy(),
-                    values[at, : count + 1].copy(),
-                    int(ranks[at]),
-                )
+                listed = histories[row].settings.logprob_token_ids if row < len(histories) else ()
+                width = ids.shape[1]
+                columns = np.r_[: min(count + 1, width), width - len(listed) : width]
+                entry = ids[at, columns], values[at, columns], int(ranks[at])
                 if row >= len(tokens):
                     scores.append(entry)
                 elif tokens[row] >= 0:
@@ -135,9 +139,9 @@ class Readout:
         return {row: count for row, count in counts if count is not None}
 
     def _report(
-        self, rows: Sequence[int], counts: Sequence[int], logits: Tensor, tokens: Tensor
+        self, rows: Sequence[int], counts: Sequence[int], logits: Tensor, tokens: Tensor, listed: Tensor | None = None
     ) -> None:
-        found = sampler.top_logprobs(logits, tokens, max(counts))
+        found = sampler.top_logprobs(logits, tokens, max(counts), listed)
         self._reports.append((rows, counts, [self._device.download(each) for each in found]))
 
     def _spans(self, num_rows: int) -> Iterator[tuple[range, list[range]]]:

@@ -44,8 +44,10 @@ def sample(
     return tokens.masked_fill_(~peaks.isfinite(), -1).int()
 
 
-def top_logprobs(logits: Tensor, tokens: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Ids and logprobs of each row's token, then of its `count` likeliest; and the token's rank."""
+def top_logprobs(
+    logits: Tensor, tokens: Tensor, count: int, listed: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Ids and logprobs of each row's token, its `count` likeliest and its `listed`; and the rank."""
     logprobs = logits.log_softmax(1, dtype=torch.float32)
     # Keys that order as the logits do, with lower ids first among equals.
     bits = (logits.float() + 0).view(torch.int32)
@@ -55,6 +57,8 @@ def top_logprobs(logits: Tensor, tokens: Tensor, count: int) -> tuple[Tensor, Te
     ranks = (keys > keys.gather(1, ids)).sum(1) + 1
     if count:
         ids = torch.cat((ids, keys.topk(min(count, logits.shape[1])).indices), 1)
+    if listed is not None:
+        ids = torch.cat((ids, listed.long()), 1)
     return ids.int(), logprobs.gather(1, ids), ranks
 
 

@@ -190,7 +190,10 @@ class CountRequest(TranslatedRequest):
     def _thinking(self) -> dict[str, Any]:
         if self.thinking is None:
             return {}
-        return {"chat_template_kwargs": {"enable_thinking": self.thinking.type != "disabled"}}
+        return {
+            "chat_template_kwargs": {"enable_thinking": self.thinking.type != "disabled"},
+            "thinking_token_budget": self.thinking.budget_tokens,
+        }
 
 
 class MessagesRequest(CountRequest):

@@ -17,6 +17,7 @@ from snugllm.server.service import Service
 _SHAPING = (
     *("stop", "stop_token_ids", "min_tokens", "logit_bias", "allowed_token_ids", "bad_words"),
     *("presence_penalty", "frequency_penalty", "prompt_logprobs", "structured_outputs"),
+    *("logprob_token_ids", "repetition_detection", "thinking_token_budget"),
 )
 _LOGPROB_BYTES = 200
 
@@ -26,6 +27,8 @@ async def search_beams(
 ) -> AsyncGenerator[tuple[int, Delta], None]:
     asked, preparer = prompts[0].params, service.engine.preparer
     shaping = [name for name in _SHAPING if getattr(asked, name)]
+    if prompts[0].decoding.grammar is not None:
+        shaping.append("a constraint")
     if request.repetition_penalty not in (None, 1):
         shaping.append("repetition_penalty")
     if shaping:
@@ -47,7 +50,8 @@ async def search_beams(
         for index, beam in enumerate(search.best()):
             token_ids = beam.tokens[len(prompt.prompt_token_ids) :]
             hides_end = beam.finish_reason == "stop" and not asked.include_stop_str_in_output
-            text = service.tokenizer.decode(
+            tokenizer = service.engine.tokenizer
+            text = "" if tokenizer is None else tokenizer.decode(
                 token_ids[:-1] if hides_end else token_ids, asked.skip_special_tokens
             )
             delta = Delta("", index, text, token_ids, finish_reason=beam.finish_reason)

@@ -21,6 +21,9 @@ from snugllm.server.documents import is_empty
 from snugllm.server.service import Service, reserve_request
 from snugllm.text.replies.reader import ReplyReader, ReplyShape
 
+_ABOUT_PROMPT = ("prompt_logprobs", "prompt_token_ids", "prompt_text")
+_MESSAGE_NULLS = ("refusal", "annotations", "audio", "function_call", "reasoning")
+
 
 async def chat(service: Service, request: ChatRequest, ticket: Ticket) -> Reply:
     prompt, shape = await service.prepare(
@@ -29,17 +32,28 @@ async def chat(service: Service, request: ChatRequest, ticket: Ticket) -> Reply:
     choices = _Choices(service, request, prompt, shape)
     generation = Generation(service, request, [prompt], ticket, "chatcmpl", choices.word)
     if request.stream:
-        return generation.stream("chat.completion.chunk")
+        return generation.stream("chat.completion.chunk", first=_about(request, prompt))
     document = await generation.whole("chat.completion")
+    document |= dict.fromkeys(_ABOUT_PROMPT) | _about(request, prompt)
     for choice in document["choices"]:
-        message = choice["message"] = choice.pop("delta")
+        message = choice.pop("delta")
         if ("tool_calls" in message or "reasoning" in message) and is_empty(message["content"]):
             message["content"] = None
-        # These belong to the prompt, so a whole reply has them once, at the top.
-        for name in ("prompt_token_ids", "prompt_logprobs"):
-            if name in choice:
-                document[name] = choice.pop(name)
+        choice["message"] = message | {name: message.get(name) for name in _MESSAGE_NULLS}
+        choice.setdefault("token_ids", None)
+        if "prompt_logprobs" in choice:
+            document["prompt_logprobs"] = choice.pop("prompt_logprobs")
     return document
+
+
+def _about(request: ChatRequest, prompt: Request) -> dict[str, Any]:
+    """What was asked of the prompt. A reply has it once, at the top."""
+    about: dict[str, Any] = {}
+    if request.return_token_ids:
+        about["prompt_token_ids"] = prompt.prompt_token_ids.tolist()
+    if request.return_prompt_text:
+        about["prompt_text"] = prompt.prompt
+    return about
 
 
 def has_media(messages: Sequence[Message]) -> bool:
@@ -86,6 +100,7 @@ def _prepare(service: Service, request: ChatRequest, ticket: Ticket) -> tuple[Re
         {
             "add_special_tokens": rendered.add_special_tokens or request.add_special_tokens,
             "truncate_prompt_tokens": request.truncate_prompt_tokens,
+            "truncation_side": request.truncation_side,
         },
     )
     return reserve_request(ticket, prepared), shape
@@ -96,16 +111,15 @@ class _Choices:
         self, service: Service, request: ChatRequest, prompt: Request, shape: ReplyShape
     ) -> None:
         self._request, self._shape = request, shape
-        self._writer = LogprobWriter(
-            service.tokenizer, prompt.params.logprobs or 0, request.return_tokens_as_token_ids
-        )
+        self._writer = LogprobWriter(service, request, prompt)
+        self._role = service.settings.response_role
         self._readers: dict[int, ReplyReader | None] = {}
 
     def word(self, index: int, prompt: Request, delta: Delta) -> Iterator[Choice]:
         request, shape, reason = self._request, self._shape, delta.finish_reason
         if index not in self._readers:
             self._readers[index] = ReplyReader(shape) if shape.reasoning or shape.tools else None
-            yield self._opening(index, prompt, delta)
+            yield self._opening(index, delta)
         news: dict[str, Any] = {"content": delta.text}
         if (reader := self._readers[index]) is not None:
             news = reader.feed(delta.text, final=reason is not None)
@@ -124,13 +138,11 @@ class _Choices:
         if news or reason or request.logprobs or request.return_token_ids:
             yield choice
 
-    def _opening(self, index: int, prompt: Request, delta: Delta) -> Choice:
+    def _opening(self, index: int, delta: Delta) -> Choice:
         request, last = self._request, self._request.messages[-1]
-        role = "assistant" if request.add_generation_prompt else last.role
+        role = self._role if request.add_generation_prompt else last.role
         news = {"role": role, "content": last.text if request.echo and last.role == role else ""}
         choice: Choice = {"index": index, "delta": news, "logprobs": None, "finish_reason": None}
         if delta.prompt_logprobs is not None:
             choice["prompt_logprobs"] = prompt_logprobs(delta.prompt_logprobs)
-        if request.return_token_ids and index == 0:
-            choice["prompt_token_ids"] = prompt.prompt_token_ids.tolist()
         return choice

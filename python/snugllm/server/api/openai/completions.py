@@ -32,6 +32,8 @@ def _prepare(service: Service, request: CompletionRequest, ticket: Ticket) -> li
     if request.echo and request.logprobs is not None and request.prompt_logprobs is None:
         values["prompt_logprobs"] = request.logprobs
     only_scores = request.echo and request.max_tokens == 0
+    if only_scores and (request.logprob_token_ids or request.use_beam_search):
+        raise RequestError("This asks about tokens, but max_tokens=0 gives none.", "max_tokens")
     sampled = request.model_copy(update={"max_tokens": 1}) if only_scores else request
     params = sampling_params(sampled, engine.defaults, engine.plan.max_model_len, **values)
     decoding = engine.preparer.decoding(params)
@@ -42,6 +44,7 @@ def _prepare(service: Service, request: CompletionRequest, ticket: Ticket) -> li
     tokenization = {
         "add_special_tokens": request.add_special_tokens,
         "truncate_prompt_tokens": request.truncate_prompt_tokens,
+        "truncation_side": request.truncation_side,
     }
     prompts: list[Request] = []
     scope = scope_of(request.cache_salt)
@@ -57,9 +60,7 @@ class _Choices:
     def __init__(self, service: Service, request: CompletionRequest, first: Request) -> None:
         self._request = request
         self._tokenizer = service.engine.tokenizer
-        self._writer = LogprobWriter(
-            self._tokenizer, first.params.logprobs or 0, request.return_tokens_as_token_ids
-        )
+        self._writer = LogprobWriter(service, request, first)
         self._offsets: dict[int, int] = {}
         # Only a prompt's first completion brings its scores, and it need not be the first to run.
         self._scores: dict[int, tuple[list[Logprobs | None], int]] = {}
@@ -83,6 +84,7 @@ class _Choices:
             "logprobs": None,
             "finish_reason": delta.finish_reason,
             "stop_reason": delta.stop_reason,
+            **dict.fromkeys(("token_ids", "prompt_token_ids", "prompt_logprobs")),
         }
         token_ids = list(delta.token_ids)
         steps: list[Logprobs | None] = list(delta.logprobs or ())

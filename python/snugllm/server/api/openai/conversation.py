@@ -43,6 +43,8 @@ def render_conversation(
         {"type": tool.type, "function": tool.function.model_dump(exclude_unset=True)}
         for tool in request.tools or ()
     ]
+    if settings.exclude_tools_when_tool_choice_none and request.tool_choice == "none":
+        tools = []
     source = request.chat_template or template.source(bool(tools)) or ""
     dialect = template.dialect(source, bool(tools)) if source else None
     calls = call_formats.call_format(settings.tool_call_parser, source)
@@ -72,6 +74,8 @@ def render_conversation(
     )
     if request.mm_processor_kwargs:
         prompt = with_processor_kwargs(prompt, request.mm_processor_kwargs)
+    if request.media_io_kwargs:
+        prompt["media_io_kwargs"] = request.media_io_kwargs
 
     start, skipped = Start.BEFORE_REASONING, ""
     if thinks is not None:

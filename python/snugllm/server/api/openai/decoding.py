@@ -23,20 +23,23 @@ def reply_decoding(
     special = tokenizer.special_tokens_in(shape.marks)
     shape = replace(shape, hidden=tuple(special) if params.skip_special_tokens else ())
     answer, calls = _constraints(params.structured_outputs, shape, special, strict)
-    decoding = preparer.decoding(replace(params, structured_outputs=answer))
-    decoding = replace(decoding, kept_token_ids=frozenset(special.values()))
-    if not isinstance(decoding.grammar, Constraint):
-        return decoding, shape
     thinks = None if shape.start is Start.IN_ANSWER else shape.reasoning
-    answers = [(thinks.answer_header if thinks else "", decoding.grammar)]
-    if calls is not None and shape.calls is not None:
-        answers.append((shape.calls.header, decoding.grammar.grammars.constraint(calls)))
+    budget = params.thinking_token_budget if thinks else None
+    if budget is not None and budget >= (params.max_tokens or service.engine.plan.max_model_len):
+        budget = None
+    own = replace(params, structured_outputs=answer, thinking_token_budget=None)
+    decoding = replace(preparer.decoding(own), kept_token_ids=frozenset(special.values()))
+    grammar = decoding.grammar if isinstance(decoding.grammar, Constraint) else None
+    if grammar is None and budget is None:
+        return decoding, shape
+    answers = [(thinks.answer_header if thinks and grammar else "", grammar)]
+    if grammar is not None and calls is not None and shape.calls is not None:
+        answers.append((shape.calls.header, grammar.grammars.constraint(calls)))
         shape = replace(shape, calls_anywhere=False)
     if thinks or calls:
         sizes = preparer.vocab_size, preparer.eos_token_ids
-        decoding = replace(
-            decoding, grammar=Preamble(tokenizer, *sizes, thinks, shape.start, answers)
-        )
+        preamble = Preamble(tokenizer, *sizes, thinks, shape.start, answers, budget)
+        decoding = replace(decoding, grammar=preamble)
     return decoding, shape
 
 

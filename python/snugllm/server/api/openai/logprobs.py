@@ -5,24 +5,26 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from snugllm.engine.request import Logprobs
+from snugllm.engine.request import Logprobs, Request
 from snugllm.outputs import Logprob
-from snugllm.text.tokenizer import Tokenizer
+from snugllm.server.api.openai.protocol import GenerationRequest
+from snugllm.server.service import Service
 
 # JSON has no infinity, and this is what OpenAI sends instead.
 _LEAST_LOGPROB = -9999.0
 
 
 class LogprobWriter:
-    def __init__(self, tokenizer: Tokenizer | None, num_top: int, as_ids: bool) -> None:
-        self._tokenizer = tokenizer
-        self._num_top = num_top
-        self._as_ids = as_ids
+    def __init__(self, service: Service, request: GenerationRequest, prompt: Request) -> None:
+        self._tokenizer = service.engine.tokenizer
+        self._num_top = None if prompt.params.logprob_token_ids else prompt.params.logprobs or 0
+        asked = request.return_tokens_as_token_ids
+        self._as_ids = service.settings.return_tokens_as_token_ids if asked is None else asked
 
     def chat(self, token_ids: Sequence[int], steps: Sequence[Logprobs]) -> dict[str, Any]:
         content = []
         for token_id, step in zip(token_ids, steps, strict=True):
-            ranked = sorted(step, key=lambda each: step[each].rank or 0)[: self._num_top]
+            ranked = sorted(step, key=lambda each: _order(step[each]))[: self._num_top]
             top = [self._chat_entry(each, step[each]) for each in ranked]
             content.append(self._chat_entry(token_id, step[token_id]) | {"top_logprobs": top})
         return {"content": content}
@@ -45,7 +47,7 @@ class LogprobWriter:
     def _by_name(self, step: Logprobs) -> dict[str, float]:
         """Parts of characters all read as U+FFFD. The likeliest keeps the name."""
         named: dict[str, float] = {}
-        for each, logprob in sorted(step.items(), key=lambda item: item[1].rank or 0):
+        for each, logprob in sorted(step.items(), key=lambda item: _order(item[1])):
             named.setdefault(self._name(each), _finite(logprob))
         return named
 
@@ -76,6 +78,10 @@ def _described(logprob: Logprob) -> dict[str, Any]:
         "rank": logprob.rank,
         "decoded_token": logprob.decoded_token,
     }
+
+
+def _order(logprob: Logprob) -> tuple[float, int]:
+    return -logprob.logprob, logprob.rank or 0
 
 
 def _finite(logprob: Logprob) -> float:

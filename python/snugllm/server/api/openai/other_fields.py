@@ -18,7 +18,7 @@ _HARMLESS = frozenset(
     {
         *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
         *("prompt_cache_key", "prompt_cache_retention", "cache_prompt", "keep_alive"),
-        *("guided_decoding_backend", "stream_options"),
+        *("guided_decoding_backend", "stream_options", "stream_interval", "session_id"),
         *("stream_include_usage", "stream_continuous_usage_stats"),
     }
 )

@@ -125,6 +125,11 @@ class GenerationRequest(Sampled):
     allowed_token_ids: TokenIds | None = None
     bad_words: Strings | None = None
     prompt_logprobs: int | None = None
+    logprob_token_ids: TokenIds | None = None
+    thinking_token_budget: StrictInt | None = None
+    repetition_detection: dict[str, int] | None = None
+    use_beam_search: bool = False
+    length_penalty: float = 1.0
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: str | dict[str, Any] | None = None
@@ -134,8 +139,9 @@ class GenerationRequest(Sampled):
     echo: bool = False
     stream_options: StreamOptions | None = None
     truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] | None = None
     return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
+    return_tokens_as_token_ids: bool | None = None
     priority: int = Field(0, ge=-(2**31), lt=2**31)
     cache_salt: str | None = None
     request_id: str | None = Field(None, max_length=256)
@@ -161,6 +167,7 @@ class Conversation(BaseModel):
     chat_template_kwargs: dict[str, Any] | None = None
     documents: Objects | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
+    media_io_kwargs: dict[str, Any] | None = None
 
 
 class ChatRequest(GenerationRequest, Conversation):
@@ -168,6 +175,7 @@ class ChatRequest(GenerationRequest, Conversation):
     logprobs: bool = False
     top_logprobs: int | None = None
     include_reasoning: bool = True
+    return_prompt_text: bool = False
     parallel_tool_calls: bool = True
     add_special_tokens: bool = False
 

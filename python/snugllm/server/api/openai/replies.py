@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import time
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
 from snugllm.engine.request import Delta, Request
 from snugllm.server.admission import Ticket
+from snugllm.server.api.openai.beams import search_beams
 from snugllm.server.api.openai.protocol import GenerationRequest, StreamOptions
 from snugllm.server.api.route import Events
 from snugllm.server.documents import merge
@@ -43,13 +44,16 @@ class Generation:
             longest = max(len(each.prompt_token_ids) for each in self.prompts)
             self.ticket.require_room(longest * (num_top + 1) * _LOGPROB_BYTES)
 
-    async def stream(self, kind: str) -> Events:
+    async def stream(self, kind: str, first: dict[str, Any] | None = None) -> Events:
+        """`first` has the fields that only the first chunk carries."""
         options = self.request.stream_options or StreamOptions()
+        if self.service.settings.enable_force_include_usage:
+            options = StreamOptions(include_usage=True, continuous_usage_stats=True)
         head = self._head(kind)
-        async with aclosing(self.service.generate(self.prompts, self.ticket)) as deltas:
+        async with aclosing(self._deltas()) as deltas:
             async for position, delta in deltas:
                 for choice in self._choices(position, delta):
-                    event = head | {"choices": [choice]}
+                    event, first = head | {"choices": [choice]} | (first or {}), None
                     if options.include_usage:
                         event["usage"] = self._usage() if options.continuous_usage_stats else None
                     yield event
@@ -59,11 +63,17 @@ class Generation:
     async def whole(self, kind: str) -> dict[str, Any]:
         head = self._head(kind)
         choices: list[Choice] = [{} for _ in range(len(self.prompts) * self.request.n)]
-        async with aclosing(self.service.generate(self.prompts, self.ticket)) as deltas:
+        async with aclosing(self._deltas()) as deltas:
             async for position, delta in deltas:
                 for choice in self._choices(position, delta):
                     self.ticket.hold_result(merge(choices[choice["index"]], choice))
-        return head | {"choices": choices, "usage": self._usage()}
+        nulls = dict.fromkeys(("service_tier", "kv_transfer_params"))
+        return head | {"choices": choices, "usage": self._usage()} | nulls
+
+    def _deltas(self) -> AsyncGenerator[tuple[int, Delta], None]:
+        if self.request.use_beam_search:
+            return search_beams(self.service, self.request, self.prompts, self.ticket)
+        return self.service.generate(self.prompts, self.ticket)
 
     def _choices(self, position: int, delta: Delta) -> Iterable[Choice]:
         if self.request.max_tokens == 0 and self.request.max_completion_tokens is None:
@@ -82,6 +92,7 @@ class Generation:
             "model": adapter.request.name
             if (adapter := self.ticket.adapter)
             else self.service.names[0],
+            "system_fingerprint": self.service.fingerprint,
         }
 
     def _usage(self) -> dict[str, Any]:

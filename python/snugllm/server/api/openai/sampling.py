@@ -28,6 +28,12 @@ def sampling_params(
     if isinstance(request, GenerationRequest):
         asked = request.max_tokens if asked is None else asked
         values["structured_outputs"] = _constraint(request)
+        if request.use_beam_search:
+            values["temperature"] = 1  # No beam is sampled, and `n` of them may differ even at 0.
+        elif request.length_penalty != 1:
+            raise RequestError("length_penalty needs use_beam_search.", "length_penalty")
+        if request.logprob_token_ids and route_values.get("logprobs") is None:
+            raise RequestError("logprob_token_ids needs logprobs to be set.", "logprob_token_ids")
         if request.logit_bias:
             values["logit_bias"] = {
                 token_id: max(-100.0, min(bias, 100.0))

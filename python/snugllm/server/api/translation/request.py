@@ -22,6 +22,7 @@ Part = dict[str, Any]
 _CHAT_FIELDS = ChatRequest.model_fields.keys() - {
     *("messages", "n", "echo", "stream_options", "logprobs", "top_logprobs", "prompt_logprobs"),
     *("return_token_ids", "max_tokens", "max_completion_tokens", "use_beam_search"),
+    *("length_penalty", "logprob_token_ids", "return_prompt_text"),
 }
 _MAX_REPORTED_TOOLS = 64
 _reported_tools: set[str] = set()
@@ -40,7 +41,7 @@ class TranslatedRequest(BaseModel):
         known = cls.model_fields.keys() | _CHAT_FIELDS
         try:
             for name in (given.keys() & ChatRequest.model_fields.keys()) - known:
-                if given[name] and name != "stream_options" and (name, given[name]) != ("n", 1):
+                if given[name] and name != "stream_options" and (name, given[name]) not in (("n", 1), ("length_penalty", 1)):
                     raise RequestError(f"{name} belongs to /v1/chat/completions only.", name)
             check_other_fields(given, known)
         except RequestError as error:

@@ -85,7 +85,9 @@ class Turn:
             if call.get("id"):
                 yield from self._open("call", call["id"], call["function"]["name"])
                 yield from self._grow("call", call["function"]["arguments"])
-        if choice["finish_reason"] is not None:
+        if choice["finish_reason"] == "repetition":
+            self.finish_reason = "length"  # The nearest that these protocols have.
+        elif choice["finish_reason"] is not None:
             self.finish_reason, self.stop_reason = choice["finish_reason"], choice["stop_reason"]
 
     def _open(self, kind: Kind, call_id: str = "", name: str = "") -> Iterator[Change]:

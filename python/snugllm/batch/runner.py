@@ -168,6 +168,8 @@ class _Batch:
             raise invalid_request(error.errors(include_url=False)) from None
         if getattr(request, "stream", False):
             raise RequestError("A batch cannot stream. Leave stream out.", "stream")
+        if getattr(request, "background", False):
+            raise RequestError("A batch waits for each result. Leave background out.", "background")
         return _ROUTES[url].answer(self._service, request, ticket)
 
     async def _collect(self, wait: bool) -> None:

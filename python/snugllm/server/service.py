@@ -8,7 +8,7 @@ import dataclasses
 import time
 import zlib
 from collections.abc import AsyncGenerator, Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from snugllm import __version__
 from snugllm.config import EngineArgs
@@ -46,6 +46,8 @@ class Service:
         self.adapters = NamedAdapters(settings.lora_modules, self.names, self.engine.adapters)
         self.queue = RequestQueue(self.engine.plan.max_queued_requests, self.engine.ledger)
         self.responses = DocumentStore(self.engine.ledger, "responses")
+        self.background: dict[str, asyncio.Future[dict[str, Any]]] = {}
+        """The responses that are being made with no client waiting, by their ids."""
         self.metrics = Metrics(self.async_engine, self.queue, self.names[0])
         self.fingerprint = _fingerprint(settings, self.engine.args)
         self._engine_memory: dict[str, int] = {}

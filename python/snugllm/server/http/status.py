@@ -10,6 +10,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.responses import JSONResponse, Response
 
 from snugllm import __version__
+from snugllm.server.api.responses.background import cancel
 from snugllm.server.api.responses.history import delete_response, stored_response
 from snugllm.server.failures import ApiError
 from snugllm.server.service import Service
@@ -49,6 +50,10 @@ def add_status_routes(app: FastAPI, service: Service) -> None:
     @app.delete("/v1/responses/{response_id}")
     async def forget_response(response_id: str) -> Response:
         return JSONResponse(delete_response(service, response_id))
+
+    @app.post("/v1/responses/{response_id}/cancel")
+    async def cancel_response(response_id: str) -> Response:
+        return Response(await cancel(service, response_id), media_type="application/json")
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> Response:

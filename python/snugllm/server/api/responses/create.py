@@ -9,16 +9,37 @@ from typing import Any
 from snugllm.errors import RequestError
 from snugllm.server.admission import Ticket
 from snugllm.server.api.openai.tokens import count_chat
-from snugllm.server.api.responses import history
+from snugllm.server.api.responses import background, history
 from snugllm.server.api.responses.inputs import Functions, chat_request
 from snugllm.server.api.responses.outputs import ResponseWriter
 from snugllm.server.api.responses.protocol import Item, MessageItem, ResponsesRequest
 from snugllm.server.api.route import Events, NamedEvents, Reply
 from snugllm.server.api.translation.turn import Turn
+from snugllm.server.bodies import reserve_body
 from snugllm.server.service import Service
 
 
 async def create(service: Service, request: ResponsesRequest, ticket: Ticket) -> Reply:
+    if not request.background:
+        return await _create(service, request, ticket)
+    if request.stream or not request.store:
+        raise RequestError(
+            "A background response is read from the store. Leave out stream and store.",
+            "background",
+        )
+    # It outlives this exchange, so it takes a place in the queue of its own.
+    own = service.queue.admit()
+    try:
+        own.adapter = ticket.adapter
+        size = await service.prepare(lambda: len(request.model_dump_json()), ticket)
+        reserve_body(own, size)
+        return await _create(service, request, own)
+    except BaseException:
+        own.close()
+        raise
+
+
+async def _create(service: Service, request: ResponsesRequest, ticket: Ticket) -> Reply:
     items, functions = await _read(service, request, ticket)
     turn = await _prepare(service, request, items, functions, ticket)
     writer = ResponseWriter(service, request, functions, turn)
@@ -29,12 +50,17 @@ async def create(service: Service, request: ResponsesRequest, ticket: Ticket) ->
             await service.prepare(lambda: history.save(service, items, response), ticket)
         return response
 
+    async def whole() -> dict[str, Any]:
+        async with aclosing(turn.run()) as changes:
+            async for _ in changes:
+                pass
+        return await finish()
+
     if request.stream:
         return NamedEvents(_events(turn, writer, finish), writer.failure)
-    async with aclosing(turn.run()) as changes:
-        async for _ in changes:
-            pass
-    return await finish()
+    if request.background:
+        return await background.start(service, items, writer, whole, ticket)
+    return await whole()
 
 
 async def count_tokens(service: Service, request: ResponsesRequest, ticket: Ticket) -> Reply:
@@ -48,8 +74,6 @@ async def count_tokens(service: Service, request: ResponsesRequest, ticket: Tick
 async def _read(
     service: Service, request: ResponsesRequest, ticket: Ticket
 ) -> tuple[list[Item], Functions]:
-    if request.background:
-        raise RequestError("A response cannot run in the background. Stream it.", "background")
     if request.conversation is not None:
         raise RequestError(
             "This server keeps no conversations. Use previous_response_id.", "conversation"

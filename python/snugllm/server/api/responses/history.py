@@ -41,6 +41,8 @@ def stored_response(service: Service, response_id: str) -> bytes:
 def delete_response(service: Service, response_id: str) -> dict[str, Any]:
     _record(service, response_id, "response_id")
     service.responses.delete(response_id)
+    if task := service.background.pop(response_id, None):
+        task.cancel()
     return {"id": response_id, "object": "response", "deleted": True}
 
 

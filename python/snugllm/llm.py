@@ -235,7 +235,9 @@ class LLM(PoolingMethods):
         engine = self._open_engine()
         return self._thread.call(lambda: method(engine)).result()
 
-    def _run(self, requests: dict[str, Request | MediaError], use_tqdm: object) -> list[RequestOutput]:
+    def _run(
+        self, requests: dict[str, Request | MediaError], use_tqdm: object
+    ) -> list[RequestOutput]:
         """Empties `requests`, so that each is freed as it starts."""
         call, count = OfflineCall(requests), len(requests)
         requests.clear()

@@ -52,7 +52,10 @@ def test_a_loop_is_noticed_exactly_when_the_output_ends_with_one():
 
 
 def test_a_loop_ends_the_output_but_not_before_min_tokens(llm):
-    looping = {"allowed_token_ids": [50], "repetition_detection": RepetitionDetectionParams(2, 0, 3)}
+    looping = {
+        "allowed_token_ids": [50],
+        "repetition_detection": RepetitionDetectionParams(2, 0, 3),
+    }
     output = answer(llm, **looping)
     assert (output.token_ids, output.finish_reason) == ([50] * 3, "repetition")
     assert len(answer(llm, min_tokens=5, **looping).token_ids) == 5
@@ -89,7 +92,9 @@ def test_the_prefix_cache_can_be_passed_over(llm):
 def test_enqueued_prompts_come_back_in_order(llm):
     ids = [*llm.enqueue(["a", "b"], SamplingParams(**LONG)), *llm.enqueue("c")]
     outputs = llm.wait_for_completion()
-    assert [(each.request_id, each.prompt) for each in outputs] == list(zip(ids, "abc", strict=True))
+    assert [(each.request_id, each.prompt) for each in outputs] == list(
+        zip(ids, "abc", strict=True)
+    )
     assert (outputs[1].outputs[0], llm.wait_for_completion()) == (answer(llm, "b"), [])
 
 
@@ -102,7 +107,8 @@ def test_a_stream_can_come_several_tokens_at_a_time(llm):
 
 
 @pytest.mark.parametrize(
-    ("mode", "num_open", "reason"), [("abort", 0, "abort"), ("wait", 0, "length"), ("keep", 1, "length")]
+    ("mode", "num_open", "reason"),
+    [("abort", 0, "abort"), ("wait", 0, "length"), ("keep", 1, "length")],
 )
 def test_a_pause_ends_finishes_or_freezes_open_requests_and_holds_new_ones(
     tiny, mode, num_open, reason

@@ -91,7 +91,9 @@ def test_reasoning_is_its_own_block_in_both_protocols_and_can_be_sent_back(tiny)
         off = {"max_tokens": 1, "thinking": {"type": "disabled"}}
         client.messages.create(messages=[*HELLO, answer, *HELLO], **off, **asked)
         off = {"max_output_tokens": 1, "reasoning": {"effort": "none"}}
-        server.openai.responses.create(input=HELLO, previous_response_id=response.id, **off, **asked)
+        server.openai.responses.create(
+            input=HELLO, previous_response_id=response.id, **off, **asked
+        )
     assert "response.reasoning_text.delta" in kinds
     assert (response.output[0].content[0].text, response.output_text) == ("Hm.", "Yes")
     assert 0 < response.usage.output_tokens_details.reasoning_tokens < response.usage.output_tokens

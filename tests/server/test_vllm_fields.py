@@ -81,7 +81,10 @@ def test_relayed_routes_answer_as_their_own_would(server):
 
 
 def test_a_loop_and_a_cut_prompt(server):
-    looping = {"allowed_token_ids": [50], "repetition_detection": {"max_pattern_size": 1, "min_count": 3}}
+    looping = {
+        "allowed_token_ids": [50],
+        "repetition_detection": {"max_pattern_size": 1, "min_count": 3},
+    }
     cut = {"truncate_prompt_tokens": 2, "truncation_side": "right", "return_token_ids": True}
     (choice,) = server.complete([5, 6, 7], extra=looping | cut).choices
     assert (choice.finish_reason, choice.prompt_token_ids) == ("repetition", [5, 6])
@@ -136,7 +139,9 @@ def test_a_background_response_can_be_polled_cancelled_or_deleted(flagged):
     responses.delete(deleted.id)
     flagged.http.post("/resume")
     wait_until(lambda: responses.retrieve(kept.id).status != "queued")
-    assert responses.retrieve(kept.id).output[0].content == responses.create(**asked).output[0].content
+    assert (
+        responses.retrieve(kept.id).output[0].content == responses.create(**asked).output[0].content
+    )
     assert_error(flagged.http.post(f"/v1/responses/{kept.id}/cancel"), 400)
     assert_error(flagged.http.get(f"/v1/responses/{deleted.id}"), 404)
     flagged.wait_until_idle()

@@ -1,4 +1,4 @@
-"""argparse, with vLLM's spellings: underscores, dotted keys and `--config FILE.yaml`."""
+"""argparse, with vLLM's spellings: underscores and dotted keys."""
 
 from __future__ import annotations
 
@@ -8,13 +8,11 @@ import re
 import sys
 from collections import deque
 from collections.abc import Iterable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 from snugllm.config.harmless import HARMLESS, note_harmless
 from snugllm.config.sizes import parse_count
-from snugllm.config.spelling import did_you_mean
 from snugllm.config.unsupported import UNSUPPORTED, refusal
-from snugllm.errors import ConfigError
 
 _FLAG = re.compile(r"(?P<flag>--?[A-Za-z][\w-]*)(?:\.(?P<path>[^=\s]+))?(?:=(?P<value>.*))?", re.S)
 

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from snugllm.memory import MemoryPlan
 
 _TOKENIZATION_KEYS = ("add_special_tokens", "truncate_prompt_tokens", "truncation_side")
+_CUT_TOKENS = 64
 _MAX_STOP_STRINGS, _MAX_STOP_CHARS = 64, 1024
 _MAX_BAD_WORDS, _MAX_BAD_WORD_CHARS = 1024, 65536
 
@@ -191,9 +192,10 @@ class Preparer:
         self, text: str, add_special_tokens: bool, keep: int | None, keeps_start: bool
     ) -> Ints:
         tokenizer = self.require_tokenizer("A text prompt", "prompt")
+        if keep is not None and keeps_start:
+            return self.as_token_ids(_first_tokens(tokenizer, text, keep, add_special_tokens))
         if keep is not None:
-            encode = tokenizer.encode_start if keeps_start else tokenizer.encode_end
-            return self.as_token_ids(encode(text, keep, add_special_tokens))
+            return self.as_token_ids(tokenizer.encode_end(text, keep, add_special_tokens))
         ids = tokenizer.encode_within(text, self._max_model_len, add_special_tokens)
         if ids is None:
             raise self._too_long(f"{len(text):,} characters, more than {self._max_model_len}")
@@ -299,6 +301,16 @@ class Preparer:
                     self._check_vocabulary(ids, "bad_words")
                     banned.append(array("I", ids))
         return banned
+
+
+def _first_tokens(tokenizer: Tokenizer, text: str, count: int, special: bool) -> list[int]:
+    """Reads only as much of the text as it must. The tokens near a cut are not the text's own."""
+    num_chars = 8 * (count + _CUT_TOKENS)
+    while len(ids := tokenizer.encode(text[:num_chars], special)) < count + _CUT_TOKENS:
+        if num_chars >= len(text):
+            break
+        num_chars *= 2
+    return ids[:count]
 
 
 def _check_phrases(params: SamplingParams) -> None:

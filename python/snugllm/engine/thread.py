@@ -95,7 +95,10 @@ class EngineThread:
                 self._engine.abort(*self._sinks)
                 error = EngineError("The engine was paused, which ended this request.")
                 self._deliver(
-                    [Delta(each, finish_reason="abort", finished=True, error=error) for each in self._sinks]
+                    [
+                        Delta(each, finish_reason="abort", finished=True, error=error)
+                        for each in self._sinks
+                    ]
                 )
 
         self._post(begin)

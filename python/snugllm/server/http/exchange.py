@@ -21,13 +21,19 @@ from snugllm.server.failures import ApiError
 _WRITE_BYTES = 16 << 10
 _DONE = b"data: [DONE]\n\n"
 _KEEP_ALIVE = b": keep-alive\n\n"
-_STREAM_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache", "x-accel-buffering": "no"}
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",
+}
 
 
 class Exchange(Response):
     """Works out the answer only as it is sent, and closes the ticket after its last byte."""
 
-    def __init__(self, answer: Callable[[], Awaitable[Reply]], ticket: Ticket, quiet_seconds: float) -> None:
+    def __init__(
+        self, answer: Callable[[], Awaitable[Reply]], ticket: Ticket, quiet_seconds: float
+    ) -> None:
         """A stream that is silent for `quiet_seconds` gets a comment, unless that is 0."""
         super().__init__()
         self._quiet_seconds = quiet_seconds or None
@@ -73,7 +79,9 @@ async def _first_of(*work: Awaitable[None]) -> None:
             raise error
 
 
-async def _stream(reply: Events | NamedEvents, ticket: Ticket, send: Send, quiet_seconds: float | None) -> None:
+async def _stream(
+    reply: Events | NamedEvents, ticket: Ticket, send: Send, quiet_seconds: float | None
+) -> None:
     """Takes events as fast as the engine makes them, so that all that is unsent is counted here."""
     backlog: deque[bytes] = deque()
     backlog_bytes, has_started = 0, False

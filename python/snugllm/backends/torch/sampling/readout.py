@@ -139,7 +139,12 @@ class Readout:
         return {row: count for row, count in counts if count is not None}
 
     def _report(
-        self, rows: Sequence[int], counts: Sequence[int], logits: Tensor, tokens: Tensor, listed: Tensor | None = None
+        self,
+        rows: Sequence[int],
+        counts: Sequence[int],
+        logits: Tensor,
+        tokens: Tensor,
+        listed: Tensor | None = None,
     ) -> None:
         found = sampler.top_logprobs(logits, tokens, max(counts), listed)
         self._reports.append((rows, counts, [self._device.download(each) for each in found]))

@@ -51,8 +51,12 @@ async def search_beams(
             token_ids = beam.tokens[len(prompt.prompt_token_ids) :]
             hides_end = beam.finish_reason == "stop" and not asked.include_stop_str_in_output
             tokenizer = service.engine.tokenizer
-            text = "" if tokenizer is None else tokenizer.decode(
-                token_ids[:-1] if hides_end else token_ids, asked.skip_special_tokens
+            text = (
+                ""
+                if tokenizer is None
+                else tokenizer.decode(
+                    token_ids[:-1] if hides_end else token_ids, asked.skip_special_tokens
+                )
             )
             delta = Delta("", index, text, token_ids, finish_reason=beam.finish_reason)
             if (num_top := asked.logprobs) is not None:

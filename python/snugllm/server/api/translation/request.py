@@ -41,7 +41,11 @@ class TranslatedRequest(BaseModel):
         known = cls.model_fields.keys() | _CHAT_FIELDS
         try:
             for name in (given.keys() & ChatRequest.model_fields.keys()) - known:
-                if given[name] and name != "stream_options" and (name, given[name]) not in (("n", 1), ("length_penalty", 1)):
+                if (
+                    given[name]
+                    and name != "stream_options"
+                    and (name, given[name]) not in (("n", 1), ("length_penalty", 1))
+                ):
                     raise RequestError(f"{name} belongs to /v1/chat/completions only.", name)
             check_other_fields(given, known)
         except RequestError as error:

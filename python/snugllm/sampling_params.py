@@ -91,7 +91,7 @@ class BeamSearchParams:
     skip_special_tokens: bool = True
 
     def __post_init__(self) -> None:
-        own = {"beam_width": _KINDS["n"], "length_penalty": Number(-10, 10)}
+        own: dict[str, kinds.Kind] = {"beam_width": _KINDS["n"], "length_penalty": Number(-10, 10)}
         for field in dataclasses.fields(self):
             _check(self, field.name, (_KINDS | own)[field.name])
 

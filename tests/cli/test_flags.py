@@ -54,7 +54,7 @@ def test_spellings():
         max_logprobs=-1,
         allowed_media_domains=("a", "b"),
     )
-    harmless = ("--swap-space", "0", "--no-enable-lora", "--runner=generate")
+    harmless = ("--swap-space", "0", "--no-enable-lora", "--task=generate")
     assert parse(*harmless, "--model", "org/m") == EngineArgs(model="org/m")
 
 
@@ -62,7 +62,8 @@ def test_flags_that_cannot_matter_cost_one_line_of_the_log_each(tmp_path, caplog
     (path := tmp_path / "options.yaml").write_text("no-use-tqdm-on-load: true")
     words = (
         "--swap-space 4 --disable-custom-all-reduce org/m --ignore-patterns a b --seed 1 "
-        "--no-async-scheduling --attention-config.backend=X --structured-outputs-config.backend auto"
+        "--no-async-scheduling --attention-config.backend=X "
+        "--structured-outputs-config.backend auto"
     )
     with caplog.at_level("INFO", "snugllm"):
         assert parse(*words.split(), f"--config={path}") == EngineArgs(model="org/m", seed=1)
@@ -132,7 +133,7 @@ def test_a_block_of_text_in_a_config_file_keeps_its_tabs(tmp_path):
         (["m", "--max-model-length", "5"], "Did you mean '--max-model-len'"),
         (["m", "--data-parallel-size", "4"], "does not support data_parallel_size=4"),
         (["m", "--structured-outputs-config.disable_any_whitespace=true"], "in each request"),
-        (["--enable-lora", "m"], "does not support enable_lora=True"),
+        (["--enable-prompt-embeds", "m"], "does not support enable_prompt_embeds=True"),
         (["m", "--max-num-seqs", "many"], "max_num_seqs.*whole number"),
         (["m", "--max-num-seqs", "--enforce-eager"], "--max-num-seqs needs a value"),
         (["m", "--hf-overrides", "{a: 1}"], "not valid JSON"),

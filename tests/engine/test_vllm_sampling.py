@@ -120,8 +120,9 @@ def test_a_pause_ends_finishes_or_freezes_open_requests_and_holds_new_ones(
         async with AsyncLLM(tiny("llama"), **SMALL) as own:
             inner, pauses = own._async_engine, []
             inner.on_step = lambda _: pauses or pauses.append(inner._thread.pause(mode))
-            first = own.generate("a", SamplingParams(**LONG))
-            await anext(first)
+            first = asyncio.ensure_future(last(own.generate("a", SamplingParams(**LONG))))
+            while not pauses:
+                await asyncio.sleep(0.01)
             await asyncio.wrap_future(pauses[0])
             later = asyncio.ensure_future(last(own.generate("b", SamplingParams(**LONG))))
             while not inner._thread._held:
@@ -130,6 +131,6 @@ def test_a_pause_ends_finishes_or_freezes_open_requests_and_holds_new_ones(
             assert stats.num_requests_running + stats.num_requests_waiting == num_open
             assert await own.is_paused()
             await own.resume_generation()
-            assert (await last(first), await later) == (reason, "length")
+            assert (await first, await later) == (reason, "length")
 
     asyncio.run(main())

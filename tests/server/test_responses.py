@@ -195,7 +195,7 @@ def test_only_truncation_drops_turns_and_it_keeps_the_system_message(server):
         ({"input": [{"type": "computer_call"}]}, "must be message, function_call"),
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input_file"),
         ({"input": [7]}, "must be message"),
-        ({"background": True}, "background"),
+        ({"background": True, "store": False}, "background"),
         ({"conversation": "c"}, "previous_response_id"),
         ({"prompt": {"id": "p"}}, "does not implement prompt"),
         ({"instruction": "x"}, "Did you mean 'instructions'"),

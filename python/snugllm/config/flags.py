@@ -27,7 +27,8 @@ def add_flags(parser: argparse.ArgumentParser, for_script: bool = False) -> None
     defaults["model"] = _VLLM_MODEL
     for name in SCRIPT_FLAGS if for_script else ARGUMENTS:
         argument = ARGUMENTS[name]
-        options = _flag_options(argument) | {"help": argument.help.replace("%", "%%")}
+        options = _flag_options(argument)
+        options["help"] = argument.help.replace("%", "%%")
         if for_script:
             options["default"] = defaults[name]
             if not options.keys() & {"type", "action"}:

@@ -47,7 +47,7 @@ def sample(
 def top_logprobs(
     logits: Tensor, tokens: Tensor, count: int, listed: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Ids and logprobs of each row's token, its `count` likeliest and its `listed`; and the rank."""
+    """Ids and logprobs of each row's token, its `count` likeliest and its `listed`; its rank."""
     logprobs = logits.log_softmax(1, dtype=torch.float32)
     # Keys that order as the logits do, with lower ids first among equals.
     bits = (logits.float() + 0).view(torch.int32)

@@ -7,7 +7,6 @@ from typing import Any
 
 from snugllm.config.engine_args import ARGUMENTS
 from snugllm.config.flags import add_flags
-from snugllm.config.flags import json_value as json_value
 from snugllm.errors import ConfigError
 
 

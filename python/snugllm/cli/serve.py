@@ -9,8 +9,9 @@ import signal
 import sys
 
 from snugllm.cli.api_flags import add_api_flags, settings_from
-from snugllm.cli.engine_flags import add_engine_flags, engine_arguments, json_value
+from snugllm.cli.engine_flags import add_engine_flags, engine_arguments
 from snugllm.config import EngineArgs
+from snugllm.config.flags import json_value
 from snugllm.errors import ConfigError
 from snugllm.server.settings import ApiSettings, HttpSettings
 

@@ -14,9 +14,13 @@ use crate::{Activation, Result};
 
 /// A rank of 16 is one panel. So that threads can share it, its inputs are summed in fixed pieces.
 const PIECES: usize = 4;
-const TILE_ROWS: usize = 4;
-/// The least work for a thread to claim, in products of a row and a run.
-const SHORTEST_RUN: usize = 128;
+/// A tile's rows, without `Simd::WIDE` and with it.
+const TILE_ROWS: [usize; 2] = [4, 8];
+/// The least work for a thread to claim, in products of a tile and a run.
+const SHORTEST_RUN: usize = 512;
+/// Up to so many runs, one tile stays on the caller's thread. Sharing it would take two barriers,
+/// and the other threads do more good by fetching the next matrix.
+const MOST_UNSHARED_RUNS: usize = 6000;
 /// The sums of one row of so many parts fit the scratch that every op has.
 pub(crate) const MOST_PARTS: usize = 12;
 
@@ -56,32 +60,48 @@ pub(crate) fn low_rank(
     let most_rows = context.shared.len / (4 * width);
     // SAFETY: the scratch holds so many rows, and is this op's.
     let sums = unsafe { View::new(context.shared.as_ptr().cast(), most_rows, width, width) };
+    let height = dispatch!(isa, s => tile_rows(s));
+    let num_runs = parts.iter().map(|it| it.down.len() * x.width + it.up.len() * it.site.rank);
+    let is_small = num_runs.sum::<usize>() <= MOST_UNSHARED_RUNS;
     for rows in rows.chunks(most_rows) {
-        let block = Block { adapter, parts: &parts, rows, x, sums };
-        let (tiles, height) = (rows.len().div_ceil(TILE_ROWS), rows.len().min(TILE_ROWS));
-        macro_rules! stage {
-            ($stage:ident, $units:expr, $depth:expr) => {
-                let units = $units;
-                let grain = SHORTEST_RUN.div_ceil(height * $depth)..usize::MAX;
-                context.pool.split(tiles * units, grain, |_, run| {
+        let (block, tiles) =
+            (Block { adapter, parts: &parts, rows, x, sums }, rows.len().div_ceil(height));
+        if is_small && tiles == 1 {
+            // In this order the factors are one stream.
+            for Part { down, up, .. } in &parts {
+                dispatch!(isa, s => block.run(s, Stage::Down, 0, down.start * PIECES..down.end * PIECES));
+                dispatch!(isa, s => block.run(s, Stage::Up, 0, up.clone()));
+            }
+            continue;
+        }
+        for (stage, units, depth) in [
+            (Stage::Down, downs * PIECES, x.width.div_ceil(PIECES)),
+            (Stage::Up, ups, parts[0].site.rank),
+        ] {
+            context.pool.split(
+                tiles * units,
+                SHORTEST_RUN.div_ceil(depth)..usize::MAX,
+                |_, run| {
                     for tile in run.start / units..run.end.div_ceil(units) {
                         let own = run.start.saturating_sub(tile * units)
                             ..units.min(run.end - tile * units);
-                        let first = tile * TILE_ROWS;
-                        dispatch!(isa, s => match (adapter.halved, rows.len() - first) {
-                            (true, 1) => block.$stage::<_, F16, 1>(s, first, own),
-                            (true, _) => block.$stage::<_, F16, TILE_ROWS>(s, first, own),
-                            (false, 1) => block.$stage::<_, F32, 1>(s, first, own),
-                            (false, _) => block.$stage::<_, F32, TILE_ROWS>(s, first, own),
-                        });
+                        dispatch!(isa, s => block.run(s, stage, tile * height, own));
                     }
-                });
-            };
+                },
+            );
         }
-        stage!(go_down, downs * PIECES, x.width.div_ceil(PIECES));
-        stage!(go_up, ups, parts[0].site.rank);
     }
     Ok(())
+}
+
+fn tile_rows<S: Simd>(_: S) -> usize {
+    TILE_ROWS[usize::from(S::WIDE)]
+}
+
+#[derive(Clone, Copy)]
+enum Stage {
+    Down,
+    Up,
 }
 
 /// What a product would have done last, had no adapter come between.
@@ -107,6 +127,25 @@ struct Block<'a> {
 }
 
 impl Block<'_> {
+    /// Takes the tile that starts at row `first` through some units of a stage.
+    fn run<S: Simd>(&self, s: S, stage: Stage, first: usize, own: Range<usize>) {
+        macro_rules! with {
+            ($rows:expr) => {
+                match (stage, self.adapter.halved) {
+                    (Stage::Down, true) => self.go_down::<S, F16, { $rows }>(s, first, own),
+                    (Stage::Down, false) => self.go_down::<S, F32, { $rows }>(s, first, own),
+                    (Stage::Up, true) => self.go_up::<S, F16, { $rows }>(s, first, own),
+                    (Stage::Up, false) => self.go_up::<S, F32, { $rows }>(s, first, own),
+                }
+            };
+        }
+        match self.rows.len() - first {
+            1 => with!(1),
+            left if const { S::WIDE } && left > TILE_ROWS[0] => with!(TILE_ROWS[1]),
+            _ => with!(TILE_ROWS[0]),
+        }
+    }
+
     /// Fills the sums of up to `R` rows, for a run of pieces counted over all the panels.
     fn go_down<S: Simd, E: Element, const R: usize>(&self, s: S, first: usize, own: Range<usize>) {
         let (rows, inputs) = (&self.rows[first..self.rows.len().min(first + R)], self.x.width);

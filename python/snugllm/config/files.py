@@ -6,7 +6,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import IO, Any
@@ -17,6 +17,7 @@ from snugllm.errors import ModelError
 
 logger = logging.getLogger(__name__)
 
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json")
 _REPOSITORY_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
@@ -83,6 +84,11 @@ class ModelFiles:
         found = next(filter(None, map(self._find, names)), None)
         return found or next(filter(None, map(self._download, names)), None)
 
+    def vocabulary(self) -> Path | None:
+        """The file that the tokenizer is best built from, even if the cache has only another."""
+        found = next(filter(None, map(self.path, VOCABULARIES)), None)
+        return found or self.first(*VOCABULARIES)
+
     def fetch(self, names: Iterable[str]) -> list[Path]:
         """Files that must exist, downloaded with progress if need be."""
         paths = []
@@ -148,9 +154,9 @@ class ModelFiles:
         return self._repository.download(name)
 
 
-def read_json_value(path: Path) -> object:
+def read_json_value(path: Path, each_object: Callable[[Any], object] | None = None) -> object:
     try:
-        return json.loads(path.read_bytes())
+        return json.loads(path.read_bytes(), object_hook=each_object)
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeError:

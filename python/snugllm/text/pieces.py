@@ -40,7 +40,7 @@ def tokenizer_of(
     normal = sorted((id_ for id_ in kept if kinds[id_] == Kind.NORMAL), key=lambda i: -scores[i])
     model = models.BPE(
         vocab,
-        _merges([texts[id_] for id_ in normal]),
+        merges_of([texts[id_] for id_ in normal]),
         unk_token=next(unknown, None),
         fuse_unk=True,
         byte_fallback=byte_fallback,
@@ -67,8 +67,8 @@ def mark_spaces(
     tokenizer.decoder = decoders.Sequence(undo)
 
 
-def _merges(best_first: Sequence[str]) -> list[tuple[str, str]]:
-    """sentencepiece joins whichever neighbours make the piece with the highest score."""
+def merges_of(best_first: Sequence[str]) -> list[tuple[str, str]]:
+    """For a vocabulary that joins whichever neighbours make its best piece."""
     known = set(best_first)
     return [
         (text[:cut], text[cut:])

@@ -11,6 +11,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, normalizers, processors
 from snugllm.config import ModelFiles
 from snugllm.config.section import Section
 from snugllm.errors import ModelError
+from snugllm.text.listed_tokens import added_tokens
 from snugllm.text.pieces import mark_spaces, tokenizer_of
 
 
@@ -31,7 +32,7 @@ def load_sentencepiece(files: ModelFiles) -> Tokenizer:
             "Save the tokenizer as tokenizer.json beside it."
         )
     settings = Section(files.json("tokenizer_config.json") or {}, "tokenizer_config.json")
-    added = _added_tokens(files, settings)
+    added = added_tokens(files, settings)
     for id_, piece in enumerate(pieces):
         if piece.type in (piece.UNKNOWN, piece.CONTROL):
             added.setdefault(id_, AddedToken(piece.piece, special=True, normalized=False))
@@ -49,22 +50,6 @@ def load_sentencepiece(files: ModelFiles) -> Tokenizer:
             single=[start, "$A"], special_tokens=[(start, start_id)]
         )
     return tokenizer
-
-
-def _added_tokens(files: ModelFiles, settings: Section) -> dict[int, AddedToken]:
-    listed = Section(files.json("added_tokens.json") or {}, "added_tokens.json")
-    added = {
-        listed.count(text, least=0): AddedToken(text, special=True, normalized=False)
-        for text in listed.values
-    }
-    described = settings.child("added_tokens_decoder")
-    for id_ in described.values:
-        token = described.child(id_)
-        if not id_.isdecimal() or not isinstance(token.get("content"), str):
-            raise described.invalid(id_, "a token's id, with the token's content")
-        flags = {key: token.flag(key) for key in ("special", "lstrip", "rstrip", "single_word")}
-        added[int(id_)] = AddedToken(token.get("content"), normalized=False, **flags)
-    return added
 
 
 def _set_spaces(tokenizer: Tokenizer, spec: Any) -> None:

@@ -14,6 +14,7 @@ from snugllm.errors import ModelError
 from snugllm.text.chat_template import ChatTemplate, find_templates, read_template
 from snugllm.text.control_tokens import GUARD, unguarded
 from snugllm.text.unicode import well_formed
+from snugllm.text.vocabulary_files import load_other
 from snugllm.text.windows import WINDOW_CHARS, encode_in_windows
 
 if TYPE_CHECKING:
@@ -255,7 +256,8 @@ def load_tokenizer(args: EngineArgs, config: ModelConfig) -> Tokenizer:
 
         backend, special_tokens, templates = load_vocabulary(files)
     else:
-        backend, special_tokens, templates = _load_files(files, args.chat_template is None)
+        own = args.chat_template is None
+        backend, special_tokens, templates = load_other(files, own) or _load_files(files, own)
     if args.chat_template is not None:
         templates = {"default": read_template(args.chat_template)}
     return Tokenizer(backend, special_tokens, templates, args.trust_chat_control_tokens)
@@ -283,7 +285,7 @@ def _load_backend(files: ModelFiles) -> tokenizers.Tokenizer:
     path = files.first("tokenizer.json", "tokenizer.model")
     if path is None:
         raise ModelError(
-            f"{files.name} has neither tokenizer.json nor tokenizer.model. "
+            f"{files.name} has no tokenizer.json, tokenizer.model, tekken.json or vocab.json. "
             f"{files.missing_file_advice()} To take one from elsewhere, set tokenizer; to work "
             "with token ids alone, set skip_tokenizer_init=True."
         )

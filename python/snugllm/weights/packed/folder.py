@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from snugllm.config import EngineArgs, ModelConfig
+from snugllm.config.files import VOCABULARIES
 from snugllm.config.gguf.model import GgufFile
 from snugllm.config.sharded import MANIFEST, MARKER, PACKED, PROGRAMS, VOCABULARY
 from snugllm.errors import ConfigError
@@ -28,7 +29,7 @@ _TOKENIZER_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model")
+_TEMPLATES = "additional_chat_templates"
 _SHARD = re.compile(r"rank-\d+-part-\d+\.(weights|safetensors)")
 _OURS = {
     PACKED,
@@ -38,7 +39,9 @@ _OURS = {
     "config.json",
     *_MODEL_FILES,
     *_TOKENIZER_FILES,
-    *_VOCABULARIES,
+    *VOCABULARIES,
+    "merges.txt",
+    _TEMPLATES,
 }
 
 
@@ -51,7 +54,7 @@ def staged(target: Path, overwrite: bool) -> Iterator[Path]:
         _require_replaceable(target, overwrite)
         draft.mkdir(parents=True)
         yield draft
-        for path in draft.iterdir():
+        for path in filter(Path.is_file, draft.rglob("*")):
             with open(path, "rb+") as file:
                 os.fsync(file.fileno())
         _require_replaceable(target, overwrite)
@@ -80,7 +83,13 @@ def copy_small_files(folder: Path, config: ModelConfig, args: EngineArgs) -> Non
         (folder / VOCABULARY).write_bytes(tokenizer.without_tensors())
         content[MARKER] = VOCABULARY
     else:
-        paths += [*map(tokenizer.path, _TOKENIZER_FILES), tokenizer.first(*_VOCABULARIES)]
+        paths += [*map(tokenizer.path, _TOKENIZER_FILES), vocabulary := tokenizer.vocabulary()]
+        if vocabulary and vocabulary.name == "vocab.json":
+            paths += tokenizer.fetch(["merges.txt"])
+        for name in (f"{_TEMPLATES}/default.jinja", f"{_TEMPLATES}/tool_use.jinja"):
+            if template := tokenizer.path(name):
+                (folder / _TEMPLATES).mkdir(exist_ok=True)
+                shutil.copyfile(template, folder / name)
     for path in filter(None, paths):
         shutil.copyfile(path, folder / path.name)
     if config.gguf:

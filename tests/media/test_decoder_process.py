@@ -5,15 +5,19 @@ import io
 import os
 import signal
 import struct
+import threading
 import zlib
 
+import numpy as np
 import psutil
 import pytest
 from PIL import Image
 
 from snugllm import LLM, AsyncLLM, SamplingParams
-from snugllm.errors import RequestError
+from snugllm.backends.cpu import CpuBackend
+from snugllm.errors import RequestError, StepError
 from snugllm.media import reader
+from snugllm.media.loading import Loading
 from tests.media.asking import EXACT, PLACEHOLDERS, answer, answers, generate, prompt
 from tests.media.samples import clip, noise, numbered, saved, tone, wav
 from tests.media.tree import tree_bytes
@@ -125,3 +129,70 @@ def test_stages_between_steps_give_the_same_bits(start, tiny, family):
     expected = answers(start(family), prompts)
     for tight in ({}, {"enable_prefix_caching": False, "max_num_seqs": 2}):
         assert list(map(answer, serve(tiny(family), scenario, **tight))) == expected
+
+
+def test_text_is_served_while_an_item_is_decoded_and_its_abort_frees_the_turn(tiny, monkeypatch):
+    begun, may_end, fill = threading.Event(), threading.Event(), Loading._fill
+    monkeypatch.setattr(Loading, "_fill", lambda *a: (begun.set(), may_end.wait(), fill(*a)))
+
+    async def scenario(llm):
+        slow = asyncio.create_task(last(llm.generate(prompt(QWEN, noise(0)), EXACT, "slow")))
+        await asyncio.to_thread(begun.wait)
+        assert answer(await last(llm.generate("Hello", EXACT))) and not slow.done()
+        await llm.abort("slow")
+        assert (await slow).outputs[0].finish_reason == "abort"
+        may_end.set()
+        return await last(llm.generate(prompt(QWEN, saved(noise(1))), EXACT))
+
+    assert answer(serve(tiny(QWEN), scenario))
+
+
+def test_a_stream_gets_a_step_between_the_stages_of_one_tile(tiny, monkeypatch):
+    monkeypatch.setattr("snugllm.media.encoder._SPELL_SECONDS", 0)
+    events, encode, step = [], CpuBackend.encode, CpuBackend.step
+    monkeypatch.setattr(CpuBackend, "encode", lambda *a: (events.append(a[1]), encode(*a))[1])
+    monkeypatch.setattr(CpuBackend, "step", lambda *a: (events.append("step"), step(*a))[1])
+
+    async def scenario(llm):
+        stream = llm.generate("Hello", ENDLESS)
+        await anext(stream)
+        await last(llm.generate(prompt("gemma3", noise(0)), EXACT))
+        await stream.aclose()
+
+    serve(tiny("gemma3"), scenario)
+    first = events.index("vision/0")
+    assert events[first : first + 6] == ["vision/0", "step", "vision/1", "step", "vision/2", "step"]
+
+
+def test_a_failure_between_steps_ends_only_its_request(tiny, monkeypatch):
+    async def scenario(llm):
+        with pytest.raises(RequestError, match="truncated"):
+            await last(llm.generate(prompt(QWEN, saved(noise(0))[:-200]), EXACT))
+        with monkeypatch.context() as patch, pytest.raises(StepError, match="ZeroDivisionError"):
+            patch.setattr(CpuBackend, "encode", lambda *_: 1 / 0)
+            await last(llm.generate(prompt(QWEN, noise(0)), EXACT))
+        return await last(llm.generate(prompt(QWEN, np.asarray(noise(0))), EXACT))
+
+    assert answer(serve(tiny(QWEN), scenario))
+
+
+def test_an_item_that_is_aborted_between_stages_gives_back_what_it_borrowed(tiny, monkeypatch):
+    monkeypatch.setattr("snugllm.media.encoder._SPELL_SECONDS", 0)
+    begun, may_end, encode = threading.Event(), threading.Event(), CpuBackend.encode
+    monkeypatch.setattr(
+        CpuBackend, "encode", lambda *a: (begun.set(), may_end.wait(), encode(*a))[2]
+    )
+    trimmed, trim = threading.Event(), CpuBackend.trim
+
+    async def scenario(llm):
+        large = asyncio.create_task(
+            last(llm.generate(prompt(QWEN, noise(0, 900, 900)), EXACT, "a"))
+        )
+        await asyncio.to_thread(begun.wait)
+        monkeypatch.setattr(CpuBackend, "trim", lambda self: (trim(self), trimmed.set()))
+        await llm.abort("a")
+        may_end.set()
+        assert (await large).outputs[0].finish_reason == "abort"
+        assert await asyncio.to_thread(trimmed.wait, 20)
+
+    serve(tiny(QWEN), scenario, **TIGHT | {"mm_processor_cache_gb": 0.2})

@@ -267,6 +267,7 @@ class Engine:
             state_slots=plan.state_slots,
             max_snapshots=count_snapshots(plan.state_slots, plan.max_num_seqs),
             encoder_cache_rows=self.media.encoder_cache_rows,
+            awaits_media=serving,
             num_position_axes=model.num_position_axes,
             long_after=model.long_after,
         )

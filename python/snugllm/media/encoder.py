@@ -23,8 +23,10 @@ if TYPE_CHECKING:
     from snugllm.media.processors.interface import Processor
     from snugllm.media.workshop import Workshop
 
-# Between two steps, stages run until this has passed. An idle engine waits as long for a decoder.
+# Between two steps, stages run until this has passed.
 _SPELL_SECONDS = 0.05
+# An engine that has nothing else to run waits this long for a decoder, and then looks for more.
+_IDLE_SECONDS = 0.01
 # A pass is added within this of the end of the one before.
 _RETURN_SECONDS = 0.5
 
@@ -37,6 +39,7 @@ class _Run:
     """One slice on its way through the encoder."""
 
     index: int
+    backend: Backend
     stages: Generator[None, None, _Finish]
     finish: _Finish | None = None
 
@@ -112,6 +115,23 @@ class MediaEncoder:
         self.outputs.clear()
         self._let_go()
 
+    def work(self, backend: Backend, scheduler: Scheduler, is_idle: bool) -> None:
+        """Takes the slice that the scheduler awaits a little further.
+
+        After an error, the sequence that awaits it must be removed.
+        """
+        assert scheduler.awaited_media is not None
+        sequence, position = scheduler.awaited_media
+        item, index = self._slice(sequence, position)
+        if self._loading(sequence, item).wait(_IDLE_SECONDS if is_idle else 0) is None:
+            return
+        run = self._begin(backend, sequence, item, index)
+        deadline = time.monotonic() + _SPELL_SECONDS
+        while not run.advance():
+            if time.monotonic() >= deadline:
+                return
+        scheduler.offer_media()
+
     def embed(
         self, backend: Backend, scheduler: Scheduler, batch: Batch
     ) -> tuple[Floats | None, dict[int, RequestError]]:
@@ -182,18 +202,14 @@ class MediaEncoder:
             assert run.finish is not None
             return run.finish(extra)
         finally:
-            self._run = None
-            if item.borrowed_bytes:
-                # The cache may fill again only once its loan is back with the OS.
-                backend.trim()
-                trim_heap()
+            self._end_run()
             if index == len(item.layout.slices) - 1:
                 self._let_go()
 
     def _begin(self, backend: Backend, sequence: int, item: PromptItem, index: int) -> _Run:
         loading = self._loading(sequence, item)
         if self._run is None or self._run.index != index:
-            self._run = _Run(index, self._stages(backend, loading, index))
+            self._run = _Run(index, backend, self._stages(backend, loading, index))
         return self._run
 
     def _stages(
@@ -230,7 +246,15 @@ class MediaEncoder:
         self._current = (sequence, self._current[1])
         return self._current[1]
 
+    def _end_run(self) -> None:
+        backend, self._run = self._run and self._run.backend, None
+        if backend and self._current and self._current[1].item.borrowed_bytes:
+            # The cache may fill again only once its loan is back with the OS.
+            backend.trim()
+            trim_heap()
+
     def _let_go(self) -> None:
-        current, self._current, self._run = self._current, None, None
+        self._end_run()
+        current, self._current = self._current, None
         if current is not None:
             current[1].release()

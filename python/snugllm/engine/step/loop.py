@@ -90,6 +90,8 @@ class StepLoop:
             self._advance()
         except Exception as error:
             self._recover(error)
+        if self._encoder and (awaited := self._scheduler.awaited_media):
+            self._work_on_media(self._encoder, awaited[0])
         deltas, self._deltas = self._deltas, []
         return deltas
 
@@ -121,6 +123,16 @@ class StepLoop:
         self._in_flight = launched
         if not overlap:
             self._confirm()
+
+    def _work_on_media(self, encoder: MediaEncoder, sequence: int) -> None:
+        try:
+            encoder.work(self._backend, self._scheduler, is_idle=not self.step_tokens)
+        except RequestError as error:
+            self._fail(sequence, error.with_traceback(None))
+        except Exception as error:
+            self.drain()
+            self._backend.recover()
+            self._fail(sequence, _step_error(error))
 
     def _launch(self, batch: Batch) -> _Launched:
         self.step_tokens = len(batch.token_ids)

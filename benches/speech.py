@@ -3,7 +3,7 @@
     python benches/speech.py --peer-python PYTHON --peer-model FOLDER --voice VOICE.onnx ...
 
 PYTHON has faster-whisper and piper-tts, and FOLDER is the same model from CTranslate2's
-`ct2-transformers-converter`. Piper's voices read speech.txt in turns, once, into `--recording`.
+`ct2-transformers-converter`. Each of Piper's voices reads speech.txt, into `--recording`.
 Each engine then runs in a process of its own, and the engines take turns in every round. The time
 is from the file's name to its text, with the model loaded. Both decode greedily, with fallback.
 """
@@ -30,8 +30,8 @@ def speak(options):
     rate = voices[0].config.sample_rate
     with wave.open(str(options.recording), "wb") as file:
         file.setparams((1, 2, rate, 0, "NONE", ""))
-        for index, paragraph in enumerate(TEXT.read_text(encoding="utf-8").split("\n\n")):
-            for sentence in voices[index % len(voices)].synthesize(" ".join(paragraph.split())):
+        for voice in voices:
+            for sentence in voice.synthesize(" ".join(TEXT.read_text(encoding="utf-8").split())):
                 file.writeframes(sentence.audio_int16_bytes + bytes(2 * (rate // 4)))
 
 
@@ -111,7 +111,7 @@ def main():
     parser.add_argument("--model", default="openai/whisper-base")
     parser.add_argument("--peer-python", required=True)
     parser.add_argument("--peer-model", required=True)
-    parser.add_argument("--voice", action="append", default=[])
+    parser.add_argument("--voice", action="append", required=True)
     parser.add_argument(
         "--recording", type=Path, default=Path(tempfile.gettempdir(), "snugllm-speech.wav")
     )
@@ -129,7 +129,7 @@ def main():
         for name, runs in results.items():
             python = sys.executable if name.startswith("snugllm") else options.peer_python
             runs.append(json.loads(child(python, name).splitlines()[-1]))
-    reference = TEXT.read_text(encoding="utf-8")
+    reference = TEXT.read_text(encoding="utf-8") * len(options.voice)
     with wave.open(str(options.recording)) as file:
         print(f"{file.getnframes() / file.getframerate():.0f} s, {len(reference.split())} words\n")
     print("| Engine | Word errors, % | Seconds | Peak MiB |\n|---|--:|--:|--:|")

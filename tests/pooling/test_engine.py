@@ -56,6 +56,9 @@ def test_an_embedder_scores_by_the_cosine(llm):
         (lambda llm: llm.embed({"prompt": "a", "multi_modal_data": {}}), "multi_modal_data"),
         (lambda llm: llm.embed("Hi", pooling_params=PoolingParams(dimensions=65)), "at most 64"),
         (lambda llm: llm.embed("Hi", tokenization_kwargs={"truncate_prompt_tokens": 1}), "least 3"),
+        (lambda llm: llm.embed("a", tokenization_kwargs={"max_tokens_per_doc": 3}), "for scores"),
+        (lambda llm: llm.embed("a", lora_request=[{}]), "must be a LoRARequest"),
+        (lambda llm: llm.score("a", "b", chat_template="{{ 1 }}"), "No template applies"),
         (lambda llm: llm.score(["a", "b"], ["c"]), "one query or one for each"),
     ],
 )

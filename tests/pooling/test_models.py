@@ -34,10 +34,11 @@ GEMMA = {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attent
 )
 def test_a_family_embeds_as_in_sentence_transformers(plain, embedder, architecture, mode, settings):
     folder, _ = embedder(plain(architecture, **settings), mode, Normalize())
-    expected = SentenceTransformer(str(folder), device="cpu").encode(MIXED, batch_size=1)
+    prompts = [*MIXED, "RoBERTa skips <pad> when it counts"]
+    expected = SentenceTransformer(str(folder), device="cpu").encode(prompts, batch_size=1)
     for backend in BACKENDS:
         with start(folder, backend=backend) as llm:
-            assert_allclose(embed(llm), expected, atol=2e-5)
+            assert_allclose(embed(llm, prompts), expected, atol=2e-5)
 
 
 def test_qwen3_embedding_is_found_in_its_published_layout(plain, embedder):
@@ -93,6 +94,13 @@ def test_pooler_config_replaces_the_files(plain, embedder):
             llm.encode(MIXED, pooling_task="token_embed"), rows, strict=True
         ):
             assert_allclose(found.outputs.data, expected, atol=2e-5)
+
+
+def test_token_embeddings_score_by_late_interaction(plain):
+    with start(plain("BertModel"), pooler_config={"task": "token_embed"}) as llm:
+        query, *documents = (each.outputs.data for each in llm.encode(MIXED[1:]))
+        expected = [(query @ each.T).max(1).sum() for each in documents]
+        assert_allclose(score(llm, MIXED[1], MIXED[2:]), expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize("family", ["Bert", "XLMRoberta", "Qwen3"])
@@ -159,3 +167,7 @@ def test_an_encoder_takes_an_adapter_that_covers_its_unused_pooler(plain, tmp_pa
             for found in llm.encode(MIXED, lora_request=LoRARequest("a", 1, tmp_path), **options):
                 expected = oracle(torch.tensor([found.prompt_token_ids])).last_hidden_state[0]
                 assert_allclose(found.outputs.data, expected.detach(), atol=5e-5)
+            adapters = [LoRARequest("a", 1, tmp_path), None]
+            apart = [embed(llm, MIXED[i::2], lora_request=it) for i, it in enumerate(adapters)]
+            mixed = embed(llm, lora_request=adapters * 4)
+            assert_allclose([mixed[0::2], mixed[1::2]], apart, atol=1e-6)

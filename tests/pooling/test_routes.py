@@ -60,6 +60,11 @@ def test_a_reranker_scores_ranks_and_classifies(plain):
             {"index": int(i), "document": {"text": MIXED[i]}, "relevance_score": expected[i]}
             for i in np.argsort(expected)[::-1][:3]
         ]
+        body = {"query": "the cat sat", "documents": ["on a mat 서울"], "max_tokens_per_query": 2}
+        for kept, count in (("on a", 2), ("on a mat ", 6)):
+            cut = server.http.post("/rerank", json=body | {"max_tokens_per_doc": count}).json()
+            whole = server.http.post("/rerank", json={"query": "the", "documents": [kept]}).json()
+            assert cut["results"][0]["relevance_score"] == whole["results"][0]["relevance_score"]
         (found,) = server.http.post("/classify", json={"input": "cat"}).json()["data"]
         assert (found["label"], found["probs"]) == ("LABEL_0", alone.outputs.probs)
         assert_error(server.http.post("/v1/embeddings", json={"input": "a"}), 400, saying="convert")
@@ -75,6 +80,12 @@ def test_a_reranker_scores_ranks_and_classifies(plain):
         ("/v1/embeddings", {"input": "a", "model": "other"}, 404, "other"),
         ("/v1/embeddings", {"input": ["a"] * 5000}, 413, "max-queued-bytes"),
         ("/pooling", {"input": [[5] * 400] * 9, "task": "token_embed"}, 413, "max-queued-bytes"),
+        ("/v1/embeddings", {}, 400, "input or messages"),
+        ("/v1/embeddings", {"messages": HELLO}, 400, "no chat template"),
+        ("/v1/embeddings", {"input": "a", "chat_template": "{{ 1 }}"}, 400, "--trust-request"),
+        ("/v1/embeddings", {"input": "a", "padding": "max_length"}, 400, "padding"),
+        ("/rerank", {"query": "a", "documents": "b", "instruction": "c"}, 400, "instruction"),
+        ("/rerank", {"query": "a", "documents": "b", "max_tokens_per_doc": -1}, 400, "per_doc"),
         ("/rerank", {"query": "a", "documents": []}, 400, "documents"),
         ("/rerank", {"query": "a", "documents": [""] * 20_000}, 413, "max-queued-bytes"),
         ("/v1/completions", {"prompt": "a"}, 400, "/v1/embeddings"),

@@ -17,7 +17,7 @@ from snugllm.errors import ModelError
 
 logger = logging.getLogger(__name__)
 
-VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json")
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json", "vocab.txt")
 _REPOSITORY_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 

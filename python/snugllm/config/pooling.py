@@ -6,7 +6,7 @@ import dataclasses
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from snugllm.config import kinds
 from snugllm.config.files import ModelFiles, read_json_value
@@ -19,6 +19,13 @@ if TYPE_CHECKING:
     from snugllm.config.model_config import ModelConfig
 
 Task = Literal["embed", "classify", "token_embed", "token_classify"]
+
+ABLE: dict[Task, tuple[Task, ...]] = {
+    "embed": ("embed", "token_embed"),
+    "classify": ("classify",),
+    "token_classify": ("token_classify",),
+}
+"""What a model of each kind can be asked for."""
 
 # The flags of older files, in the order in which their results are joined.
 _MODE_FLAGS = {
@@ -53,10 +60,13 @@ class PoolerConfig:
     """Whether embeddings have unit length, and a classifier gives probabilities."""
     dimensions: int | None = None
     """How many of an embedding's first dimensions to keep."""
+    task: str | None = None
+    """`token_embed` makes that the default of `encode`, and scores by late interaction."""
 
     def __post_init__(self) -> None:
         mode = kinds.Choice(tuple(each.lower() for each in _POOLING_TYPES))
-        checks: tuple[kinds.Kind, ...] = (mode, mode, kinds.boolean, kinds.Count())
+        task = kinds.Choice(get_args(Task))
+        checks: tuple[kinds.Kind, ...] = (mode, mode, kinds.boolean, kinds.Count(), task)
         for field, check in zip(dataclasses.fields(self), checks, strict=True):
             if (value := getattr(self, field.name)) is not None:
                 try:
@@ -104,6 +114,22 @@ class Pooling:
     pools_prompt: bool = True
     lower_case: bool = False
     max_length: int | None = None
+    usual_task: str | None = None
+    """For a request that names none, if not `task`."""
+    answers: tuple[str | int, ...] = ()
+    """The tokens whose logits stand for a classifier. For one label, the last less any other."""
+    chats: bool = False
+    """Whether every text goes through the chat template."""
+    has_score_template: bool = False
+    chat_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    pad_id: int | None = None
+    """RoBERTa gives this token a position of its own, and counts the others from just past it."""
+    files: tuple[str, ...] = ()
+    """Those of sentence-transformers, which a copy of the model needs."""
+
+    @property
+    def first_position(self) -> int:
+        return 0 if self.pad_id is None else self.pad_id + 1
 
 
 def for_pooling(args: EngineArgs, config: ModelConfig) -> ModelConfig:
@@ -113,17 +139,12 @@ def for_pooling(args: EngineArgs, config: ModelConfig) -> ModelConfig:
         return config
     longest, dtype = config.max_position, config.dtype
     if pooling.family in ENCODERS:
-        longest -= first_position(Section(config.hf), pooling.family)
+        longest -= pooling.first_position
         # Their numbers are small, and float16 keeps three more bits of them.
         dtype = "float16" if args.dtype == "auto" and dtype == "bfloat16" else dtype
     if (args.max_model_len or -1) < 0:
         longest = min(longest, pooling.max_length or longest)
     return dataclasses.replace(config, pooling=pooling, max_position=longest, dtype=dtype)
-
-
-def first_position(config: Section, family: str) -> int:
-    """RoBERTa counts positions from just past its padding token's id."""
-    return 0 if family == "Bert" else config.count("pad_token_id", 1, least=0) + 1
 
 
 def _read(
@@ -142,30 +163,43 @@ def _read(
         if args.pooler_config is not None:
             raise ConfigError("pooler_config is for a pooling model. Set runner='pooling' too.")
         return None
-    task = _TASKS.get(ending, "embed")
+    listed = files.path("modules.json")
+    stages = _stages(files, read_json_value(listed) if listed else [])
+    config, answers = Section(hf), _answers(Section(hf), files, stages)
+    task = "classify" if answers else _TASKS.get(ending, "embed")
     if args.convert == "classify" and task == "embed":
         raise ConfigError(
             f"convert is 'classify', but {args.model} is a {architecture}, which has no "
-            "classifier. Use a checkpoint of a ...ForSequenceClassification."
+            "classifier. Use a checkpoint of a ...ForSequenceClassification, or name the model's "
+            "answers with hf_overrides={'classifier_from_token': ['no', 'yes']}."
         )
-    task = "embed" if args.convert == "embed" else task
-    config = Section(hf)
-    if task == "embed":
+    if args.convert == "embed" or task == "embed":
         mean = family in ENCODERS or ending != "ForCausalLM"
-        found = Pooling(family, task, ("mean" if mean else "lasttoken",), activation="Normalize")
+        found = Pooling(family, "embed", ("mean" if mean else "lasttoken",), activation="Normalize")
     else:
-        found = _classifier(family, task, config, _section(files, _SETTINGS))
-    stages = files.path("modules.json")
-    found = _with_stages(found, files, read_json_value(stages) if stages else [])
+        found = _classifier(family, task, config, _section(files, _SETTINGS), answers)
+    found = _with_text_settings(_with_stages(found, files, stages), files)
+    if family in ENCODERS and family != "Bert":
+        found = dataclasses.replace(found, pad_id=config.count("pad_token_id", 1, least=0))
     given = args.pooler_config or PoolerConfig()
     if mode := given.seq_pooling_type or given.pooling_type:
         found = dataclasses.replace(found, modes=(_POOLING_TYPES[mode],))
     if given.use_activation is not None:
         found = dataclasses.replace(found, use_activation=given.use_activation)
-    return dataclasses.replace(found, dimensions=given.dimensions)
+    if given.task not in (None, *ABLE[found.task]):
+        raise ConfigError(
+            f"pooler_config has task={given.task!r}, but {args.model} can do "
+            f"{' and '.join(ABLE[found.task])}. Leave it out."
+        )
+    return dataclasses.replace(
+        found,
+        dimensions=given.dimensions,
+        usual_task=given.task,
+        has_score_template=args.chat_template is not None,
+    )
 
 
-_SETTINGS = "config_sentence_transformers.json"
+_SETTINGS, _TEXT_SETTINGS = "config_sentence_transformers.json", "sentence_bert_config.json"
 _FUNCTIONS = ("Identity", "Sigmoid", "Tanh", "ReLU")
 
 
@@ -180,13 +214,45 @@ def _function(section: Section, key: str, default: str | None = None) -> str:
     return name
 
 
-def _classifier(family: str, task: Task, config: Section, settings: Section) -> Pooling:
+def _stages(files: ModelFiles, listed: object) -> list[tuple[str, str]]:
+    """The class and the folder of each."""
+    if not isinstance(listed, list) or not all(isinstance(each, dict) for each in listed):
+        raise ModelError(f"The modules.json of {files.name} must be a list of objects. Mend it.")
+    return [(str(it.get("type")).rpartition(".")[2], str(it.get("path") or "")) for it in listed]
+
+
+def _stage_config(files: ModelFiles, folder: str) -> Section:
+    files.fetch([name := f"{folder}/config.json"])
+    return _section(files, name)
+
+
+def _answers(
+    config: Section, files: ModelFiles, stages: list[tuple[str, str]]
+) -> tuple[str | int, ...]:
+    """As sentence-transformers or vLLM names them."""
+    if folder := dict(stages).get("LogitScore"):
+        stage = _stage_config(files, folder)
+        keys = ["false_token_id"] * stage.has("false_token_id") + ["true_token_id"]
+        return tuple(stage.count(key, least=0) for key in keys)
+    tokens = config.get("classifier_from_token", [])
+    if not isinstance(tokens, list | tuple) or not all(isinstance(each, str) for each in tokens):
+        raise config.invalid("classifier_from_token", "a list of tokens, such as ['no', 'yes']")
+    return tuple(tokens)
+
+
+def _classifier(
+    family: str, task: Task, config: Section, settings: Section, answers: tuple[str | int, ...]
+) -> Pooling:
     names = config.child("id2label")
     count = len(names.values) or config.count("num_labels", 2)
     if count > 1 << 16:
         raise config.invalid("num_labels", f"at most {1 << 16}")
     labels = tuple(str(names.get(str(index), f"LABEL_{index}")) for index in range(count))
-    problem = config.get("problem_type")
+    if answers:
+        methods = {"from_2_way_softmax": True, "no_post_processing": False}
+        is_one = config.choice("method", methods, "from_2_way_softmax") and len(answers) <= 2
+        labels = tuple(map(str, answers[-1:] if is_one else answers))
+    count, problem = len(labels), config.get("problem_type")
     activation = "Sigmoid" if count == 1 or problem == "multi_label_classification" else "Softmax"
     activation = "Identity" if problem == "regression" and count > 1 else activation
     for section, key in (
@@ -196,47 +262,50 @@ def _classifier(family: str, task: Task, config: Section, settings: Section) -> 
     ):
         activation = _function(section, key) if section.has(key) else activation
     mode = "cls" if family in ENCODERS else "lasttoken"
-    return Pooling(family, task, (mode,), activation=activation, labels=labels)
+    return Pooling(family, task, (mode,), activation=activation, labels=labels, answers=answers)
 
 
-def _with_stages(found: Pooling, files: ModelFiles, stages: object) -> Pooling:
+def _with_stages(found: Pooling, files: ModelFiles, stages: list[tuple[str, str]]) -> Pooling:
     """Follows modules.json: a transformer, then pooling, dense layers and normalising."""
-    if not isinstance(stages, list) or not all(isinstance(each, dict) for each in stages):
-        raise ModelError(f"The modules.json of {files.name} must be a list of objects. Mend it.")
-    names = [str(each.get("type")).rpartition(".")[2] for each in stages]
-    rest = "( Pooling( Dense)*( Normalize)?)?" if found.task == "embed" else ""
-    if stages and not (
-        re.fullmatch(f"Transformer{rest}", " ".join(names)) and not stages[0].get("path")
-    ):
+    names = [name for name, _ in stages]
+    rest = "( Pooling( Dense)*( Normalize)?)?" if found.task == "embed" else "( LogitScore)?"
+    if stages and (stages[0][1] or not re.fullmatch(f"Transformer{rest}", " ".join(names))):
         raise ModelError(
             f"The modules.json of {files.name} lists {', '.join(names):.200}. snugllm runs a "
             "Transformer in the model's own folder, followed in an embedder by Pooling, any Dense "
-            "and Normalize. Choose another model."
+            "and Normalize, and in a reranker by LogitScore. Choose another model."
         )
     changes: dict[str, Any] = {"dense": ()}
-    for name, stage in zip(names, stages, strict=True):
-        folder = f"{stage.get('path')}/"
-        if name in ("Pooling", "Dense"):
-            files.fetch([f"{folder}config.json"])
-            section = _section(files, f"{folder}config.json")
-            if name == "Dense":
-                changes["dense"] += (_dense(section, f"{folder}model.safetensors"),)
-            else:
-                changes["modes"] = _modes(section)
-                changes["pools_prompt"] = section.flag("include_prompt", True)
-                changes["use_activation"] = "Normalize" in names
-    text, settings = _section(files, "sentence_bert_config.json"), _section(files, _SETTINGS)
+    used = [name for name in ("modules.json", _SETTINGS, _TEXT_SETTINGS) if files.path(name)]
+    for name, folder in stages:
+        if name in ("Pooling", "Dense", "LogitScore"):
+            section = _stage_config(files, folder)
+            used.append(f"{folder}/config.json")
+        if name == "Dense":
+            used.append(f"{folder}/model.safetensors")
+            changes["dense"] += (_dense(section, used[-1]),)
+        elif name == "Pooling":
+            changes["modes"] = _modes(section)
+            changes["pools_prompt"] = section.flag("include_prompt", True)
+            changes["use_activation"] = "Normalize" in names
+    return dataclasses.replace(found, files=tuple(used), **changes)
+
+
+def _with_text_settings(found: Pooling, files: ModelFiles) -> Pooling:
+    text, settings = _section(files, _TEXT_SETTINGS), _section(files, _SETTINGS)
+    changes: dict[str, Any] = {"lower_case": text.flag("do_lower_case")}
     if text.has("max_seq_length"):
         changes["max_length"] = text.count("max_seq_length", least=2)
     elif isinstance(most := _section(files, "tokenizer_config.json").get("model_max_length"), int):
         changes["max_length"] = max(most, 2)
+    processing = text.child("processing_kwargs")
+    processing.require_off("text", "common")
     if text.child("modality_config").has("message"):
-        raise text.invalid("modality_config", "plain text, since chat input is not implemented")
+        changes |= {"chats": True, "chat_options": processing.child("chat_template").values}
     if settings.has("default_prompt_name"):
-        changes["prompt"] = str(
-            settings.choice("default_prompt_name", settings.child("prompts").values)
-        )
-    return dataclasses.replace(found, lower_case=text.flag("do_lower_case"), **changes)
+        prompts = settings.child("prompts").values
+        changes["prompt"] = str(settings.choice("default_prompt_name", prompts))
+    return dataclasses.replace(found, **changes)
 
 
 def _modes(section: Section) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from snugllm.graph.model import Model
 from snugllm.graph.program import Program
 from snugllm.graph.values import Indices, Rows
 
-BODY, HEAD = "body", "head"
+BODY, HEAD, ANSWERS = "body", "head", "answers"
 """The names under which a backend runs such a model's programs."""
 SEGMENTS = "segments"
 
@@ -16,9 +16,13 @@ _NOTHING = Program((), {}, {}, None)
 _PLAIN_ATTENTION = {"queries", "group", "layer", "scale", "out", "source"}
 
 
-def pooling_model(model: Model, head: Program | None) -> Model:
-    """`model.decoder` gives the hidden state of its output rows, and `head` classifies it."""
-    programs = {BODY: model.decoder} | ({HEAD: head} if head else {})
+def pooling_model(model: Model, head: Program | None, answers: Program | None = None) -> Model:
+    """`model.decoder` gives the hidden state of its output rows, and `head` classifies it.
+
+    In its place, `answers` looks up some tokens' rows of the language model's head.
+    """
+    named = {BODY: model.decoder, HEAD: head, ANSWERS: answers}
+    programs = {name: each for name, each in named.items() if each}
     return replace(model, head=head or _NOTHING, kv_groups=(), encoders=programs, pools=True)
 
 

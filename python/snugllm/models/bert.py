@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from snugllm.config.pooling import Pooling, first_position
+from snugllm.config.pooling import Pooling
 from snugllm.config.section import Section
 from snugllm.graph import ops
 from snugllm.graph.model import LOGITS, OUTPUTS, TOKENS, Model
@@ -27,6 +27,8 @@ _UNUSED = (r"^embeddings\.(position|token_type)_ids$", r"^(cls|lm_head|pooler|cl
 
 def trace(root: Scope, config: Section, pooling: Pooling) -> Model:
     """Reads `token_ids`, `token_types`, `positions`, `segments` and `output_rows`."""
+    if pooling.answers:
+        raise config.invalid("classifier_from_token", "left out for an encoder")
     config.require_off("is_decoder", "add_cross_attention")
     config.choice("position_embedding_type", {"absolute": None}, "absolute")
     width, norm = config.count("hidden_size"), Norm("layer", config.number("layer_norm_eps", 1e-12))
@@ -48,7 +50,7 @@ def trace(root: Scope, config: Section, pooling: Pooling) -> Model:
         "output.dense",
     )
     emit, segments = root.ops.emit, root.ops.indices(SEGMENTS, Rows(SEGMENTS))
-    x = _embed(root / "embeddings", config, pooling.family, norm)
+    x = _embed(root / "embeddings", config, norm)
     num_layers = count_layers(config)
     for index in range(num_layers):
         at = replace(root, role="linear") / "encoder.layer" / index
@@ -67,16 +69,15 @@ def trace(root: Scope, config: Section, pooling: Pooling) -> Model:
     )
 
 
-def _embed(at: Scope, config: Section, family: str, norm: Norm) -> Value:
-    def look_up(at: Scope, name: str, table: str, count: int, first_id: int = 0) -> Value:
+def _embed(at: Scope, config: Section, norm: Norm) -> Value:
+    def look_up(at: Scope, name: str, table: str, count: int) -> Value:
         shape = (count, config.count("hidden_size"))
-        matrix = at.matrix(f"{table}_embeddings.weight", shape, (range(first_id, count),))
+        matrix = at.matrix(f"{table}_embeddings.weight", shape)
         return at.ops.emit(ops.Embed(at.ops.indices(name, TOKENS), matrix))
 
     words = look_up(replace(at, role="embedding"), "token_ids", "word", config.count("vocab_size"))
     types = look_up(at, "token_types", "token_type", config.count("type_vocab_size", 2))
-    count = config.count("max_position_embeddings", 512)
-    positions = look_up(at, "positions", "position", count, first_position(config, family))
+    positions = look_up(at, "positions", "position", config.count("max_position_embeddings", 512))
     return norm.of_sum(at / "LayerNorm", at.ops.emit(ops.Add(words, types)), positions)[1]
 
 

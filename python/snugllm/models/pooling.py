@@ -6,7 +6,9 @@ from dataclasses import replace
 from snugllm.config.pooling import ENCODERS, Pooling
 from snugllm.config.section import Section
 from snugllm.errors import ModelError
-from snugllm.graph.model import LOGITS, Model
+from snugllm.graph import ops
+from snugllm.graph.model import LOGITS, TOKENS, Model
+from snugllm.graph.program import Program
 from snugllm.graph.whole import pooling_model, without_cache
 from snugllm.layers.linear import linear
 from snugllm.layers.scope import Scope
@@ -40,8 +42,10 @@ def trace_pooling(
             {**config.values, "sliding_window": config.count("sliding_window", 4096) // 2 + 1}
         )
     model = family(root, replace(variant, config=Section({**config.values, **changes})))
-    head = None
-    if pooling.task != "embed":
+    head = answers = None
+    if pooling.answers:
+        answers = _head_rows(root.new_program(), model)
+    elif pooling.task != "embed":
         at = root.new_program()
         hidden = at.ops.floats("hidden", LOGITS, model.hidden_size)
         bias = pooling.task == "token_classify"
@@ -52,4 +56,16 @@ def trace_pooling(
         renames=(*model.renames, _RENAME),
         unused=(*model.unused, _UNUSED),
     )
-    return pooling_model(model, head)
+    return pooling_model(model, head, answers)
+
+
+def _head_rows(at: Scope, model: Model) -> Program:
+    """Looking up two rows spares the logits of the whole vocabulary."""
+    product, *rest = model.head.ops
+    if not isinstance(product, ops.Linear) or any(isinstance(op, ops.SoftCap) for op in rest):
+        raise ModelError("Scoring by tokens is not implemented for a model that caps its logits.")
+    table, ids = replace(product.matrices[0], role="embedding"), at.ops.indices("token_ids", TOKENS)
+    rows = at.ops.emit(
+        ops.Embed(ids, table, product.scale, table.rows[0].start if table.rows else 0)
+    )
+    return at.ops.finish(at.ops.emit(ops.AllReduce(rows)) if at.shard.size > 1 else rows)

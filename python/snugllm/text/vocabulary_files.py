@@ -14,9 +14,9 @@ if TYPE_CHECKING:
 def load_other(
     files: ModelFiles, with_templates: bool
 ) -> tuple[Tokenizer, dict[str, str], dict[str, str]] | None:
-    """The tokenizer, its named tokens and its templates, from tekken.json or vocab.json.
+    """The tokenizer, its named tokens and its templates, from one of the lesser files.
 
-    None for a checkpoint that has a better file, or neither of these.
+    None for a checkpoint that has a better file, or none.
     """
     path = files.vocabulary()
     templates: dict[str, str] = {}
@@ -28,6 +28,10 @@ def load_other(
         from snugllm.text.byte_pairs import load_byte_pairs
 
         backend, named = load_byte_pairs(files)
+    elif path and path.name == "vocab.txt":
+        from snugllm.text.word_pieces import load_word_pieces
+
+        backend, named = load_word_pieces(files, path)
     else:
         return None
     if with_templates:

@@ -19,6 +19,7 @@ from snugllm.config.section import Section
 from snugllm.errors import ModelError
 from snugllm.graph.adapters import AdapterRoom, Factors
 from snugllm.graph.model import Model
+from snugllm.graph.whole import ANSWERS
 from snugllm.lora.request import LoRARequest
 from snugllm.weights.accounting import HEAD
 from snugllm.weights.floats import widen
@@ -165,7 +166,8 @@ def _never_runs(tensor: str, model: Model) -> bool:
     if any(spec.tensor == tensor for spec in model.weights.values()):
         return False
     is_spare = any(re.match(pattern, tensor) for pattern in model.unused)
-    return is_spare and (model.pools or not HEAD.fullmatch(tensor))
+    has_head = not model.pools or ANSWERS in model.encoders
+    return is_spare and not (has_head and HEAD.fullmatch(tensor))
 
 
 def _version(*paths: Path) -> str:

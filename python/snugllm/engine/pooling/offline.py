@@ -23,6 +23,7 @@ from snugllm.outputs import (
     ScoringRequestOutput,
 )
 from snugllm.pooling_params import PoolingParams
+from snugllm.text.chat_template import read_template
 from snugllm.text.prompts import Prompt
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 _Output = TypeVar("_Output")
 _Prompts = Prompt | Iterable[Prompt]
 _Params = PoolingParams | Sequence[PoolingParams] | None
+_Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 _POLL_SECONDS = 0.2
 
 
@@ -48,7 +50,7 @@ class PoolingMethods:
         *,
         use_tqdm: bool | Callable[..., Any] = True,
         pooling_params: _Params = None,
-        lora_request: LoRARequest | None = None,
+        lora_request: _Adapters = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[EmbeddingRequestOutput]:
         """A vector for each prompt, in the prompts' order."""
@@ -63,7 +65,7 @@ class PoolingMethods:
         *,
         use_tqdm: bool | Callable[..., Any] = True,
         pooling_params: _Params = None,
-        lora_request: LoRARequest | None = None,
+        lora_request: _Adapters = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[ClassificationRequestOutput]:
         """The probability of each label, for each prompt."""
@@ -78,7 +80,7 @@ class PoolingMethods:
         pooling_params: _Params = None,
         *,
         use_tqdm: bool | Callable[..., Any] = True,
-        lora_request: LoRARequest | None = None,
+        lora_request: _Adapters = None,
         pooling_task: str | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[PoolingRequestOutput[PoolingOutput]]:
@@ -95,13 +97,14 @@ class PoolingMethods:
         *,
         use_tqdm: bool | Callable[..., Any] = True,
         pooling_params: PoolingParams | None = None,
-        lora_request: LoRARequest | None = None,
+        lora_request: _Adapters = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        chat_template: str | None = None,
     ) -> list[ScoringRequestOutput]:
         """How well each document of `data_2` suits the query of `data_1`, or its own query."""
         reader = self._open_engine().require_pooling()
         queries, documents = as_list(data_1), as_list(data_2)
-        how = reader.tokenizing(tokenization_kwargs)
+        how = reader.tokenizing(tokenization_kwargs, chat_template and read_template(chat_template))
         inputs = list(reader.pairs(queries, documents, pooling_params, how))
         scores = reader.scores(len(queries), self._pool(inputs, lora_request, use_tqdm))
         outputs = [ScoringOutput(each) for each in scores]
@@ -124,15 +127,24 @@ class PoolingMethods:
                 raise RequestError(f"{place}{error}", error.param) from None
         return inputs
 
-    def _pool(self, inputs: list[Input], lora: LoRARequest | None, use_tqdm: Any) -> list[Floats]:
+    def _pool(self, inputs: list[Input], lora: _Adapters, use_tqdm: Any) -> list[Floats]:
         engine = self._open_engine()
         engine.require_ready()
-        request = PoolingRequest(inputs, adapter=engine.adapters.find(lora))
-        key, results = f"pooling-{next(self._request_ids)}", list[Floats]()
+        places: dict[Any, list[int]] = {}
+        for place, each in enumerate(one_each(lora, len(inputs), "lora_request")):
+            if not isinstance(each, LoRARequest):
+                engine.adapters.find(each)  # Refuses anything but None, hashable or not.
+            places.setdefault(each, []).append(place)
+        requests, pending = {}, {}
+        for each, own in places.items():
+            key, adapter = f"pooling-{next(self._request_ids)}", engine.adapters.find(each)
+            requests[key] = PoolingRequest([inputs[place] for place in own], adapter=adapter)
+            pending[key] = iter(own)
+        results: dict[int, Floats] = {}
         arrived: queue.SimpleQueue[Delta] = queue.SimpleQueue()
         try:
-            if inputs:
-                self._thread.submit({key: request}, arrived.put)
+            if requests:
+                self._thread.submit(requests, arrived.put)
             with progress_for(use_tqdm, len(inputs)) as show:
                 while len(results) < len(inputs):
                     try:
@@ -141,12 +153,12 @@ class PoolingMethods:
                         continue
                     if delta.error is not None:
                         raise delta.error
-                    results += delta.pooled
+                    results |= {next(pending[delta.request_id]): it for it in delta.pooled}
                     show(len(results))
         except BaseException:
-            self._thread.abort([key])
+            self._thread.abort(list(requests))
             raise
-        return results
+        return [results[place] for place in range(len(inputs))]
 
     def _outputs(
         self, kind: Callable[..., _Output], outputs: list[Any], inputs: list[Input]

@@ -16,7 +16,7 @@ from snugllm.engine.pooling.request import Input
 from snugllm.errors import ModelError
 from snugllm.graph.adapters import SLOTS
 from snugllm.graph.model import Model
-from snugllm.graph.whole import BODY, HEAD, SEGMENTS
+from snugllm.graph.whole import ANSWERS, BODY, HEAD, SEGMENTS
 from snugllm.weights.floats import widen
 from snugllm.weights.storage import FLOAT_TYPES
 from snugllm.weights.tensor_file import TensorFile
@@ -89,6 +89,8 @@ class Pooler:
             SEGMENTS: starts,
             SLOTS: np.repeat(np.array(slots, np.int32), lengths),
         }
+        if self._pooling.pad_id is not None:
+            arrays["positions"] = _past_padding(arrays["token_ids"], starts, self._pooling.pad_id)
         arrays |= {name: rotary_table(it, positions) for name, it in self._model.rotaries.items()}
         hidden = backend.encode(BODY, {name: arrays[name] for name in self._model.decoder.inputs})
         assert hidden is not None
@@ -98,6 +100,11 @@ class Pooler:
                 logits = backend.encode(HEAD, {"hidden": np.concatenate(pooled)})
                 assert logits is not None
                 pooled = _split(logits, [len(each) for each in pooled])
+            elif ids := inputs[0].wanted.answers:
+                rows = backend.encode(ANSWERS, {"token_ids": np.array(ids, np.int32)})
+                assert rows is not None
+                rows = rows[1:] - rows[:1] if len(ids) > len(self._pooling.labels) else rows
+                pooled = [np.einsum("th,oh->to", each, rows) for each in pooled]
             return list(map(self._finish, inputs, pooled))
 
     def _kept_rows(self, given: Input) -> range:
@@ -121,6 +128,13 @@ class Pooler:
         rows = _FUNCTIONS[self._pooling.activation](rows) if wanted.use_activation else rows
         # A copy, so that no result keeps the batch alive.
         return np.array(rows if wanted.per_token else rows[0], np.float32)
+
+
+def _past_padding(token_ids: Array, starts: Array, pad_id: int) -> Array:
+    """RoBERTa's positions. A text may spell the padding token, which is then not counted."""
+    counts = np.concatenate(([0], np.cumsum(token_ids != pad_id)))
+    within = counts[1:] - counts[starts[:-1]].repeat(np.diff(starts))
+    return np.asarray(pad_id + within * (token_ids != pad_id), np.int32)
 
 
 def _split(rows: Floats, counts: list[int]) -> list[Floats]:

@@ -20,6 +20,8 @@ class Wanted:
     use_activation: bool
     width: int
     """Of each vector."""
+    answers: tuple[int, ...] = ()
+    """The ids of `Pooling.answers`."""
 
 
 @dataclass(frozen=True, slots=True)

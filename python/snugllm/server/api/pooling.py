@@ -7,18 +7,19 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field, StrictInt, model_validator
 
 from snugllm.arrays import Floats
-from snugllm.engine.pooling.inputs import InputReader, Tokenizing
+from snugllm.engine.pooling.inputs import OPTIONS, InputReader, Tokenizing
 from snugllm.engine.pooling.request import Input, PoolingRequest
 from snugllm.errors import RequestError
 from snugllm.pooling_params import PoolingParams
 from snugllm.server.admission import Ticket
-from snugllm.server.api.openai.protocol import ApiRequest, Strings, TokenIds
+from snugllm.server.api.openai.protocol import ApiRequest, Message, Strings, TokenIds
 from snugllm.server.api.route import Reply, Route
 from snugllm.server.documents import merge
 from snugllm.server.failures import ApiError
@@ -30,6 +31,8 @@ _INPUT_BYTES = 640
 _NUMBER_BYTES = {"float": 32, "base64": 11, "kept": 4}
 # While one result is being written: Python's float, and two copies of its text.
 _WRITING_BYTES = 80
+_Chat = Annotated[list[Message], Field(min_length=1, fail_fast=True)]
+_Chats = Annotated[list[_Chat], Field(fail_fast=True)]
 _OTHER_NAMES = {
     **dict.fromkeys(("text_1", "data_1"), "queries"),
     **dict.fromkeys(("text_2", "data_2", "items"), "documents"),
@@ -44,10 +47,37 @@ class _Pooled(ApiRequest):
     priority: StrictInt = 0
     cache_salt: str | None = None
     """Nothing is cached, so there is nothing to keep apart."""
+    request_id: str | None = Field(None, max_length=256)
+    normalize: bool | None = None
+    """vLLM's older name for `use_activation`."""
+    padding: Literal["do_not_pad"] = "do_not_pad"
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+    @property
+    def activates(self) -> bool | None:
+        return self.normalize if self.use_activation is None else self.use_activation
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        """For the template."""
+        named = {"add_generation_prompt", "continue_final_message", "instruction"}
+        return self.model_dump(include=named, exclude_defaults=True) | self.chat_template_kwargs
+
+
+class _Paired(_Pooled):
+    max_tokens_per_query: StrictInt = 0
+    max_tokens_per_doc: StrictInt = 0
+    instruction: str | None = None
 
 
 class ClassifyRequest(_Pooled):
-    input: str | Strings | TokenIds | list[TokenIds] = Field(union_mode="left_to_right")
+    input: str | Strings | TokenIds | list[TokenIds] | _Chat | _Chats | None = Field(
+        None, union_mode="left_to_right"
+    )
+    messages: _Chat | _Chats | None = Field(None, union_mode="left_to_right")
+    add_generation_prompt: bool = False
+    continue_final_message: bool = False
 
 
 class EmbeddingRequest(ClassifyRequest):
@@ -61,7 +91,7 @@ class AnyTaskRequest(EmbeddingRequest):
     task: Literal["embed", "classify", "token_embed", "token_classify"] | None = None
 
 
-class ScoreRequest(_Pooled):
+class ScoreRequest(_Paired):
     queries: str | Strings
     documents: str | Strings
 
@@ -72,7 +102,7 @@ class ScoreRequest(_Pooled):
         return {_OTHER_NAMES.get(name, name): value for name, value in given.items()}
 
 
-class RerankRequest(_Pooled):
+class RerankRequest(_Paired):
     query: str
     documents: str | Strings
     top_n: StrictInt = Field(0, ge=0)
@@ -93,7 +123,7 @@ async def classify(service: Service, request: ClassifyRequest, ticket: Ticket) -
     def entry(probs: Floats) -> dict[str, Any]:
         return {"label": labels[probs.argmax()], "probs": probs.tolist(), "num_classes": len(probs)}
 
-    params = PoolingParams(use_activation=request.use_activation, task="classify")
+    params = PoolingParams(use_activation=request.activates, task="classify")
     inputs = await _read(service, request, ticket, "float", _singles(request, params))
     return await _listed(service, request, ticket, inputs, entry)
 
@@ -120,18 +150,27 @@ _Source = Callable[[InputReader, Tokenizing], Iterable[Input]]
 
 
 def _several(given: Any) -> list[Any]:
-    is_one = isinstance(given, str) or (given and isinstance(given[0], int))
+    is_one = isinstance(given, str) or (given and isinstance(given[0], int | Message))
     return [given] if is_one else given
 
 
 def _singles(request: ClassifyRequest, params: PoolingParams) -> _Source:
     def inputs(reader: InputReader, how: Tokenizing) -> Iterable[Input]:
-        wanted, items = reader.wanted(params), _several(request.input)
+        if (request.input is None) == (request.messages is None):
+            raise RequestError("Give either input or messages.", "input")
+        given = request.input if request.messages is None else request.messages
+        wanted, items = reader.wanted(params), _several(given)
         if not items:
             raise RequestError("input is empty. Give at least one text.", "input")
+        # A chat template writes its own special tokens.
+        is_framed = "add_special_tokens" in request.model_fields_set and how.add_special_tokens
         for index, item in enumerate(items):
             try:
-                yield reader.single(item, wanted, how)
+                if isinstance(item, list) and item and isinstance(item[0], Message):
+                    chat = [message.model_dump() for message in item]
+                    yield reader.chat(chat, wanted, replace(how, add_special_tokens=is_framed))
+                else:
+                    yield reader.single(item, wanted, how)
             except RequestError as error:
                 raise RequestError(f"input[{index}]: {error}", "input") from None
 
@@ -143,12 +182,18 @@ async def _read(
 ) -> list[Input]:
     """Each input is counted with its result, so that one too many is refused before any runs."""
     reader = service.engine.require_pooling()
-    options = {"truncate_prompt_tokens", "truncation_side", "add_special_tokens"}
+    if request.chat_template is not None and not service.settings.trust_request_chat_template:
+        raise RequestError(
+            "A request may bring its own chat_template only if the server was started with "
+            "--trust-request-chat-template.",
+            "chat_template",
+        )
+    options = request.model_dump(include=set(OPTIONS)), request.chat_template, request.variables
 
     def work() -> list[Input]:
         service.engine.preparer.check_priority(request.priority)
         inputs, largest = [], 0
-        for each in source(reader, reader.tokenizing(request.model_dump(include=options))):
+        for each in source(reader, reader.tokenizing(*options)):
             growth, largest = max(0, each.num_floats - largest), max(largest, each.num_floats)
             held = _INPUT_BYTES + each.token_ids.nbytes + each.num_floats * _NUMBER_BYTES[form]
             ticket.reserve(held + growth * _WRITING_BYTES)
@@ -184,7 +229,7 @@ async def _results(
 def _reply(service: Service, request: _Pooled, inputs: list[Input]) -> dict[str, Any]:
     count = sum(len(each.token_ids) for each in inputs)
     return {
-        "id": f"embd-{uuid.uuid4().hex}",
+        "id": f"embd-{request.request_id or uuid.uuid4().hex}",
         "object": "list",
         "created": int(time.time()),
         "model": request.model or service.names[0],
@@ -219,7 +264,7 @@ async def _vectors(
         return {"object": kind, key: base64.b64encode(vector.astype(dtype).tobytes()).decode()}
 
     params = PoolingParams(
-        use_activation=request.use_activation, dimensions=request.dimensions, task=task
+        use_activation=request.activates, dimensions=request.dimensions, task=task
     )
     form = request.encoding_format
     inputs = await _read(service, request, ticket, form, _singles(request, params))
@@ -229,7 +274,7 @@ async def _vectors(
 async def _scores(
     service: Service, request: _Pooled, ticket: Ticket, queries: list[str], documents: list[str]
 ) -> tuple[dict[str, Any], list[float]]:
-    params = PoolingParams(use_activation=request.use_activation)
+    params = PoolingParams(use_activation=request.activates)
     inputs = await _read(
         service, request, ticket, "kept", lambda it, how: it.pairs(queries, documents, params, how)
     )

@@ -7,7 +7,6 @@ longest pause in a text stream that runs meanwhile, and the process tree's peak 
 """
 
 import argparse
-import base64
 import io
 import itertools
 import json
@@ -15,9 +14,11 @@ import socket
 import struct
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import zlib
+from pathlib import Path
 
 import av
 import httpx
@@ -107,9 +108,8 @@ class Watch:
                     self.times.append(time.monotonic())
 
 
-def ask(client, modality, data):
-    url = f"data:;base64,{base64.b64encode(data).decode()}"
-    content = [{"type": f"{modality}_url", f"{modality}_url": {"url": url}}]
+def ask(client, modality, path):
+    content = [{"type": f"{modality}_url", f"{modality}_url": {"url": path.as_uri()}}]
     body = {"messages": [{"role": "user", "content": content}], "max_tokens": 1}
     reply = client.post("/v1/chat/completions", json=body)
     if reply.is_error:
@@ -121,9 +121,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM2-256M-Video-Instruct")
     parser.add_argument("--frames", type=int, default=8, help="How many of a clip's are used.")
-    options = parser.parse_args()
-    files = {name: (modality, make()) for name, (modality, make) in FILES.items()}
+    parser.add_argument("--only", default="", help="Part of the names of the files to send.")
+    with tempfile.TemporaryDirectory() as folder:
+        measure(parser.parse_args(), Path(folder))
+
+
+def measure(options, folder):
+    files = {name: each for name, each in FILES.items() if options.only in name}
+    for name, (_, make) in files.items():
+        (folder / name).write_bytes(make())
+    (plain := folder / "plain").write_bytes(saved(Image.new("RGB", (64, 64)), "PNG"))
     arguments = {
+        "allowed_local_media_path": str(folder),
         "quantization": "int8",
         "max_model_len": 1024,
         "max_num_seqs": 4,
@@ -143,12 +152,12 @@ def main():
         transport = httpx.HTTPTransport(retries=8)
         client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, transport=transport)
         client.get("/health").raise_for_status()
-        watch, plain = Watch(client, server.pid), saved(Image.new("RGB", (64, 64)), "PNG")
+        watch = Watch(client, server.pid)
         print(f"The budget is {budget / MIB:.0f} MiB.\n")
         print("| File | Status | Seconds | Longest pause, s | Peak MiB |\n|---|--:|--:|--:|--:|")
-        for name, (modality, data) in files.items():
+        for name, (modality, _) in files.items():
             start = time.monotonic()
-            status, end = ask(client, modality, data), time.monotonic()
+            status, end = ask(client, modality, folder / name), time.monotonic()
             client.get("/health").raise_for_status()
             assert ask(client, "image", plain) == 200
             pause = np.diff(

@@ -12,6 +12,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from snugllm.text.matching.formats import FORMATS, WEB_URL
+from snugllm.text.matching.objects import loosen_object
 from snugllm.text.matching.patterns import without_lookarounds
 
 Schema = dict[str, Any]
@@ -51,6 +52,7 @@ class _Narrower:
                 schema[key] = {name: self.narrow(each) for name, each in value.items()}
         also = [*self._strings(schema), *self._arrays(schema, given), *self._choices(schema)]
         self._objects(schema)
+        loosen_object(schema)
         if also:
             schema["allOf"] = [*schema.get("allOf", ()), *also]
         return schema
@@ -60,6 +62,8 @@ class _Narrower:
         if "pattern" in schema:
             # zod writes the pattern that it tests beside a format's name, which may mean another.
             patterns = without_lookarounds(schema.pop("pattern"))
+            if schema.get("format") == "time":  # zod's has no offset, which the standard's needs.
+                del schema["format"]
         elif schema.get("format") == "uri" and schema.get("maxLength") == _HTTP_URL_LENGTH:
             # pydantic's HttpUrl.
             patterns = [f"^(?:{WEB_URL})$"]

@@ -4,10 +4,13 @@
 
 Both engines are scored by llama-perplexity's method, on its tokens, against its F16 logprobs:
 12 chunks of 512 tokens of Python's documentation, of which each chunk's second half counts.
-llama.cpp's logs and logprobs are kept in --work, and are reused if they are there.
+The importance matrix is made from the end of the same documentation, which is not scored.
+llama.cpp's logs and logprobs are kept in --work, and are reused if they are there. The figures are
+added to quality.json, which quality_chart.py draws.
 """
 
 import argparse
+import json
 import re
 import subprocess
 from contextlib import closing
@@ -30,27 +33,56 @@ SCORED = np.arange(CONTEXT // 2, CONTEXT - 1, dtype=np.int32)
 FLOOR = -16
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
 MODELS["granite-moe"] = "ibm-granite/granite-3.1-1b-a400m-instruct"
-PEERS = ("F16", "Q8_0", "Q4_K_M", "Q4_0")
+RESULTS = Path(__file__).with_name("quality.json")
+IMPORTANCE = "+imatrix"
+CURVE = ("Q3_K_S", "Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M", "Q6_K")
+PEERS = ("Q4_0", *CURVE, "Q8_0", *(kind + IMPORTANCE for kind in CURVE[1:-1]))
 CASES = {
     "16-bit": {},
-    "int8": {"quantization": "int8"},
-    "fp8": {"quantization": "fp8"},
-    "int4": {"quantization": "int4"},
+    **{name: {"quantization": name} for name in ("int3", "int4", "int5", "int6", "int8", "fp8")},
     "kv-int8": {"kv_cache_dtype": "int8"},
     "kv-fp8": {"kv_cache_dtype": "fp8"},
     "kv-fp8_e5m2": {"kv_cache_dtype": "fp8_e5m2"},
 }
 
 
-def peer_log(options, kind, gguf, base):
+def run(options, program, *arguments):
+    command = [options.llama_bin / f"llama-{program}", *map(str, arguments)]
+    return subprocess.check_output(command, stderr=subprocess.STDOUT)
+
+
+def peer_file(options, kind):
+    """One that --gguf lacks is made from its F16 file, and lasts until the next is."""
+    name, made = Path(MODELS[options.size]).name, options.work / f"{options.size}.gguf"
+    if (given := options.gguf / f"{name}-{kind}.gguf").exists() or kind == "F16":
+        return given
+    source, matrix, flags = peer_file(options, "F16"), made.with_suffix(".imatrix.gguf"), []
+    if kind.endswith(IMPORTANCE):
+        flags = ["--imatrix", matrix]
+        if not matrix.exists():
+            text = text_file(options, reverse=True)
+            sizes = ("-c", CONTEXT, "--chunks", CHUNKS, "--no-ppl")
+            run(options, "imatrix", "-m", source, "-f", text, "-o", matrix, *sizes)
+    run(options, "quantize", *flags, source, made, kind.removesuffix(IMPORTANCE))
+    return made
+
+
+def text_file(options, reverse=False):
+    path = options.work / f"topics{'-reversed' * reverse}.txt"
+    path.write_text("\n".join(topics[key] for key in sorted(topics, reverse=reverse)), "utf-8")
+    return path
+
+
+def peer_log(options, kind, base):
     log = options.work / f"quality-{options.size}-{kind}.txt"
     if not log.exists():
-        text = options.work / "topics.txt"
-        text.write_text("\n".join(topics[key] for key in sorted(topics)), encoding="utf-8")
-        command = [options.llama_bin / "llama-perplexity", "-m", gguf, "-f", text]
-        command += ["-c", str(CONTEXT), "--chunks", str(CHUNKS), "--kl-divergence-base", base]
-        command += [] if kind == "F16" else ["--kl-divergence"]
-        log.write_bytes(subprocess.check_output(command, stderr=subprocess.STDOUT))
+        from gguf import GGUFReader
+
+        path = peer_file(options, kind)
+        flags = ["-m", path, "-f", text_file(options), "-c", CONTEXT, "--chunks", CHUNKS]
+        flags += ["--kl-divergence-base", base, *([] if kind == "F16" else ["--kl-divergence"])]
+        size = path.stat().st_size - GGUFReader(path).data_offset
+        log.write_bytes(run(options, "perplexity", *flags) + b"\nTensor bytes: %d" % size)
     return log.read_text(errors="replace")
 
 
@@ -104,20 +136,21 @@ def evaluate(model, base, arguments):
 def main(options):
     name, base = Path(MODELS[options.size]).name, options.work / f"base-{options.size}.kld"
     options.work.mkdir(exist_ok=True)
-    files = {kind: options.gguf / f"{name}-{kind}.gguf" for kind in PEERS}
-    logs = {kind: peer_log(options, kind, gguf, base) for kind, gguf in files.items()}
-    exact = figure(logs["F16"], "Final estimate: PPL")
+    exact = figure(peer_log(options, "F16", base), "Final estimate: PPL")
 
     def report(label, size_bytes, perplexity, divergence):
-        cells = (f"{size_bytes / 2**20:,.0f}", f"{perplexity / exact:.3f}", f"{divergence:.4f}")
-        print(f"| {label} | {' | '.join(cells)} |", flush=True)
+        row = [round(size_bytes / 2**20, 1), round(perplexity / exact, 3), round(divergence, 4)]
+        print(f"| {label} | {' | '.join(map(str, row))} |", flush=True)
+        results = json.loads(RESULTS.read_bytes()) if RESULTS.exists() else {}
+        results.setdefault(options.size, {})[label] = " ".join(map(str, row))
+        RESULTS.write_text(json.dumps(results, indent=1) + "\n")
 
     print(f"| {name} | MiB | Perplexity ratio | Mean KL |\n|---|---|---|---|")
-    for kind in PEERS[1:]:
-        found = figure(logs[kind], r"Mean PPL\(Q\)"), figure(logs[kind], r"Mean +KLD")
-        report(f"llama.cpp {kind}", files[kind].stat().st_size, *found)
+    for kind in options.peers:
+        log = peer_log(options, kind, base)
+        report(kind, *(figure(log, it) for it in ("Tensor bytes", r"Mean PPL\(Q\)", "Mean +KLD")))
     for case in options.cases:
-        report(case, *evaluate(MODELS[options.size], base, CASES[case]))
+        report(case, *map(float, evaluate(MODELS[options.size], base, CASES[case])))
 
 
 if __name__ == "__main__":
@@ -126,7 +159,8 @@ if __name__ == "__main__":
     )
     parser.add_argument("--size", default="135M", choices=MODELS)
     parser.add_argument("--llama-bin", type=Path, required=True, help="Holds llama-perplexity.")
-    parser.add_argument("--gguf", type=Path, required=True, help="Holds MODEL-Q4_0.gguf and so on.")
+    parser.add_argument("--gguf", type=Path, required=True, help="Holds MODEL-F16.gguf.")
     parser.add_argument("--work", type=Path, required=True)
-    parser.add_argument("--cases", nargs="+", default=list(CASES), choices=CASES)
+    parser.add_argument("--cases", nargs="*", default=list(CASES), choices=CASES)
+    parser.add_argument("--peers", nargs="*", default=PEERS, choices=PEERS)
     main(parser.parse_args())

@@ -50,6 +50,14 @@ PLANS = {
             "max_num_seqs": 2,
         },
     ),
+    "Granite MoE, int8": (
+        "ibm-granite/granite-3.1-1b-a400m-instruct",
+        {"quantization": "int8", "max_model_len": 512, "max_num_seqs": 4},
+    ),
+    "Qwen3.5-0.8B shape, int8, recurrent state": (
+        CONFIGS / "Qwen3.5-0.8B",
+        {**RANDOM, "quantization": "int8", "max_model_len": 512, "max_num_seqs": 8},
+    ),
     "SmolVLM-256M, 12 MP photos": (
         "HuggingFaceTB/SmolVLM-256M-Instruct",
         {

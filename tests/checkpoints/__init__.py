@@ -38,6 +38,8 @@ FAMILIES = {
     "olmoe": experts.OLMOE,
     "gpt_oss": experts.GPT_OSS,
     "qwen3_5_text": hybrids.QWEN3_5_TEXT,
+    "qwen3_5_moe_text": hybrids.QWEN3_5_MOE_TEXT,
+    "qwen3_5": hybrids.QWEN3_5,
     "qwen3_5_moe": hybrids.QWEN3_5_MOE,
     "lfm2": hybrids.LFM2,
     "lfm2_moe": hybrids.LFM2_MOE,

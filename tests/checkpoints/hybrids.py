@@ -1,5 +1,6 @@
 """Qwen3.5 and LFM2, with their published tensor names."""
 
+from tests.checkpoints import qwen3_vl
 from tests.checkpoints.family import Family
 from tests.checkpoints.text import SIZES, head_size, write_chatml
 
@@ -16,7 +17,9 @@ def add_qwen3_5(tensors, config):
             tensors.norm(f"{layer}.{name}_layernorm", width, mean=0.0)
     tensors.norm(f"{body}.norm", width, mean=0.0)
     tensors.linear("mtp.fc", width, 2 * width)
-    if not config["tie_word_embeddings"]:
+    if text is not config:
+        qwen3_vl.add_tower(tensors, config["vision_config"])
+    if not text["tie_word_embeddings"]:
         tensors.normal("lm_head.weight", text["vocab_size"], width)
 
 
@@ -116,6 +119,17 @@ def _family(add_tensors, architecture, model_type, settings):
     return Family(config, add_tensors, write_chatml)
 
 
+def _with_tower(text, architecture, model_type):
+    config = {
+        "architectures": [architecture],
+        "model_type": model_type,
+        **qwen3_vl.TOKEN_IDS,
+        "text_config": {key: each for key, each in text.config.items() if key != "architectures"},
+        "vision_config": {**qwen3_vl.VISION, "deepstack_visual_indexes": []},
+    }
+    return Family(config, add_qwen3_5, qwen3_vl.write_files)
+
+
 QWEN3_5_SIZES = {
     **_without("rope_theta"),
     "num_hidden_layers": 4,
@@ -157,12 +171,14 @@ LFM2 = _family(
     },
 )
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
-QWEN3_5_MOE = _family(
+QWEN3_5_MOE_TEXT = _family(
     add_qwen3_5,
     "Qwen3_5MoeForCausalLM",
     "qwen3_5_moe_text",
     {**QWEN3_5_SIZES, **_EXPERTS, "shared_expert_intermediate_size": 56},
 )
+QWEN3_5 = _with_tower(QWEN3_5_TEXT, "Qwen3_5ForConditionalGeneration", "qwen3_5")
+QWEN3_5_MOE = _with_tower(QWEN3_5_MOE_TEXT, "Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe")
 LFM2_MOE = _family(
     add_lfm2,
     "Lfm2MoeForCausalLM",

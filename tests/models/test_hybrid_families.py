@@ -1,15 +1,14 @@
 """The families with recurrent state against transformers, on tiny random checkpoints."""
 
-import json
 import shutil
 
 import pytest
-import transformers
 
 from snugllm import plan
 from snugllm.errors import ModelError
-from tests.checkpoints.hybrids import QWEN3_5_SIZES
-from tests.models.oracle import assert_agrees, reference_logprobs, reference_model
+from tests.models.oracle import assert_agrees, engine, greedy, reference_logprobs, reference_model
+from tests.models.samples import picture
+from tests.models.test_media_families import QWEN_IMAGE, vision_model
 from tests.models.test_text_families import run
 
 CASES = {
@@ -24,7 +23,7 @@ CASES = {
             "layer_types": ["linear_attention"] * 3 + ["full_attention"],
         },
     ),
-    "qwen3_5-moe": ("qwen3_5_moe", {}),
+    "qwen3_5-moe": ("qwen3_5_moe_text", {}),
     "lfm2-moe": ("lfm2_moe", {}),
     "lfm2-moe-plain": ("lfm2_moe", {"use_expert_bias": False, "norm_topk_prob": False}),
     "lfm2": ("lfm2", {}),
@@ -59,16 +58,24 @@ def test_matches_transformers_in_both_layouts_and_on_torch(tiny, tmp_path, case)
     assert_agrees(run(folder, backend="torch"), expected)
 
 
-def test_qwen3_5_gives_its_text_model_from_beside_the_tower(tiny, tmp_path):
-    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
-    config = transformers.Qwen3_5Config(text_config=QWEN3_5_SIZES, vision_config=vision)
-    model = transformers.Qwen3_5ForConditionalGeneration(config).eval()
-    text = reference_model(tiny("qwen3_5_text"))
-    model.model.language_model, model.lm_head = text.model, text.lm_head
-    folder = resaved(model, tiny("qwen3_5_text"), tmp_path)
-    assert "text_config" in json.loads((folder / "config.json").read_text())
-    output = run(folder, limit_mm_per_prompt={"image": 0, "video": 0})
-    assert_agrees(output, reference_logprobs(model, output))
+def test_qwen3_5_gives_its_text_model_from_beside_the_tower(tiny):
+    output = run(tiny("qwen3_5"), limit_mm_per_prompt={"image": 0, "video": 0})
+    assert_agrees(output, reference_logprobs(vision_model(tiny("qwen3_5")), output))
+
+
+def test_a_snapshot_among_a_pictures_tokens_gives_the_same_bits(tiny):
+    """The prompt ends within 8 tokens of the picture, so that is where its snapshot lies."""
+    prompts = [
+        {"prompt": f"See {QWEN_IMAGE}?", "multi_modal_data": {"image": each}}
+        for each in (picture(300, 200), picture(300, 200).rotate(180))
+    ]
+    with engine(tiny("qwen3_5"), enable_prefix_caching=False, max_num_batched_tokens=200) as llm:
+        cold = [greedy(llm, each).outputs for each in prompts]
+    with engine(tiny("qwen3_5")) as llm:
+        found = [greedy(llm, each) for each in prompts * 2]
+    assert [each.num_cached_tokens for each in found] == [0, 0, 48, 48]
+    assert [each.outputs for each in found] == cold * 2
+    assert cold[0] != cold[1]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Qwen3-VL's tower and processor against transformers, from raw media to logprobs."""
+"""The tower and processor of Qwen3-VL and Qwen3.5, from raw media to transformers' logprobs."""
 
 import numpy as np
 import pytest
@@ -19,7 +19,7 @@ from tests.models.test_media_families import (
     vision_model,
 )
 
-FAMILIES = ["qwen3_vl", "qwen3_vl_moe"]
+FAMILIES = ["qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

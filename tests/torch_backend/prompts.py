@@ -5,7 +5,7 @@ from tests.torch_backend.rig import prompts_of
 
 TEXT_FAMILIES = ["llama", "mistral", "granite", "qwen2", "qwen3", "gemma3_text"]
 TEXT_FAMILIES += ["granite_moe", "mixtral", "qwen3_moe", "olmoe", "gpt_oss"]
-TEXT_FAMILIES += ["qwen3_5_text", "qwen3_5_moe", "lfm2", "lfm2_moe"]
+TEXT_FAMILIES += ["qwen3_5_text", "qwen3_5_moe_text", "lfm2", "lfm2_moe"]
 TEXT_FAMILIES += ["smollm3", "phi3", "ministral3", "gemma4_text", "gemma4_moe"]
 TOWERLESS = ["mistral3", "gemma4"]
 """Only their text side is read."""
@@ -17,7 +17,8 @@ IMAGE_TEXTS = {
     "idefics3": "See <image> here.",
     "qwen2_5_vl": "See <|vision_start|><|image_pad|><|vision_end|> here.",
     **dict.fromkeys(
-        ["qwen3_vl", "qwen3_vl_moe"], "See <|vision_start|><|image_pad|><|vision_end|> here."
+        ["qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"],
+        "See <|vision_start|><|image_pad|><|vision_end|> here.",
     ),
     "internvl": "See <image> here.",
     "fuyu": "What is this?\n",

@@ -21,6 +21,7 @@ from snugllm.layers.rotary import read_rotary, rope_settings
 from snugllm.layers.scope import Scope
 from snugllm.models import llama
 from snugllm.models.family import Variant
+from snugllm.models.qwen3_vl import tower
 
 _DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25}
 _TEXT_RENAMES = ((r"^model\.language_model\.", "model."),)
@@ -32,10 +33,15 @@ def trace_text(root: Scope, variant: Variant) -> Model:
 
 
 def trace(root: Scope, variant: Variant) -> Model:
-    config = variant.config
-    decoder = read_decoder(config.child("text_config"))
+    """The tower is Qwen3-VL's, and feeds the embedding alone."""
+    config, sees = variant.config, bool(variant.modalities & {"image", "video"})
+    decoder = read_decoder(config.child("text_config"), spatial=sees)
     decoder = replace(decoder, tied=decoder.tied or config.flag("tie_word_embeddings"))
-    return trace_model(root, decoder.named("model.language_model", "lm_head"), unused=_UNUSED)
+    decoder = decoder.named("model.language_model", "lm_head")
+    if not sees:
+        return trace_model(root, decoder, unused=_UNUSED)
+    vision = tower(root / "model.visual", config.child("vision_config"), decoder.hidden_size, [])
+    return trace_model(root, decoder, {"vision": vision}, unused=["mtp"])
 
 
 def read_decoder(config: Section, *, spatial: bool = False) -> Decoder:

@@ -18,6 +18,8 @@ _FAMILIES = {
     "Qwen2_5_VLForConditionalGeneration": ("qwen2_5_vl", "QwenProcessor"),
     "Qwen3VLForConditionalGeneration": ("qwen3_vl", "Qwen3Processor"),
     "Qwen3VLMoeForConditionalGeneration": ("qwen3_vl", "Qwen3Processor"),
+    "Qwen3_5ForConditionalGeneration": ("qwen3_vl", "Qwen3Processor"),
+    "Qwen3_5MoeForConditionalGeneration": ("qwen3_vl", "Qwen3Processor"),
     "SmolVLMForConditionalGeneration": ("smolvlm", "SmolVLMProcessor"),
     "WhisperForConditionalGeneration": ("whisper", "WhisperProcessor"),
 }

@@ -11,6 +11,7 @@ from snugllm.config import load_model_config
 from snugllm.errors import SnugError
 from snugllm.media.footprint import media_savings
 from snugllm.memory.fitting import Fitter
+from snugllm.memory.paging import PagingFitter
 from snugllm.memory.pricing.costs import Costs
 from snugllm.memory.pricing.runtime import MIB
 
@@ -22,10 +23,16 @@ _GIB = 1 << 30
 # Free memory moves, and advice must still hold when it is followed a minute later.
 _DEPENDABLE_SHARE = 0.97
 _MOST_RANKS = 8
+_METHODS = ("int8", "int6", "int5", "int4", "int3")
 # By the setting, or by the setting and its value. docs/quantization.md has the measurements.
 _PRICES = {
     "quantization=int8": "8-bit weights lose almost no quality",
+    "quantization=int6": "6-bit weights lose very little quality",
+    "quantization=int5": "5-bit weights lose a little quality",
     "quantization=int4": "4-bit weights lose some quality",
+    "quantization=int3": "3-bit weights lose much quality",
+    "weight_paging": "experts and tables are read from disk as needed",
+    "weight_paging=all": "every step reads weights from disk, which suits batch jobs",
     "kv_cache_dtype=int8": "an int8 cache loses almost no quality",
     "kv_cache_dtype=fp8": "an fp8 cache loses a little quality",
     "kv_cache_dtype": "slightly other logprobs",
@@ -82,13 +89,18 @@ class _Adviser:
             found.append(self._first(ladder) or self._first_combined(ladder, limits))
         if not any(found):
             found.append(self._combine({}, [*limits, *trades]))
+        if not any(found):
+            found.append(
+                self._first_combined([{"weight_paging": "all"}], limits)
+                or self._try({"weight_paging": "all"})
+            )
         found += [self._first(ladder) for ladder in self._allowances()]
         distinct = (each for i, each in enumerate(found) if each and each not in found[:i])
         return tuple(map(self._priced, distinct))
 
     def _priced(self, advice: Advice) -> Advice:
         """A change that only just fits leaves a short context, whatever else it costs."""
-        length = Fitter(self._costs_with(advice.args)).fit().max_model_len
+        length = PagingFitter(self._costs_with(advice.args)).fit().max_model_len
         prices = [_PRICES.get(f"{n}={v}", _PRICES.get(n)) for n, v in advice.args.items()]
         cost = "; ".join([f"a context of {length:,} tokens", *dict.fromkeys(filter(None, prices))])
         return replace(advice, max_model_len=length, cost=cost)
@@ -106,7 +118,7 @@ class _Adviser:
             if target.available_bytes is not None:
                 dependable = int(target.available_bytes * _DEPENDABLE_SHARE)
                 costs.target = replace(target, limit_bytes=min(target.limit_bytes, dependable))
-            fitter = Fitter(costs)
+            fitter = PagingFitter(costs)
             least = fitter.least()
             if fitter.problem(least):
                 return None
@@ -201,11 +213,18 @@ class _Adviser:
         if costs.kv_type in ("float32", "float16", "bfloat16"):
             types = ("float16", "int8", "fp8") if costs.kv_type == "float32" else ("int8", "fp8")
             yield [{"kv_cache_dtype": each} for each in types]
+        if args.weight_paging == "none":
+            yield [{"weight_paging": "auto"}]
         if costs.config.dtype == "float32":
             yield [{"dtype": "bfloat16"}]
-        if args.quantization is None:
-            yield [{"quantization": "int8"}]
-        if args.quantization != "int4":
+        # The best that fits, and int4 beside it, which leaves more room and is the fastest.
+        methods = (
+            _METHODS[_METHODS.index(args.quantization) + 1 :]
+            if args.quantization in _METHODS
+            else _METHODS
+        )
+        yield [{"quantization": each} for each in methods]
+        if "int4" in methods:
             yield [{"quantization": "int4"}]
         # Local ranks on a CPU share one budget, so more of them would only add to it.
         size = args.tensor_parallel_size

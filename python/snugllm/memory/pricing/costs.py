@@ -9,6 +9,7 @@ from snugllm.backends.interface import BackendSettings
 from snugllm.config import EngineArgs, ModelConfig
 from snugllm.config.compilation import resolve_compilation
 from snugllm.graph.adapters import with_adapters
+from snugllm.graph.extents import Paging
 from snugllm.graph.footprint import KVType, kv_bytes_per_token
 from snugllm.graph.model import Shard
 from snugllm.media.footprint import MediaNeeds, active_modalities, media_needs
@@ -40,6 +41,7 @@ class Costs:
         self.offload_bytes = int(args.cpu_offload_gb * (1 << 30)) if self.target.on_cuda else 0
         self.threads = assign_threads(site.machine, args, self.target.on_cuda)
         self.chunks_prompts = args.enable_chunked_prefill and not config.pooling
+        self.paging: Paging | None = None
         self.traces = traces
         self.footprints = self._trace()
         self.model = self.footprints[0].model
@@ -103,6 +105,7 @@ class Costs:
             compilation=compilation,
             offload_bytes=self.offload_bytes,
             state_slots=sizes.state_slots,
+            paging=self.paging,
         )
 
     def estimates(self, sizes: Sizes) -> list[Estimate]:
@@ -133,6 +136,8 @@ class Costs:
                 host_media += sizes.mm_processor_cache_bytes
 
         host = loading = 0
+        if self.paging:
+            weights_bytes += self.paging.pool_bytes - self.paging.disk_bytes
         if target.on_cuda:
             from snugllm.backends.torch.footprint import reserve_bytes
 

@@ -103,6 +103,12 @@ class Scheduler:
     def set_paused(self, sequence: int, is_paused: bool) -> bool:
         """Keeps a sequence out of the steps, or lets it back. False if it is unknown or ended."""
 
+    def propose(self, sequence: int, drafts: Sequence[int]) -> None:
+        """Guesses its next tokens. Those with room in the next batch are further rows to sample."""
+
+    def steer(self, sequence: int, token_ids: Sequence[int]) -> bool:
+        """For a draft model: replaces what it sampled since the last call. False if it cannot."""
+
     def abort_media(self, key: bytes) -> list[int]:
         """Says that the encoder failed on a media or cross key of the batch just scheduled.
 

@@ -42,6 +42,8 @@ struct Shared {
     num_asleep: AtomicUsize,
     panicked: AtomicBool,
     stop: AtomicBool,
+    /// Until the next job, workers sleep rather than spin.
+    resting: AtomicBool,
     spin: Duration,
 }
 
@@ -70,6 +72,7 @@ impl Pool {
             num_asleep: AtomicUsize::new(0),
             panicked: AtomicBool::new(false),
             stop: AtomicBool::new(false),
+            resting: AtomicBool::new(false),
             spin: if spin { SPIN } else { Duration::ZERO },
         });
         let caller_core = cores.first().copied();
@@ -104,6 +107,11 @@ impl Pool {
 
     pub fn pinning_refused(&self) -> bool {
         self.pinning_refused
+    }
+
+    /// Sends the workers to sleep now, because another pool is about to use their cores.
+    pub fn rest(&self) {
+        self.shared.resting.store(true, Relaxed);
     }
 
     /// The caller's thread is not ours, so it is pinned only while the guard lives.
@@ -155,6 +163,7 @@ impl Pool {
         // SAFETY: the last job is closed and empty, so nobody reads the cell. The borrow outlives
         // its use, because this function does not return or unwind while a worker is in the job.
         unsafe { *shared.job.get() = std::mem::transmute::<Job, Job<'static>>(job) };
+        shared.resting.store(false, Relaxed);
         shared.state.fetch_add(JOB + OPEN, SeqCst);
         if shared.num_asleep.load(SeqCst) > 0 {
             self.workers.iter().for_each(|worker| worker.thread().unpark());
@@ -227,7 +236,8 @@ impl Shared {
                     unwarmed.start += WARMED_STEP_BYTES;
                 }
             }
-            if idle_since.get_or_insert_with(Instant::now).elapsed() >= self.spin {
+            let has_spun = idle_since.get_or_insert_with(Instant::now).elapsed() >= self.spin;
+            if has_spun || self.resting.load(Relaxed) {
                 // Either the caller sees us asleep and unparks us, or we see its job.
                 self.num_asleep.fetch_add(1, SeqCst);
                 if fresh().is_none() {

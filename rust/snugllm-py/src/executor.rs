@@ -335,6 +335,10 @@ impl Executor {
         Ok(())
     }
 
+    fn rest(&mut self) {
+        self.0.pool().rest();
+    }
+
     fn trim(&mut self) {
         self.0.trim();
     }

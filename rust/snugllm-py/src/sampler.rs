@@ -31,6 +31,7 @@ impl<'py> Settings<'py> {
         let bad_words: Vec<_> = self.get("bad_words")?;
         Ok(SamplerSettings {
             prompt_token_ids: indices(&self.get::<Ints>("prompt_token_ids")?, "prompt_token_ids")?,
+            output_token_ids: values(self.get("output_token_ids")?),
             seed: self.get::<Int<_>>("seed")?.0,
             temperature: self.get("temperature")?,
             top_p: self.get("top_p")?,

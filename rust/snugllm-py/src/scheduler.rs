@@ -153,6 +153,14 @@ impl Scheduler {
         self.0.set_paused(sequence.0, is_paused)
     }
 
+    fn propose(&mut self, sequence: Int<u64>, drafts: Vec<Int<u32>>) {
+        self.0.propose(sequence.0, &values(drafts));
+    }
+
+    fn steer(&mut self, sequence: Int<u64>, token_ids: Vec<Int<u32>>) -> bool {
+        self.0.steer(sequence.0, &values(token_ids))
+    }
+
     fn abort_media(&mut self, key: &[u8]) -> Vec<u64> {
         self.0.abort_media(&Digest::of(&[key]))
     }

@@ -52,10 +52,21 @@ pub struct Work<'a> {
     pub score_counts: &'a [u32],
 }
 
+impl Work<'_> {
+    fn is_draft(&self, sample: usize) -> bool {
+        sample > 0 && self.sample_sequences[sample - 1] == self.sample_sequences[sample]
+    }
+
+    fn input_token(&self, sample: usize) -> Option<i32> {
+        self.rows.token_ids.get(self.rows.sample_rows[sample] as usize).copied()
+    }
+}
+
 /// What a batch gave.
 #[derive(Debug, Default)]
 pub struct Output {
-    /// For each row to sample. `None` where no token was left, or the logits are not finite.
+    /// For each row to sample. `None` where no token was left, the logits are not finite, or the
+    /// row is a [draft](snugllm_core::Scheduler::propose) that does not stand.
     pub samples: Vec<Option<Sample>>,
     /// For each row to score.
     pub scores: Vec<Logprobs>,
@@ -110,10 +121,22 @@ impl Model {
         let (sampled, scored) = hidden.split_at(num_samples * self.decoder.hidden.len());
         let mut output = Output::default();
         self.each_slice(runtime, sampled, |sampler, executor, logits, rows| {
-            let masks = work.token_masks.iter().filter(|(row, _)| rows.contains(row));
-            let masks = masks.map(|(row, &mask)| (row - rows.start, mask)).collect();
-            let sequences = &work.sample_sequences[rows];
-            output.samples.extend(sampler.sample(executor.pool(), logits, sequences, &masks)?);
+            let width = logits.len() / rows.len();
+            let mut first = rows.start;
+            // A draft's turn comes once the row before it has been sampled.
+            for end in (rows.start + 1..=rows.end).filter(|&row| row == rows.end || work.is_draft(row)) {
+                let before = output.samples.last().and_then(Option::as_ref).map(|it| it.token_id as i32);
+                if work.is_draft(first) && before != work.input_token(first) {
+                    output.samples.push(None);
+                    first += 1;
+                }
+                let masks = work.token_masks.iter().filter(|(row, _)| (first..end).contains(row));
+                let masks = masks.map(|(row, &mask)| (row - first, mask)).collect();
+                let logits = &logits[(first - rows.start) * width..(end - rows.start) * width];
+                let sequences = &work.sample_sequences[first..end];
+                output.samples.extend(sampler.sample(executor.pool(), logits, sequences, &masks)?);
+                first = end;
+            }
             Ok(())
         })?;
         self.each_slice(runtime, scored, |sampler, executor, logits, rows| {

@@ -157,11 +157,27 @@ impl KvCache {
     }
 
     pub fn can_grow(&self, holding: &Holding, num_tokens: usize) -> bool {
+        self.can_spare(holding, num_tokens, 0)
+    }
+
+    /// Whether it can grow, and take none of each pool's last `num_kept` blocks.
+    pub fn can_spare(&self, holding: &Holding, num_tokens: usize, num_kept: usize) -> bool {
         let length = num_tokens.div_ceil(self.block_size);
         let mut pairs = self.groups.iter().zip(&holding.tables);
         pairs.all(|(group, table)| {
-            group.attention.is_cross() || length <= table.blocks.len() + group.pool.available()
+            let spare = group.pool.available().saturating_sub(num_kept);
+            group.attention.is_cross() || length <= table.blocks.len() + spare
         })
+    }
+
+    /// Lets go of the blocks after those of the first `num_tokens`. None of them is published.
+    pub fn truncate(&mut self, holding: &mut Holding, num_tokens: usize) {
+        let length = num_tokens.div_ceil(self.block_size);
+        for (group, table) in self.groups.iter_mut().zip(&mut holding.tables) {
+            if !group.attention.is_cross() && length < table.blocks.len() {
+                table.blocks.drain(length..).for_each(|id| group.pool.let_go(id, self.now));
+            }
+        }
     }
 
     /// Adds the blocks for `positions`, which `can_grow` allowed, and appends their slots.

@@ -26,6 +26,8 @@ pub(crate) struct StateHolding {
     prompt_len: usize,
     /// The snapshot that follows its output, with its number of blocks.
     trailing: Option<(BlockId, usize)>,
+    /// One for each of its drafts in flight, since any of them may turn out to be its last row.
+    drafts: Vec<BlockId>,
     /// The pool's clock at its start.
     started: u64,
 }
@@ -94,6 +96,7 @@ impl StateCache {
             marks: [if parts { num_shared } else { 0 }, near_end],
             prompt_len,
             trailing: None,
+            drafts: Vec::new(),
             started: self.pool.tick(),
         }
     }
@@ -143,6 +146,51 @@ impl StateCache {
         holding.latest = Some(*last);
     }
 
+    /// The slots that drafts may take: none from the cache, nor the last if others may need it.
+    pub fn num_spare(&self, has_others: bool) -> usize {
+        let available = self.pool.available();
+        (available - self.pool.stats().cached).min(available.saturating_sub(has_others.into()))
+    }
+
+    /// Appends the slots of `count` rows that follow the sequence's own.
+    pub fn add_drafts(&mut self, holding: &mut StateHolding, count: usize, batch: &mut Batch) {
+        holding.drafts.extend((0..count).map(|_| self.pool.allocate()));
+        batch.state_writes.extend(&holding.drafts);
+        batch.state_reads.resize(batch.state_writes.len(), Batch::NO_SLOT);
+    }
+
+    /// Goes on from the last of the drafts that stood, which were at `positions`.
+    ///
+    /// The slot of one that ended a block becomes the snapshot that follows the output.
+    pub fn settle_drafts(
+        &mut self,
+        holding: &mut StateHolding,
+        positions: Range<usize>,
+        hashes: &[Digest],
+        now: f64,
+    ) {
+        let mut slots = std::mem::take(&mut holding.drafts);
+        let num_blocks = positions.end / self.block_size;
+        let row = (num_blocks * self.block_size).checked_sub(positions.start + 1);
+        let is_new = hashes.last().is_some_and(|hash| self.pool.find(hash).is_none());
+        let snapshot = row
+            .filter(|_| is_new && self.max_snapshots > 0 && self.retire_trailing(holding, hashes))
+            .map(|row| slots[row]);
+        if let Some(id) = snapshot {
+            self.make_room_for_snapshot();
+            holding.pins.push(id);
+            holding.unpublished.push((id, num_blocks));
+            holding.trailing = Some((id, num_blocks));
+        }
+        if let Some(last) = slots[..positions.len()].last_mut() {
+            holding.latest = Some(*last);
+            if holding.latest != snapshot {
+                std::mem::swap(last, &mut holding.own);
+            }
+        }
+        slots.into_iter().filter(|&id| Some(id) != snapshot).for_each(|id| self.pool.let_go(id, now));
+    }
+
     /// Withdraws the snapshot that follows a sequence's output. True if the next one may have room.
     ///
     /// It may displace only what has lain unused since the sequence started. Otherwise many
@@ -164,12 +212,16 @@ impl StateCache {
             return None;
         }
         // Evicting first spares the pages of an untouched slot.
-        if self.pool.num_published() >= self.max_snapshots {
-            self.pool.evict_oldest();
-        }
+        self.make_room_for_snapshot();
         let id = self.pool.allocate();
         self.fresh.push(id);
         Some(id)
+    }
+
+    fn make_room_for_snapshot(&mut self) {
+        if self.pool.num_published() >= self.max_snapshots {
+            self.pool.evict_oldest();
+        }
     }
 
     /// Offers the prefix cache the snapshots that `hashes` reach.
@@ -197,6 +249,7 @@ impl StateCache {
     }
 
     pub fn free(&mut self, holding: StateHolding, now: f64) {
-        holding.pins.into_iter().chain([holding.own]).for_each(|id| self.pool.let_go(id, now));
+        let slots = holding.pins.into_iter().chain(holding.drafts).chain([holding.own]);
+        slots.for_each(|id| self.pool.let_go(id, now));
     }
 }

@@ -40,7 +40,8 @@ pub struct Batch {
     pub state_writes: Vec<i32>,
     /// The rows from which to sample a token.
     pub sample_rows: Vec<i32>,
-    /// The sequence that each of `sample_rows` belongs to.
+    /// The sequence that each of `sample_rows` belongs to. A repeat marks a
+    /// [draft](crate::Scheduler::propose).
     pub sample_sequences: Vec<SequenceId>,
     /// Sequences that run for the first time.
     pub admitted: Vec<Admission>,

@@ -3,6 +3,7 @@
 mod awaiting;
 mod batch;
 mod config;
+mod drafts;
 mod encoder_cache;
 mod queue;
 mod report;
@@ -50,6 +51,8 @@ pub struct Scheduler {
     ranks: HashMap<SequenceId, Rank>,
     /// Oldest first.
     in_flight: VecDeque<InFlight>,
+    /// The drafts for the next batch.
+    proposals: HashMap<SequenceId, Vec<u32>>,
     /// Not yet reported in a batch.
     preempted: Vec<SequenceId>,
     num_arrivals: u64,
@@ -70,6 +73,7 @@ impl Scheduler {
             waiting: WaitingQueue::default(),
             ranks: HashMap::new(),
             in_flight: VecDeque::new(),
+            proposals: HashMap::new(),
             preempted: Vec::new(),
             num_arrivals: 0,
             num_steps: 0,
@@ -186,7 +190,13 @@ impl Scheduler {
         if self.in_flight.len() == 2 {
             return Err(Error::TooManyInFlight);
         }
-        Ok(self.step())
+        if !self.in_flight.is_empty() {
+            self.proposals.clear();
+        }
+        let awaits_drafts = self.in_flight.iter().any(|batch| batch.has_drafts);
+        let batch = if awaits_drafts { None } else { self.step() };
+        self.proposals.clear();
+        Ok(batch)
     }
 
     /// A running sequence's blocks in one group. Empty if there is no such sequence or group.
@@ -221,7 +231,8 @@ impl Scheduler {
     /// Confirms the oldest batch in flight, and returns the sequences that it finished.
     ///
     /// `samples` has one entry for each of the batch's `sample_rows`. `None` ends its sequence with
-    /// [`FinishReason::Error`]. Entries for sequences that have ended since are ignored.
+    /// [`FinishReason::Error`], or for a [draft](Self::propose) rejects it and those after it.
+    /// Entries for sequences that have ended since are ignored.
     ///
     /// # Errors
     /// [`Error::InvalidUpdate`] if there is no such batch, or the samples do not fit it.
@@ -230,12 +241,22 @@ impl Scheduler {
         let batch = self.in_flight.pop_front().unwrap_or_default();
         self.store.kv.now = self.store.kv.now.max(now);
         let mut finished = Vec::new();
-        for (&(id, arrival), &sample) in batch.samples.iter().zip(samples) {
-            let Some(sequence) = self.find(id, arrival) else {
+        let mut rest = samples;
+        for rows in batch.samples.chunk_by(PartialEq::eq) {
+            let (id, arrival) = rows[0];
+            let own;
+            (own, rest) = rest.split_at(rows.len());
+            let Some((sequence, store)) = self.find_with_store(id, arrival) else {
                 continue;
             };
-            let reason = sequence.confirm(sample);
-            self.totals.generation_tokens += u64::from(sample.is_some());
+            let (mut reason, mut num_kept) = (sequence.confirm(own[0]), 1);
+            while let (None, Some(&Some(token))) = (reason, own.get(num_kept)) {
+                (reason, num_kept) = (sequence.confirm(Some(token)), num_kept + 1);
+            }
+            if own.len() > 1 {
+                store.settle_drafts(sequence, own.len() - 1, own.len() - num_kept);
+            }
+            self.totals.generation_tokens += own[0].map_or(0, |_| num_kept as u64);
             if let Some(reason) = reason {
                 self.abort(id);
                 finished.push(Finished { sequence: id, reason });
@@ -320,10 +341,15 @@ impl Scheduler {
 
     /// `None` if the sequence has ended, even if its id has a new owner.
     fn find(&mut self, id: SequenceId, arrival: u64) -> Option<&mut Sequence> {
+        self.find_with_store(id, arrival).map(|(sequence, _)| sequence)
+    }
+
+    fn find_with_store(&mut self, id: SequenceId, arrival: u64) -> Option<(&mut Sequence, &mut Store)> {
         let rank = self.ranks.get(&id).filter(|rank| rank.arrival == arrival)?;
-        match self.running.binary_search_by_key(rank, |each| each.rank) {
+        let sequence = match self.running.binary_search_by_key(rank, |each| each.rank) {
             Ok(index) => self.running.get_mut(index),
             Err(_) => self.waiting.get_mut(arrival),
-        }
+        };
+        Some((sequence?, &mut self.store))
     }
 }

@@ -13,6 +13,8 @@ use crate::kv::{BlockId, StateHolding};
 pub(super) struct InFlight {
     pub members: Vec<(SequenceId, u64)>,
     pub samples: Vec<(SequenceId, u64)>,
+    /// Whether a sequence has several of those.
+    pub has_drafts: bool,
     /// With each one's first scored row.
     pub scored: Vec<(SequenceId, u64, usize)>,
     /// The group and id of each block that it writes to.

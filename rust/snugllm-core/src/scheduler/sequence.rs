@@ -16,6 +16,8 @@ pub(super) struct Sequence {
     /// The prompt, then the confirmed output.
     pub tokens: Vec<u32>,
     pub prompt_len: usize,
+    /// If it is steered: how many of `tokens` were given. The rest may yet be replaced.
+    num_given: Option<usize>,
     max_len: usize,
     stop_token_ids: Vec<u32>,
     pub media: Vec<MediaItem>,
@@ -59,6 +61,7 @@ impl Sequence {
             rank: Rank::new(request.priority, arrival),
             tokens: request.prompt,
             prompt_len,
+            num_given: None,
             max_len,
             stop_token_ids: request.stop_token_ids,
             media: request.media,
@@ -95,6 +98,32 @@ impl Sequence {
             return 0;
         }
         self.len() - self.num_scheduled
+    }
+
+    /// Of the first `num_tokens`, those whose keys it will never compute anew.
+    pub fn num_final(&self, num_tokens: usize) -> usize {
+        self.num_given.map_or(num_tokens, |given| num_tokens.min(given - 1))
+    }
+
+    /// The most drafts that may follow its last confirmed token.
+    pub fn draft_room(&self, config: &SchedulerConfig) -> usize {
+        // The last row sees a sequence of this length, and samples one token more.
+        let short = config.long_after.filter(|_| self.rotary_offset == 0);
+        short.unwrap_or(usize::MAX).min(self.max_len - 1).saturating_sub(self.tokens.len())
+    }
+
+    /// False, with nothing changed, if no room would be left for a sample.
+    pub fn steer(&mut self, tokens: &[u32]) -> bool {
+        let given = self.num_given.unwrap_or(self.tokens.len());
+        if given + tokens.len() >= self.max_len {
+            return false;
+        }
+        let pairs = self.tokens[given..].iter().zip(tokens);
+        let num_right = given + pairs.take_while(|(sampled, real)| sampled == real).count();
+        self.tokens.splice(given.., tokens.iter().copied());
+        self.num_scheduled = self.num_scheduled.min(num_right).min(self.tokens.len() - 1);
+        self.num_given = Some(self.tokens.len());
+        true
     }
 
     /// Whether its length now calls for other rotations than its keys have.
@@ -155,7 +184,7 @@ impl Sequence {
         if !config.prefix_caching {
             return 0;
         }
-        let num_blocks = num_tokens.min(self.tokens.len()) / config.block_size;
+        let num_blocks = self.num_final(num_tokens.min(self.tokens.len())) / config.block_size;
         for index in self.hashes.len()..num_blocks {
             let start = index * config.block_size;
             let hash = self.hash_block(start..start + config.block_size, config.num_position_axes);

@@ -96,7 +96,8 @@ impl Store {
     pub fn advance(&mut self, sequence: &mut Sequence) {
         // Under overlap, a block's last token is confirmed only after it was scheduled.
         self.publish(sequence);
-        self.kv.slide(&mut sequence.holding, sequence.num_scheduled);
+        let position = sequence.num_final(sequence.num_scheduled);
+        self.kv.slide(&mut sequence.holding, position);
         if let Some(state) = &mut sequence.state {
             self.states.advance(state, self.kv.now);
         }

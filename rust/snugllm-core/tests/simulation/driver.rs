@@ -47,6 +47,7 @@ pub struct Driver<'a> {
     submitted: VecDeque<Submitted>,
     last_samples: Vec<Option<u32>>,
     outputs: BTreeMap<OutputId, Vec<u64>>,
+    speculates: bool,
     now: f64,
 }
 
@@ -65,6 +66,7 @@ impl<'a> Driver<'a> {
             submitted: VecDeque::new(),
             last_samples: Vec::new(),
             outputs: BTreeMap::new(),
+            speculates: seed % 2 == 1,
             now: 0.0,
         }
     }
@@ -204,8 +206,31 @@ impl<'a> Driver<'a> {
         }
     }
 
+    /// Drafts that are mostly right, and may run past a sequence's end.
+    fn propose(&mut self) {
+        for (&id, &job) in &self.live {
+            let Job { tokens, num_confirmed, .. } = &self.jobs[job];
+            let wanted = if self.speculates { self.rng.usize(..6) } else { 0 };
+            let right = tokens[*num_confirmed..].iter().chain(&[0; 5]).take(wanted);
+            let drafts = right.map(|token| token ^ u32::from(self.rng.u8(..5) == 0));
+            self.scheduler.propose(id, &drafts.collect::<Vec<_>>());
+        }
+    }
+
+    /// Whether each row is a draft that cannot stand.
+    fn rejected_rows(&self, batch: &Batch, jobs: &BTreeMap<u64, usize>) -> Vec<bool> {
+        let mut rejected = vec![false; batch.token_ids.len()];
+        for (ids, &row) in batch.sample_sequences.windows(2).zip(batch.sample_rows.iter().skip(1)) {
+            let (row, tokens) = (row as usize, &self.jobs[jobs[&ids[1]]].tokens);
+            let right = tokens.get(batch.positions[row] as usize).map(|&token| token as i32);
+            rejected[row] = ids[0] == ids[1] && (rejected[row - 1] || right != Some(batch.token_ids[row]));
+        }
+        rejected
+    }
+
     /// Schedules a batch and runs its encoders, one of which may fail.
     fn submit(&mut self) -> bool {
+        self.propose();
         let Some(batch) = self.scheduler.schedule().unwrap() else { return false };
         self.check_batch(&batch);
         let jobs = self.live.clone();
@@ -265,10 +290,22 @@ impl<'a> Driver<'a> {
 
         let mut expected = Vec::new();
         self.last_samples.clear();
+        let (rejected, mut before) = (self.rejected_rows(&batch, &jobs), None);
         for (id, &row) in batch.sample_sequences.iter().zip(&batch.sample_rows) {
+            let is_draft = before.replace(id) == Some(id);
+            // A draft whose own sample fails is merely rejected.
+            let has_failed = is_draft && (self.last_samples.last() == Some(&None) || self.rng.u8(..50) == 0);
+            let is_rejected = rejected[row as usize] || has_failed;
+            self.note("draft rejected", is_rejected);
+            self.note("draft accepted", is_draft && !is_rejected);
+            self.note("draft accepted with state", is_draft && !is_rejected && self.config.state_slots > 0);
+            if is_rejected {
+                self.last_samples.push(None);
+                continue;
+            }
             let job = &mut self.jobs[jobs[id]];
             let token = model::sample(&job.request, states[row as usize]);
-            let sample = (self.rng.u8(..200) > 0).then_some(token);
+            let sample = (is_draft || self.rng.u8(..200) > 0).then_some(token);
             self.last_samples.push(sample);
             if self.live.get(id) != Some(&jobs[id]) {
                 continue;
@@ -316,8 +353,9 @@ impl<'a> Driver<'a> {
         };
         let mut states: Vec<_> = rotary.enumerate().map(embed).collect();
         self.model.run(batch, &mut states);
+        let rejected = self.rejected_rows(batch, jobs);
         for (row, &position) in batch.positions.iter().enumerate() {
-            assert!(job(row).tainted || states[row] == job(row).states[position as usize]);
+            assert!(job(row).tainted || rejected[row] || states[row] == job(row).states[position as usize]);
         }
         states
     }

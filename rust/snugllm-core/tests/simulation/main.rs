@@ -5,6 +5,7 @@
 
 mod driver;
 mod model;
+mod steering;
 mod workload;
 
 use driver::{Coverage, Driver};
@@ -22,6 +23,6 @@ fn every_row_is_right_every_request_ends_and_no_block_leaks() {
     }
     println!("{coverage:#?}");
     // Each of these paths must have been taken often, or the rest shows little.
-    assert_eq!(coverage.len(), 18, "{coverage:#?}");
+    assert_eq!(coverage.len(), 21, "{coverage:#?}");
     assert!(coverage.values().all(|&count| count >= 20), "{coverage:#?}");
 }

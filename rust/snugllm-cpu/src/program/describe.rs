@@ -143,7 +143,7 @@ impl Op {
             Self::CausalConv { out, x, state, weight, bias, taps, .. } => {
                 let (_, width) = it.reads(&[x])?;
                 ensure!((1..=MOST_TAPS).contains(&taps), "a filter has 1 to {MOST_TAPS} taps");
-                it.vector(Some(weight), width * taps)?;
+                it.vector(weight, width * taps)?;
                 it.vector(bias, width)?;
                 it.expect(x, (it.list(state.reads)?, width))?;
                 it.writes(out, it.shape(x)?)?;

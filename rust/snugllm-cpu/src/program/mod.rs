@@ -216,7 +216,7 @@ pub enum Op {
         out: Value,
         x: Value,
         state: State,
-        weight: usize,
+        weight: Option<usize>,
         bias: Option<usize>,
         taps: usize,
         activation: Option<Activation>,

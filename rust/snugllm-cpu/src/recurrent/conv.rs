@@ -15,8 +15,9 @@ type Strip = [f32; COLUMNS];
 
 pub(crate) struct CausalConv<'a> {
     pub x: View,
-    /// `[width, taps]`. The last tap meets the row itself.
-    pub weight: &'a [f32],
+    pub taps: usize,
+    /// `[width, taps]`. The last tap meets the row itself. `None` passes on the first tap's row.
+    pub weight: Option<&'a [f32]>,
     pub bias: Option<&'a [f32]>,
     pub activation: Option<Activation>,
     pub states: States<'a>,
@@ -26,14 +27,14 @@ pub(crate) struct CausalConv<'a> {
 impl CausalConv<'_> {
     pub fn run(&self, context: &mut Context) {
         let (isa, private, width) = (context.isa, context.private, self.x.width);
-        let taps = self.weight.len() / width;
+        let taps = self.taps;
         context.pool.split(width.div_ceil(COLUMNS), 2..usize::MAX, |thread, items| {
             let scratch = private.piece(thread, PRIVATE_BYTES);
             // SAFETY: the piece is this thread's own.
             let (strips, _) = unsafe { scratch.floats() }.as_chunks_mut::<COLUMNS>();
             let (filter, history) = strips[..2 * taps - 1].split_at_mut(taps);
             for first in items.map(|item| item * COLUMNS) {
-                let weights = &self.weight[first * taps..width.min(first + COLUMNS) * taps];
+                let weights = self.weight.map(|all| &all[first * taps..width.min(first + COLUMNS) * taps]);
                 let fetch = |segment: &Segment| {
                     let state = self.states.at(segment.from.unwrap_or(segment.to));
                     for age in 0..taps - 1 {
@@ -43,10 +44,14 @@ impl CausalConv<'_> {
                 let mut segments = self.states.sequences.iter().flatten().peekable();
                 segments.peek().copied().into_iter().for_each(fetch);
                 // With a constant count the compiler transposes by shuffles.
-                match taps {
-                    3 => by_tap(weights, &mut filter[..3]),
-                    4 => by_tap(weights, &mut filter[..4]),
-                    _ => by_tap(weights, filter),
+                match (weights, taps) {
+                    (Some(weights), 3) => by_tap(weights, &mut filter[..3]),
+                    (Some(weights), 4) => by_tap(weights, &mut filter[..4]),
+                    (Some(weights), _) => by_tap(weights, filter),
+                    (None, _) => {
+                        filter.fill([0.0; COLUMNS]);
+                        filter[0].fill(1.0);
+                    }
                 }
                 while let Some(segment) = segments.next() {
                     segments.peek().copied().into_iter().for_each(fetch);

@@ -1,6 +1,7 @@
 //! Temperature, min-p, top-k, top-p, and the draw itself.
 
 use super::SamplerSettings;
+use super::noise::Noise;
 use super::row::{Row, Token};
 
 /// Picks the sequence's token number `step` from a row of edited logits.
@@ -20,13 +21,13 @@ pub(super) fn choose(row: &mut Row, settings: &SamplerSettings, step: usize) -> 
     row.weigh(inverse_temperature.clamp(f32::MIN_POSITIVE, f32::MAX), cut);
 
     // Top-p by rejection. A token is in the nucleus exactly if those before it weigh less than
-    // `nucleus`. If it is not, none after it is either, so the next draw leaves them all out. That
-    // keeps the nucleus's proportions, and takes at most 1 / top_p draws on average.
-    let mut random = Random::new(settings.seed, step);
+    // `nucleus`. If it is not, none after it is either, so the next race leaves them all out. That
+    // ends with the nucleus's own winner, and takes at most 1 / top_p races on average.
+    let noise = Noise::new(settings.seed, step);
     let mut weight = row.total_weight();
     let nucleus = settings.top_p * weight;
     loop {
-        let token = row.token_at(random.uniform() * weight)?;
+        let token = row.race(noise)?;
         if weight - f64::from(token.value) < nucleus {
             return Some(token.id);
         }
@@ -35,28 +36,5 @@ pub(super) fn choose(row: &mut Row, settings: &SamplerSettings, step: usize) -> 
         if weight < nucleus {
             return Some(token.id);
         }
-    }
-}
-
-/// SplitMix64, started from a seed and a step so that no state is kept between steps.
-pub(super) struct Random(u64);
-
-impl Random {
-    pub fn new(seed: u64, step: usize) -> Self {
-        // The samples of one prompt have consecutive seeds, which must not meet consecutive steps.
-        let stream = Self(seed).bits();
-        Self(Self(stream.wrapping_add(step as u64)).bits())
-    }
-
-    /// From 0, and below 1.
-    pub fn uniform(&mut self) -> f64 {
-        (self.bits() >> 11) as f64 / (1u64 << 53) as f64
-    }
-
-    fn bits(&mut self) -> u64 {
-        self.0 = self.0.wrapping_add(0x9E37_79B9_7F4A_7C15);
-        let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
-        let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
-        mixed ^ (mixed >> 31)
     }
 }

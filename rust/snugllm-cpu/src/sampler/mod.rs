@@ -1,6 +1,7 @@
 //! Turns rows of logits into tokens and logprobs.
 
 mod draw;
+mod noise;
 mod row;
 mod state;
 #[cfg(test)]
@@ -55,7 +56,7 @@ impl Sampler {
         self.vocab_size
     }
 
-    /// Starts a sequence with no output, in place of any that has its id.
+    /// Starts a sequence, in place of any that has its id.
     pub fn add(&mut self, sequence: u64, settings: SamplerSettings) -> Result<()> {
         let state = State::new(settings, self.vocab_size)?;
         self.states.insert(sequence, state);

@@ -5,10 +5,11 @@
 
 use std::cmp::Ordering;
 
+use super::noise::Noise;
 use crate::simd::math::exp;
 use crate::simd::{Isa, LANES, Simd, dispatch, vectorized};
 
-const CHUNK: usize = 8 * LANES;
+pub(super) const CHUNK: usize = 8 * LANES;
 
 type Chunk = [f32; CHUNK];
 
@@ -184,26 +185,29 @@ impl Row {
         self.sums.iter().copied().map(f64::from).sum()
     }
 
-    /// The token under `point` when all weights lie end to end, by id.
-    pub fn token_at(&self, mut point: f64) -> Option<Token> {
-        let index = walk(&self.sums, &mut point)?;
-        let offset = walk(&self.chunks[index], &mut point)?;
-        tokens(&self.chunks[index], index).nth(offset)
-    }
-}
-
-/// The index of the weight under `point`, which becomes an offset into that weight.
-///
-/// A point that rounding has pushed past the end falls in the last weight above 0.
-fn walk(weights: &[f32], point: &mut f64) -> Option<usize> {
-    let last = weights.iter().rposition(|&weight| weight > 0.0)?;
-    for (index, &weight) in weights[..last].iter().enumerate() {
-        if *point < f64::from(weight) {
-            return Some(index);
+    /// The token whose time is least for its weight.
+    pub fn race(&self, noise: Noise) -> Option<Token> {
+        let (mut winner, mut best) = (None, f64::INFINITY);
+        // The likeliest token goes first, so that most chunks have lost before they start.
+        let favourite = self.maxima.iter().position(|&each| each == self.max)?;
+        for index in std::iter::once(favourite).chain(0..self.sums.len()) {
+            let times = noise.chunk(index);
+            if self.sums[index] == 0.0 || times.bound() >= best * f64::from(self.sums[index]) {
+                continue;
+            }
+            let least = times.least();
+            for (offset, token) in tokens(&self.chunks[index], index).enumerate() {
+                let weight = f64::from(token.value);
+                if least < best * weight {
+                    let time = (least + times.lag(offset)) / weight;
+                    if time < best {
+                        (winner, best) = (Some(token), time);
+                    }
+                }
+            }
         }
-        *point -= f64::from(weight);
+        winner
     }
-    Some(last)
 }
 
 fn tokens(chunk: &Chunk, index: usize) -> impl Iterator<Item = Token> {

@@ -12,6 +12,8 @@ const BANNED: f32 = f32::NEG_INFINITY;
 pub struct SamplerSettings {
     /// Needed only for `repetition_penalty`.
     pub prompt_token_ids: Vec<u32>,
+    /// What the sequence has sampled already.
+    pub output_token_ids: Vec<u32>,
     /// A draw depends only on this, on the logits, and on how many tokens came before.
     pub seed: u64,
     /// 0 takes the likeliest token.
@@ -40,6 +42,7 @@ impl Default for SamplerSettings {
     fn default() -> Self {
         Self {
             prompt_token_ids: Vec::new(),
+            output_token_ids: Vec::new(),
             seed: 0,
             temperature: 0.0,
             top_p: 1.0,
@@ -78,6 +81,7 @@ impl SamplerSettings {
             let is_usable = bias <= most;
             ensure!(is_usable, "logit_bias is {bias} for token {id}: give a finite number");
         }
+        check_ids(&self.output_token_ids, vocab_size, "output_token_ids")?;
         let allowed = self.allowed_token_ids.as_deref().unwrap_or_default();
         check_ids(allowed, vocab_size, "allowed_token_ids")
     }
@@ -118,7 +122,10 @@ impl State {
                 counts.insert(id, 0);
             }
         }
-        Ok(Self { settings, num_sampled: 0, counts, output: Vec::new() })
+        let earlier = std::mem::take(&mut settings.output_token_ids);
+        let mut state = Self { settings, num_sampled: 0, counts, output: Vec::new() };
+        earlier.into_iter().for_each(|token| state.record(token));
+        Ok(state)
     }
 
     pub fn record(&mut self, token: u32) {

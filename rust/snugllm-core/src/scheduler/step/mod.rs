@@ -15,6 +15,7 @@ use rows::BatchBuilder;
 struct Budget {
     decode: usize,
     prefill: usize,
+    drafts: usize,
 }
 
 impl Scheduler {
@@ -57,8 +58,11 @@ impl Scheduler {
     fn continue_running(&mut self, builder: &mut BatchBuilder, budget: &mut Budget) -> bool {
         let mut all_served = true;
         let mut index = 0;
+        let mut num_others = self.running.len() + self.waiting.len().min(1);
         while let Some(sequence) = self.running.get_mut(index) {
-            let budget = match sequence.remaining() {
+            num_others -= 1;
+            let is_decoding = sequence.remaining() == 1;
+            let tokens = match sequence.remaining() {
                 0 => {
                     index += 1;
                     continue;
@@ -66,12 +70,19 @@ impl Scheduler {
                 1 => &mut budget.decode,
                 _ => &mut budget.prefill,
             };
-            let end = chunk_end(sequence, *budget, &self.store.config);
+            let end = chunk_end(sequence, *tokens, &self.store.config);
             let missing = self.store.first_missing_media(sequence, end);
             let end = missing.unwrap_or(end);
             if self.store.kv.can_grow(&sequence.holding, end) {
-                *budget -= end - sequence.num_scheduled;
-                all_served &= builder.push(&mut self.store, sequence, end) || missing.is_some();
+                *tokens -= end - sequence.num_scheduled;
+                let sampled = builder.push(&mut self.store, sequence, end);
+                all_served &= sampled || missing.is_some();
+                if let Some(drafts) = self.proposals.get(&sequence.id).filter(|_| sampled && is_decoding) {
+                    let wanted = drafts.len().min(budget.drafts);
+                    let count = self.store.room_for_drafts(sequence, wanted, num_others);
+                    builder.push_drafts(&mut self.store, sequence, &drafts[..count]);
+                    budget.drafts -= count;
+                }
                 index += 1;
             } else {
                 // The last is this sequence or a later one, so it is not in the batch.
@@ -98,8 +109,15 @@ impl Scheduler {
         let mixed =
             config.mixed_prefill_tokens.filter(|_| num_decodes > 0 && config.chunked_prefill);
         let spare = config.max_num_batched_tokens - num_decodes;
-        let prefill = spare.min(mixed.unwrap_or(spare)).max(least_prefill);
-        Budget { decode: config.max_num_batched_tokens - prefill, prefill }
+        // Drafts leave prefills half of what is spare, or all of it if those cannot be split.
+        let most_drafts = match (least_prefill == 0 && self.waiting.len() == 0, config.chunked_prefill) {
+            (true, _) => spare,
+            (false, true) => spare.saturating_sub(least_prefill) / 2,
+            (false, false) => 0,
+        };
+        let drafts = most_drafts.min(self.proposals.values().map(Vec::len).sum());
+        let prefill = (spare - drafts).min(mixed.unwrap_or(spare)).max(least_prefill);
+        Budget { decode: config.max_num_batched_tokens - prefill - drafts, prefill, drafts }
     }
 
     fn preempt_last(&mut self) {

@@ -60,6 +60,30 @@ impl BatchBuilder {
         true
     }
 
+    /// Adds rows to the sequence that was pushed last, as `Store::room_for_drafts` allowed.
+    pub fn push_drafts(&mut self, store: &mut Store, sequence: &mut Sequence, drafts: &[u32]) {
+        let batch = &mut self.batch;
+        let positions = sequence.num_scheduled..sequence.num_scheduled + drafts.len();
+        for (at, &token) in positions.clone().zip(drafts) {
+            batch.sample_rows.push(batch.token_ids.len() as i32);
+            batch.sample_sequences.push(sequence.id);
+            self.in_flight.samples.push((sequence.id, sequence.rank.arrival));
+            self.in_flight.has_drafts = true;
+            batch.token_ids.push(token as i32);
+            batch.positions.push(at as i32);
+            batch.last_visible.push(at as i32);
+        }
+        let rotary = sequence.rotary(positions.clone(), store.config.num_position_axes);
+        batch.rotary_positions.extend(rotary.map(|each| each as i32));
+        batch.query_starts[batch.sequences.len()] = batch.token_ids.len() as i32;
+        store.kv.grow(&mut sequence.holding, positions.clone(), &mut batch.slots);
+        if let Some(state) = &mut sequence.state {
+            store.states.add_drafts(state, drafts.len(), batch);
+        }
+        sequence.num_unconfirmed += drafts.len();
+        sequence.num_scheduled = positions.end;
+    }
+
     /// `None` if the batch is empty.
     pub fn finish(mut self, config: &SchedulerConfig) -> Option<(Batch, InFlight)> {
         let written = &mut self.in_flight.written;

@@ -17,6 +17,12 @@ def add_qwen3_5(tensors, config):
             tensors.norm(f"{layer}.{name}_layernorm", width, mean=0.0)
     tensors.norm(f"{body}.norm", width, mean=0.0)
     tensors.linear("mtp.fc", width, 2 * width)
+    if text.get("mtp_num_hidden_layers"):
+        _add_attention(tensors, text, "mtp.layers.0")
+        _add_qwen_ffn(tensors, text, "mtp.layers.0.mlp")
+        layer = [f"layers.0.{name}_layernorm" for name in ("input", "post_attention")]
+        for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm", *layer):
+            tensors.norm(f"mtp.{name}", width, mean=0.0)
     if text is not config:
         qwen3_vl.add_tower(tensors, config["vision_config"])
     if not text["tie_word_embeddings"]:

@@ -90,7 +90,24 @@ class Batch(Protocol):
 
     @property
     def sample_sequences(self) -> Sequence[int]:
-        """The sequence that each of `sample_rows` belongs to."""
+        """The sequence that each of `sample_rows` belongs to. A repeat marks a draft."""
+
+
+@dataclass(frozen=True)
+class PlainBatch:
+    """A `Batch` that no scheduler made."""
+
+    token_ids: Ints
+    positions: Ints
+    rotary_positions: Ints
+    last_visible: Ints
+    query_starts: Ints
+    slots: list[Ints]
+    block_tables: list[Ints]
+    state_reads: Ints
+    state_writes: Ints
+    sample_rows: Ints
+    sample_sequences: list[int]
 
 
 @dataclass(frozen=True)
@@ -117,6 +134,8 @@ class SamplerSettings:
     """Where the tokens from this id on are together likelier than any other, one of them is due."""
     num_logprobs: int | None = None
     """How many of the likeliest tokens to report beside the sampled one. None reports nothing."""
+    output_token_ids: Sequence[int] = ()
+    """What the sequence has sampled already."""
 
 
 @dataclass(frozen=True)
@@ -139,6 +158,8 @@ class Step:
     scoring: Scoring | None = None
     adapter_slots: Ints | None = None
     """`[T]`, if any row has an adapter. Slot 0 is none."""
+    drafts: bool = False
+    """Whether the model's `drafter` runs in place of its decoder."""
 
 
 TokenLogprobs = tuple[Ints, Floats, int]
@@ -151,7 +172,10 @@ The first is the sampled or scored token; the likeliest follow, in falling order
 @dataclass(frozen=True)
 class StepResult:
     token_ids: list[int]
-    """One for each of `sample_rows`. -1 where masks left no token, or the logits are not finite."""
+    """One for each of `sample_rows`. -1 where masks left no token, or the logits are not finite.
+
+    A draft gives -1 too, unless the row before it sampled the draft's own token.
+    """
     logprobs: Mapping[int, TokenLogprobs]
     """By index into `sample_rows`, for the sequences that asked."""
     scores: Sequence[TokenLogprobs] = ()

@@ -14,6 +14,7 @@ from snugllm.config.kinds import Choice, Count, Number, Several, Size, boolean, 
 from snugllm.config.multimodal import parse_cache_bytes, parse_limits
 from snugllm.config.pooling import PoolerConfig, parse_pooler_config
 from snugllm.config.sharded import saved_rank_count
+from snugllm.config.speculation import Speculation, parse_speculation
 from snugllm.config.spelling import did_you_mean
 from snugllm.config.unsupported import UNSUPPORTED, refusal
 from snugllm.errors import ConfigError
@@ -186,6 +187,15 @@ class EngineArgs:
         "priority", BATCHING, Choice(("fcfs", "priority")),
         "`priority` serves lower priority numbers first, and equal ones in order of arrival. "
         "`fcfs` refuses requests that carry a priority.")
+    speculative_config: Mapping[str, Any] | None = _arg(None, BATCHING, mapping,
+        "Guess several tokens for each step, with the `method` `ngram` or `mtp`, or a draft "
+        "`model`. The output stays the same.", "-sc")
+    spec_method: str | None = _arg(None, BATCHING, text,
+        "Short for `method` in speculative_config.")
+    spec_model: str | None = _arg(None, BATCHING, text,
+        "Short for `model` in speculative_config.")
+    spec_tokens: int | None = _arg(None, BATCHING, Count(),
+        "Short for `num_speculative_tokens` in speculative_config.")
 
     limit_mm_per_prompt: Mapping[str, Any] | None = _arg(None, MEDIA, mapping,
         "For `image`, `video` and `audio`: the most items in a prompt, or a dict of `count` and "
@@ -255,6 +265,7 @@ class EngineArgs:
                     raise ConfigError(kinds.explain(field.name, value, error)) from None
             object.__setattr__(self, field.name, value)
         self._fold_compilation_shorthands()
+        self._fold_speculation_shorthands()
         self._check_combinations()
         parse_limits(self.limit_mm_per_prompt)
         parse_cache_bytes(self.mm_processor_cache_gb)
@@ -287,7 +298,27 @@ class EngineArgs:
         if folded:
             object.__setattr__(self, "compilation_config", dataclasses.replace(given, **folded))
 
+    @property
+    def speculation(self) -> Speculation | None:
+        return parse_speculation(self.speculative_config)
+
+    def _fold_speculation_shorthands(self) -> None:
+        keys = {"spec_method": "method", "spec_model": "model"}
+        for name, key in (keys | {"spec_tokens": "num_speculative_tokens"}).items():
+            if (value := getattr(self, name)) is not None:
+                config = self.speculative_config or {}
+                if config.get(key, value) != value:
+                    raise ConfigError(f"{name} contradicts speculative_config. Keep one.")
+                object.__setattr__(self, "speculative_config", {**config, key: value})
+                object.__setattr__(self, name, None)
+
     def _check_combinations(self) -> None:
+        has_ranks = self.tensor_parallel_size > 1 or self.distributed_executor_backend == "ray"
+        if (speculation := self.speculation) and speculation.method != "ngram" and has_ranks:
+            raise ConfigError(
+                f"The speculative method {speculation.method} needs a single local rank. Use the "
+                "method 'ngram', or leave out tensor_parallel_size and Ray."
+            )
         if not self.model.strip():
             raise ConfigError("model is empty. Give a Hugging Face repository id or a folder.")
         if self.backend == "native" and self.device.startswith("cuda"):

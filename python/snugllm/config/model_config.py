@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +32,11 @@ _LENGTH_KEYS = (
 # Gemma 3's published configs leave out every value that equals the default.
 _GEMMA3_POSITIONS = 131072
 _FALLBACK_POSITIONS = 2048
+_SHARED_WITH_DRAFT = (
+    *("hf_token", "download_dir", "dtype", "kv_cache_dtype", "block_size", "weight_cache"),
+    *("enable_prefix_caching", "device", "backend", "num_threads", "enforce_eager"),
+    *("compilation_config", "memory_budget", "gpu_memory_utilization"),
+)
 _TIE_KEYS = ("tie_word_embeddings", "tie_embedding")
 # Torch's wrappers subclass the model's class under such a name, which is then saved.
 _WRAPPED = re.compile(r"^(FSDP|DDP|Replicate)+(?=[A-Z])")
@@ -55,6 +60,9 @@ class ModelConfig:
     """If the model is one. `hf` and `generation` are then rebuilt from it."""
     pooling: Pooling | None = None
     """If the model is to give vectors or scores rather than text."""
+    predicts_ahead: bool = False
+    """Whether its head for multi-token prediction is to be loaded."""
+    draft: tuple[EngineArgs, ModelConfig] | None = None
 
     @property
     def eos_token_ids(self) -> tuple[int, ...]:
@@ -104,7 +112,23 @@ def load_model_config(args: EngineArgs) -> ModelConfig:
         or {},
         gguf=gguf,
     )
-    return for_pooling(args, config)
+    return _with_speculation(args, for_pooling(args, config))
+
+
+def _with_speculation(args: EngineArgs, config: ModelConfig) -> ModelConfig:
+    if (speculation := args.speculation) is None:
+        return config
+    if config.pooling or config.hf.get("is_encoder_decoder"):
+        raise ConfigError(
+            f"{config.name} does not continue a text, so nothing can be guessed for it. Remove "
+            "speculative_config."
+        )
+    if not speculation.draft:
+        return replace(config, predicts_ahead=speculation.method == "mtp")
+    shared = {name: getattr(args, name) for name in _SHARED_WITH_DRAFT}
+    shared["load_format"] = "dummy" if args.load_format == "dummy" else "auto"
+    draft = EngineArgs(**shared | dict(speculation.draft), language_model_only=True)
+    return replace(config, draft=(draft, load_model_config(draft)))
 
 
 def _opener(args: EngineArgs, revision: str | None) -> locate.OpenFiles:

@@ -4,7 +4,6 @@ UNSUPPORTED: dict[str, tuple[tuple[object, ...], str]] = {
     "swap_space": ((0,), "Preempted requests are recomputed, never swapped. Remove it."),
     "pipeline_parallel_size": ((1,), "Split the model with tensor_parallel_size."),
     "data_parallel_size": ((1,), "Start one engine for each replica."),
-    "speculative_config": ((), "Speculative decoding is not built. Remove it."),
     "kv_transfer_config": ((), "The KV cache stays within one engine. Remove it."),
     "task": (("auto", "generate"), "Choose with runner and convert."),
     "logits_processors": ((), "Use logit_bias, allowed_token_ids or structured_outputs."),

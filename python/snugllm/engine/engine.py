@@ -40,6 +40,8 @@ from snugllm.weights.tied_head import untie_trained_head
 
 if TYPE_CHECKING:
     from snugllm._native import Released
+    from snugllm.engine.speculation.draft_model import DraftModel
+    from snugllm.engine.speculation.speculator import Speculator
 
 logger = logging.getLogger(__name__)
 
@@ -62,6 +64,10 @@ class Engine:
         if args.trust_remote_code:
             logger.info("trust_remote_code has no effect: a repository's code is never run.")
         self.tokenizer = None if args.skip_tokenizer_init else load_tokenizer(args, config)
+        if config.draft and self.tokenizer:
+            from snugllm.engine.speculation.vocabulary import require_same_vocabulary
+
+            require_same_vocabulary(self.tokenizer, args, config)
         # What parsing the tokenizer freed must be gone before the weights arrive.
         trim_heap()
         # The plan knew neither of a head that was trained apart, nor that the hub would be asked.
@@ -90,7 +96,9 @@ class Engine:
         self._refusal: str | None = None
         self._scheduler = idle_scheduler() if pooler else self._create_scheduler(serving)
         self._weights = WeightKeeper(plan.model(), config, args, plan.backend_settings())
+        self._draft: DraftModel | None = None
         self._backend = self._create_backend()
+        self._speculator = self._create_speculator()
         self.ledger = plan.ledger()
         self._backlog = Backlog(2 * plan.max_num_seqs, self.ledger.claim("sequences"))
         new_completion = functools.partial(
@@ -105,6 +113,7 @@ class Engine:
             self._backlog,
             new_completion,
             args.seed,
+            self._speculator,
         )
         if pooler:
             self._loop = PoolingLoop(
@@ -132,14 +141,14 @@ class Engine:
     def step(self) -> list[Delta]:
         if self._stats_log is not None:
             self._stats_log.tick(self.stats)
-        self._weights.engine_is_busy = True
+        self._set_busy(True)
         deltas = self._slots.admit() + self._loop.step()
         self._slots.remove(*(delta.request_id for delta in deltas if delta.finished))
-        self._weights.engine_is_busy = self._loop.has_work()
+        self._set_busy(self._loop.has_work())
         self._last_step = now = time.monotonic()
         if now >= self._next_sweep:
             self._next_sweep = now + _SWEEP_SECONDS
-            self._release(self._scheduler.release_idle(now - self.args.prefix_cache_idle_seconds))
+            self._release_idle(now - self.args.prefix_cache_idle_seconds)
         if self.media.encoder and (dead := self.media.encoder.take_dead_time()):
             self._release(self._scheduler.release_idle(dead))
         return deltas
@@ -151,7 +160,7 @@ class Engine:
         if self._last_step is None or self.is_sleeping:
             return None
         cutoff = time.monotonic() - self.args.prefix_cache_idle_seconds
-        self._release(self._scheduler.release_idle(cutoff))
+        self._release_idle(cutoff)
         if self._last_step <= cutoff:
             self._trim()
             return None
@@ -162,6 +171,8 @@ class Engine:
     def reset_prefix_cache(self) -> None:
         self._loop.drain()
         self._release(self._scheduler.reset_prefix_cache())
+        if self._draft:
+            self._draft.reset_prefix_cache()
         if not self._loop.has_work() and not self.is_sleeping:
             self._trim()
 
@@ -180,7 +191,7 @@ class Engine:
             self.preparer.release()
             self.media.release()
             self._weights.finish()
-            self._backend.unload()
+            self._unload()
             trim_heap()
 
     def wake_up(self) -> None:
@@ -188,7 +199,7 @@ class Engine:
             try:
                 self._load_weights(self._backend)
             except BaseException:
-                self._backend.unload()
+                self._unload()
                 raise
             self.abort(*self._slots.reload())
             self.is_sleeping = False
@@ -216,12 +227,14 @@ class Engine:
             expert_hits=traffic[1],
             expert_prefetch_hits=traffic[2],
             paged_read_bytes=traffic[3],
+            drafts=None if self._speculator is None else self._speculator.totals,
         )
 
     def memory_usage(self) -> dict[str, int]:
+        draft = self._draft.backend.memory_usage() if self._draft else {}
         return {
             "rss_bytes": resident_bytes(),
-            **self._backend.memory_usage(),
+            **{it: size + draft.get(it, 0) for it, size in self._backend.memory_usage().items()},
             **self.media.memory_usage(),
         }
 
@@ -250,6 +263,8 @@ class Engine:
         self.media.close()
         self._weights.close()
         self._backend.close()
+        if self._draft:
+            self._draft.close()
 
     def _create_scheduler(self, serving: bool) -> Scheduler:
         plan, model = self.plan, self.plan.model()
@@ -264,7 +279,7 @@ class Engine:
             enable_chunked_prefill=self.args.enable_chunked_prefill,
             enable_prefix_caching=self.args.enable_prefix_caching,
             mixed_prefill_tokens=_MIXED_PREFILL_TOKENS if streams_on_cpu else None,
-            state_slots=plan.state_slots,
+            state_slots=plan.backend_settings().state_slots,
             max_snapshots=count_snapshots(plan.state_slots, plan.max_num_seqs),
             encoder_cache_rows=self.media.encoder_cache_rows,
             num_position_axes=model.num_position_axes,
@@ -284,18 +299,49 @@ class Engine:
         else:
             backend = create_backend(self.plan.model(), self.plan.backend_settings())
         try:
+            if draft := self.plan.draft():
+                from snugllm.engine.speculation.draft_model import DraftModel
+
+                self._draft = DraftModel(draft, backend, self.plan.model().vocab_size)
             self._load_weights(backend)
         except BaseException:
             backend.close()
+            if self._draft:
+                self._draft.close()
             raise
         return backend
+
+    def _create_speculator(self) -> Speculator | None:
+        if (settings := self.args.speculation) is None:
+            return None
+        from snugllm.engine.speculation.speculator import Speculator
+
+        is_native = self.plan.backend == "native"
+        return Speculator(settings, self._scheduler, self._backend, self._draft, is_native)
 
     def _load_weights(self, backend: Backend) -> None:
         if self._is_distributed:
             backend.load(None)  # type: ignore[arg-type]  # Each rank opens its own.
         else:
             self._weights.load(backend)
+        if self._draft:
+            self._draft.load()
         trim_heap()
+
+    def _unload(self) -> None:
+        self._backend.unload()
+        if self._draft:
+            self._draft.unload()
+
+    def _set_busy(self, is_busy: bool) -> None:
+        self._weights.engine_is_busy = is_busy
+        if self._draft:
+            self._draft.set_busy(is_busy)
+
+    def _release_idle(self, cutoff: float) -> None:
+        self._release(self._scheduler.release_idle(cutoff))
+        if self._draft:
+            self._draft.release_idle(cutoff)
 
     def _release(self, released: Released) -> None:
         for group, blocks in enumerate(released.blocks):
@@ -310,6 +356,8 @@ class Engine:
         self._last_step = None
         self.preparer.release()
         self._backend.trim()
+        if self._draft:
+            self._draft.backend.trim()
         trim_heap()
 
 

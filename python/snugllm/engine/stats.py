@@ -6,10 +6,30 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 logger = logging.getLogger(__name__)
 
 _LOG_INTERVAL_SECONDS = 10.0
+
+
+class Drafts(NamedTuple):
+    """Speculation's totals. vLLM's names for them begin with `spec_decode_`."""
+
+    num_drafts: int
+    """The times that a sequence had any in a step."""
+    num_draft_tokens: int
+    num_accepted_tokens: int
+    num_accepted_tokens_per_pos: tuple[int, ...]
+
+    def plus(self, num_tokens: int, num_accepted: int) -> Drafts:
+        by_place = enumerate(self.num_accepted_tokens_per_pos)
+        return Drafts(
+            self.num_drafts + 1,
+            self.num_draft_tokens + num_tokens,
+            self.num_accepted_tokens + num_accepted,
+            tuple(count + (place < num_accepted) for place, count in by_place),
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,21 +54,34 @@ class EngineStats:
     expert_hits: int
     expert_prefetch_hits: int
     paged_read_bytes: int
+    drafts: Drafts | None
 
 
 @dataclass(frozen=True)
 class Metric:
     name: str
     labels: dict[str, str]
-    value: float
 
 
+@dataclass(frozen=True)
 class Gauge(Metric):
     """A level."""
 
+    value: float
 
+
+@dataclass(frozen=True)
 class Counter(Metric):
     """A total since the engine started."""
+
+    value: float
+
+
+@dataclass(frozen=True)
+class Vector(Metric):
+    """Several such totals, in order."""
+
+    values: list[int]
 
 
 _GAUGES = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
@@ -60,8 +93,9 @@ _PAGING_COUNTERS = ("expert_queries", "expert_hits", "expert_prefetch_hits", "pa
 
 
 def as_metrics(stats: EngineStats, model_name: str) -> list[Metric]:
-    return [
-        kind(f"{prefix}:{name}", {"model_name": model_name, "engine": "0"}, getattr(stats, name))
+    labels = {"model_name": model_name, "engine": "0"}
+    metrics: list[Metric] = [
+        kind(f"{prefix}:{name}", dict(labels), getattr(stats, name))
         for kind, prefix, names in (
             (Gauge, "vllm", _GAUGES),
             (Counter, "vllm", _COUNTERS),
@@ -69,6 +103,12 @@ def as_metrics(stats: EngineStats, model_name: str) -> list[Metric]:
         )
         for name in names
     ]
+    for name, value in stats.drafts._asdict().items() if stats.drafts else ():
+        named = f"vllm:spec_decode_{name}", dict(labels)
+        metrics.append(
+            Vector(*named, [*value]) if isinstance(value, tuple) else Counter(*named, value)
+        )
+    return metrics
 
 
 class StatsLog:

@@ -92,10 +92,13 @@ class Model:
     pools: bool = False
     """Whether it gives vectors rather than tokens: see `graph/whole.py`."""
     adapters: "AdapterRoom | None" = None
+    drafter: Program | None = None
+    """A cheap guess at `decoder`, for one row of each sequence: see `layers/prediction.py`."""
 
     @property
     def programs(self) -> tuple[Program, ...]:
-        return tuple(dict.fromkeys((self.decoder, self.head, *self.encoders.values())))
+        programs = self.decoder, self.head, *self.encoders.values(), self.drafter
+        return tuple(dict.fromkeys(filter(None, programs)))
 
     @cached_property
     def weights(self) -> dict[str, WeightSpec]:

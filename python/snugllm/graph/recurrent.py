@@ -43,18 +43,18 @@ class DeltaHeads(NamedTuple):
 class CausalConv(Op):
     """Filters each column by its `taps` weights, the last of which meets the row itself.
 
-    The state is the `taps - 1` rows of `x` before.
+    The state is the `taps - 1` rows of `x` before. With no weights, it gives the first.
     """
 
     x: Value
     state: State
-    weight: WeightSpec
+    weight: WeightSpec | None
     bias: WeightSpec | None
     taps: int
     activation: Activation | None = None
 
     def result(self) -> Value:
-        if self.weight.shape != (self.x.width * self.taps,):
+        if self.weight and self.weight.shape != (self.x.width * self.taps,):
             raise ValueError(f"{self.weight.name} cannot filter {self.x.width} columns")
         return new_value(self.x.rows, self.x.width)
 

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 
-from snugllm.graph.model import LOGITS, MEDIA, TOKENS, KVGroup, Model, Shard
+from snugllm.graph.model import LOGITS, MEDIA, OUTPUTS, TOKENS, KVGroup, Model, Shard
 from snugllm.graph.ops import Add, AllReduce, Embed, Linear, Projection, PutRows, SoftCap, TakeRows
 from snugllm.graph.program import Program
 from snugllm.graph.values import Value
@@ -12,6 +13,7 @@ from snugllm.graph.weights import WeightSpec
 from snugllm.layers.encoder import add_positions
 from snugllm.layers.layer import Layer, Stream
 from snugllm.layers.linear import gather
+from snugllm.layers.prediction import PredictionHead
 from snugllm.layers.scope import Scope
 from snugllm.layers.split import split_width
 
@@ -48,6 +50,7 @@ class Decoder:
     logit_cap: float | None = None
     learned_positions: int | None = None
     side_table: SideTable | None = None
+    prediction_head: PredictionHead | None = None
 
     def named(self, body: str, head: str) -> "Decoder":
         return replace(self, names=replace(self.names, body=body, head=head))
@@ -71,7 +74,7 @@ def trace_model(
     `unused` names the subtrees of the checkpoint that may be present and are not read.
     """
     media_width = max((it.output.width for it in (encoders or {}).values() if it.output), default=0)
-    body, stream = _trace_body(root.new_program(), decoder, media_width)
+    body, stream, drafter = _trace_body(root.new_program(), decoder, media_width)
     head = _trace_head(root.new_program(), decoder)
     subtrees = [*unused, *([decoder.names.head] if decoder.tied else [])]
     patterns = [r"^.*\.rotary_emb\.inv_freq$"]
@@ -89,6 +92,7 @@ def trace_model(
         state_floats=stream.state_floats,
         renames=tuple(renames),
         unused=tuple(patterns),
+        drafter=drafter,
     )
 
 
@@ -123,23 +127,36 @@ def _add_to_media_rows(root: Scope, x: Value, addends: Value) -> None:
     ops.emit(PutRows(x, ops.emit(Add(ops.emit(TakeRows(x, rows)), addends)), rows))
 
 
-def _trace_body(root: Scope, decoder: Decoder, media_width: int) -> tuple[Program, Stream]:
+def _trace_body(
+    root: Scope, decoder: Decoder, media_width: int
+) -> tuple[Program, Stream, Program | None]:
     """A row of media is an embedding, and may go on with an addend for each of the first layers."""
     body, layers = replace(root, role="linear") / decoder.names.body, decoder.layers
     widths = [decoder.hidden_size] * (media_width // decoder.hidden_size)
     media = root.ops.floats("media", MEDIA, media_width).split(*widths) if widths else ()
-    x = _embed(root, decoder, media)
+    x, head = _embed(root, decoder, media), decoder.prediction_head
     stream = Stream(x, decoder.residual_scale, decoder.caches(root.shard))
     if side := decoder.side_table:
         at = replace(body, role="embedding") / side.name
         table = at.matrix("weight", side.shape, (split_width(side.shape[0], root.shard).own,))
         stream.kept = (x, _look_up(root, table, side.scale))
     for index, layer in enumerate(layers):
-        layer(body / "layers" / index, stream, index == len(layers) - 1)
+        layer(body / "layers" / index, stream, index == len(layers) - 1 and not head)
         if index + 1 < len(media):
             _add_to_media_rows(root, stream.residual, media[index + 1])
-    x = stream.normalised(body / decoder.names.final_norm, layers[-1].norms.norm)
-    return root.ops.finish(x), stream
+    hidden = stream.normalised(body / decoder.names.final_norm, layers[-1].norms.norm)
+    if head is None:
+        return root.ops.finish(hidden), stream, None
+    # Both of the head's programs claim the same layer of the cache, and the same part of the state.
+    at = replace(root, role="linear").new_program()
+    drafting = replace(stream, residual=_embed(at, decoder, ()), claimed=copy(stream.claimed))
+    drafter = at.ops.finish(_output_rows(at, head.predict(at, drafting)))
+    head.remember(replace(root, role="linear"), stream, x, hidden)
+    return root.ops.finish(_output_rows(root, hidden)), stream, drafter
+
+
+def _output_rows(root: Scope, x: Value) -> Value:
+    return root.ops.emit(TakeRows(x, root.ops.indices("output_rows", OUTPUTS)))
 
 
 def _trace_head(root: Scope, decoder: Decoder) -> Program:

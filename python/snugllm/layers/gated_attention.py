@@ -21,16 +21,26 @@ class GatedAttention(Attention):
         return [doubled, *super().projections(at, hidden_size)[1:]]
 
     def mix(self, at: Scope, x: Value, stream: Stream) -> Value:
-        assert self.head_norm and self.rotary
+        assert self.rotary
         group, layer = stream.claim(self.cache(at.shard))
-        table, size = stream.table(at, self.rotary), self.heads.size
+        table = stream.table(at, self.rotary)
         width, kv_width = (len(split.own) for split in self.heads.split(at.shard))
         packed = project(at, x, *self.projections(at, x.width))
         queries, gates, keys, vals = packed.split(width, width, kv_width, kv_width)
-        queries, keys = (
-            at.ops.emit(Rope(self.head_norm(at / self.name / name, each, size), table, size))
-            for name, each in zip(self.head_norms, (queries, keys), strict=True)
-        )
-        write_kv(at, keys, vals, group, layer)
+        queries = self._rotated(at, 0, queries, table)
+        write_kv(at, self._rotated(at, 1, keys, table), vals, group, layer)
         mixed = at.ops.emit(PagedAttention(queries, group, layer, self.scale))
         return at.ops.emit(Multiply(mixed, gates, "sigmoid"))
+
+    def remember(self, at: Scope, x: Value, stream: Stream) -> None:
+        """Stores the rows' keys and values, and does not attend."""
+        assert self.rotary
+        packed = project(at, x, *self.projections(at, x.width)[1:])
+        keys, vals = packed.split(packed.width // 2, packed.width // 2)
+        keys = self._rotated(at, 1, keys, stream.table(at, self.rotary))
+        write_kv(at, keys, vals, *stream.claim(self.cache(at.shard)))
+
+    def _rotated(self, at: Scope, norm_index: int, x: Value, table: Value) -> Value:
+        assert self.head_norm
+        x = self.head_norm(at / self.name / self.head_norms[norm_index], x, self.heads.size)
+        return at.ops.emit(Rope(x, table, self.heads.size))

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from snugllm.media.footprint import MediaNeeds
     from snugllm.memory.advice import Advice
     from snugllm.memory.estimate import Estimate
+    from snugllm.memory.pricing.draft import DraftPlan
     from snugllm.memory.pricing.footprints import EncoderRows, Footprint
 
 
@@ -62,6 +63,8 @@ class MemoryPlan:
     """The entries that are estimated, where the rest are computed or measured."""
     adapter_bytes: int
     """The part of `weights_bytes` that is room for LoRA adapters."""
+    draft_bytes: int
+    """The part that is a draft model's. Its cache and working space are in those entries."""
     host_bytes: int
     """RAM beside a GPU. 0 on a CPU."""
     structured_outputs_bytes: int
@@ -109,6 +112,7 @@ class MemoryPlan:
     _paged_file: Path | None = field(compare=False)
     _grammar_shortfall: int
     _sequence_pool_bytes: int
+    _draft: DraftPlan | None = field(compare=False)
     _reads: Reads = field(compare=False)
     _footprints: tuple[Footprint, ...] = field(compare=False)
     _settings: tuple[BackendSettings, ...] = field(compare=False)
@@ -185,6 +189,10 @@ class MemoryPlan:
     def backend_settings(self, rank: int = 0) -> BackendSettings:
         """For the engine: what a rank's backend is built with."""
         return self._settings[rank]
+
+    def draft(self) -> DraftPlan | None:
+        """For the engine: what a draft model is built with."""
+        return self._draft
 
     def encoder_bytes(self, encoder_rows: EncoderRows) -> int:
         """For the engine: the working space that such encoder runs add to the decoder's."""

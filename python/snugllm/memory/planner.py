@@ -86,6 +86,7 @@ def make_plan(
         packed_bytes=packed_bytes if costs.paging else 0,
         active_weights_bytes=footprint.weights_bytes + adapters - footprint.idle_bytes,
         adapter_bytes=adapters,
+        draft_bytes=costs.draft.footprints[0].weights_bytes if costs.draft else 0,
         estimates=_estimates(costs),
         structured_outputs_bytes=fitter.grammar_bytes(sizes),
         start_bytes=fitter.start_bytes(),
@@ -125,6 +126,7 @@ def make_plan(
         _paged_file=fitter.sample_file(),
         _footprints=tuple(costs.footprints),
         _settings=settings,
+        _draft=costs.draft_plan(sizes),
     )
 
 

@@ -38,6 +38,8 @@ def draw_table(
             remark = "(estimate)" if num_bytes and name in plan.estimates else ""
             if name == "weights_bytes" and plan.active_weights_bytes < num_bytes:
                 remark = f"({format_size(plan.active_weights_bytes)} active)"
+            if name == "weights_bytes" and plan.draft_bytes:
+                remark = f"({format_size(plan.draft_bytes)} for the draft model)"
             lines.append(_row(label, num_bytes, f"{bar} {remark}".strip()))
     lines.append(_row("peak", plan.peak_bytes, ""))
     if plan.needed_bytes != plan.peak_bytes:

@@ -88,7 +88,7 @@ def build_model(
     config: ModelConfig, shard: Shard = _WHOLE, modalities: frozenset[str] = frozenset()
 ) -> Model:
     """One rank's part of the model, with the encoders that `modalities` need."""
-    variant = Variant(Section(config.hf), config.dtype, modalities)
+    variant = Variant(Section(config.hf), config.dtype, modalities, config.predicts_ahead)
     if config.pooling:
         return trace_pooling(Scope(shard), variant, config.pooling, ARCHITECTURES)
     family = ARCHITECTURES.get(config.architecture)
@@ -100,4 +100,9 @@ def build_model(
     model = family(Scope(shard), variant)
     if shard.expert_parallel and not any(spec.bank for spec in model.weights.values()):
         raise ConfigError(f"{config.name} has no experts. Remove enable_expert_parallel.")
+    if config.predicts_ahead and not model.drafter:
+        raise ConfigError(
+            f"The speculative method 'mtp' needs a Qwen3.5 model, and {config.name} is "
+            f"{config.architecture}. Use the method 'ngram', or a draft model."
+        )
     return model

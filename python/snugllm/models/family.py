@@ -16,6 +16,7 @@ class Variant:
     config: Section
     dtype: FloatType
     modalities: frozenset[str]
+    predicts_ahead: bool = False
 
 
 Family = Callable[[Scope, Variant], Model]

@@ -16,6 +16,7 @@ from snugllm.layers.layer import Layer, Norms
 from snugllm.layers.linear import linear
 from snugllm.layers.mlp import ACTIVATIONS, MLP
 from snugllm.layers.norm import Norm
+from snugllm.layers.prediction import PredictionHead
 from snugllm.layers.recurrent import DeltaNet, Filter, attending_layers, count_taps
 from snugllm.layers.rotary import read_rotary, rope_settings
 from snugllm.layers.scope import Scope
@@ -29,13 +30,13 @@ _UNUSED = ["mtp", "model.visual"]
 
 
 def trace_text(root: Scope, variant: Variant) -> Model:
-    return trace_model(root, read_decoder(variant.config), {}, _TEXT_RENAMES, _UNUSED)
+    return trace_model(root, read_decoder(variant.config, variant), {}, _TEXT_RENAMES, _UNUSED)
 
 
 def trace(root: Scope, variant: Variant) -> Model:
     """The tower is Qwen3-VL's, and feeds the embedding alone."""
     config, sees = variant.config, bool(variant.modalities & {"image", "video"})
-    decoder = read_decoder(config.child("text_config"), spatial=sees)
+    decoder = read_decoder(config.child("text_config"), variant, spatial=sees)
     decoder = replace(decoder, tied=decoder.tied or config.flag("tie_word_embeddings"))
     decoder = decoder.named("model.language_model", "lm_head")
     if not sees:
@@ -44,7 +45,7 @@ def trace(root: Scope, variant: Variant) -> Model:
     return trace_model(root, decoder, {"vision": vision}, unused=["mtp"])
 
 
-def read_decoder(config: Section, *, spatial: bool = False) -> Decoder:
+def read_decoder(config: Section, variant: Variant, *, spatial: bool = False) -> Decoder:
     """With `spatial`, a token has three positions, as images need. In text they are all equal."""
     config = config.with_defaults(_DEFAULTS)
     norms = Norms(replace(llama.read_norm(config), offset=1.0))
@@ -53,7 +54,8 @@ def read_decoder(config: Section, *, spatial: bool = False) -> Decoder:
     default = [(index + 1) % period == 0 for index in range(llama.count_layers(config))]
     attends = attending_layers(config, default, "linear_attention")
     layers = (Layer(attention if each else recurrent, ffn, norms) for each in attends)
-    return llama.read_decoder(config, layers)
+    head = PredictionHead(Layer(attention, ffn, norms)) if variant.predicts_ahead else None
+    return replace(llama.read_decoder(config, layers), prediction_head=head)
 
 
 def _attention(config: Section, norm: Norm, spatial: bool) -> GatedAttention:

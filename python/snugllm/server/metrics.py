@@ -108,6 +108,13 @@ class Metrics:
             counter = CounterMetricFamily(f"snugllm:{name}", text, labels=_LABELS)
             counter.add_metric(self._labels, getattr(stats, name))
             yield counter
+        for name, value in stats.drafts._asdict().items() if stats.drafts else ():
+            by_place = isinstance(value, tuple)
+            names = (*_LABELS, "position")[: len(_LABELS) + by_place]
+            counter = CounterMetricFamily(f"vllm:spec_decode_{name}", "Speculation.", labels=names)
+            for place, count in enumerate(value if by_place else [value]):
+                counter.add_metric((*self._labels, str(place))[: len(names)], count)
+            yield counter
         refused = CounterMetricFamily("snugllm:requests_refused", "429s given.", labels=_LABELS)
         refused.add_metric(self._labels, queue.num_refused)
         yield refused

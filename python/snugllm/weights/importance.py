@@ -49,6 +49,8 @@ class Importance:
         for op in model.decoder.ops:
             if isinstance(op, ops.Norm | ops.AddNorm):
                 gains[op.out.buffer] = op.weight
+            elif isinstance(op, ops.TakeRows) and op.x.buffer in gains:
+                gains[op.out.buffer] = gains[op.x.buffer]
             elif isinstance(op, ops.AllGather) and op.x.buffer in gates:
                 gates[op.out.buffer] = gates[op.x.buffer]
             elif isinstance(op, ops.GatedLinear) and op.x.buffer in gains:

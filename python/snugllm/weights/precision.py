@@ -1,7 +1,7 @@
 """Chooses each matrix's format for a model that is quantized while it loads."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import cast
 
 from snugllm.graph import ops
@@ -49,7 +49,8 @@ def load_time_formats(model: Model, method: str) -> dict[str, WeightFormat]:
         return formats
     base = usual.coding.bits
     tables = [spec for spec in specs if spec.role in ("embedding", "head")]
-    dense = [spec for spec in specs if spec.role == "linear" and not spec.bank]
+    drafting = _drafting(model)
+    dense = [it for it in specs if it.role == "linear" and not it.bank and it.name not in drafting]
     bits = {spec.name: base for spec in specs if spec.role == "linear"}
     bits |= {spec.name: _TABLE_BITS[base] for spec in tables}
     spare = sum(
@@ -67,6 +68,11 @@ def load_time_formats(model: Model, method: str) -> dict[str, WeightFormat]:
     return formats | {name: _grid(each, group_size) for name, each in bits.items()}
 
 
+def _drafting(model: Model) -> Container[str]:
+    """A prediction head has no say in the others' formats, which would change the output."""
+    return model.drafter.weights if model.drafter else ()
+
+
 def _size(spec: WeightSpec) -> int:
     return math.prod(whole_shape(spec))
 
@@ -74,6 +80,7 @@ def _size(spec: WeightSpec) -> int:
 def _by_need(model: Model) -> Iterator[WeightSpec]:
     """Matrices for a further bit, by what it buys for its bytes. Experts keep one size."""
     products = [op for op in model.decoder.ops if op.matrices and not op.matrices[0].bank]
+    products = [op for op in products if op.matrices[0].name not in _drafting(model)]
     joint = [op.matrices for op in products if len(op.matrices) == 3]
     shared = [(keys, values) for queries, keys, values in joint if _size(values) < _size(queries)]
     yield from (values for _, _, values in joint)

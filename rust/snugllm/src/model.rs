@@ -124,8 +124,11 @@ impl Model {
             let width = logits.len() / rows.len();
             let mut first = rows.start;
             // A draft's turn comes once the row before it has been sampled.
-            for end in (rows.start + 1..=rows.end).filter(|&row| row == rows.end || work.is_draft(row)) {
-                let before = output.samples.last().and_then(Option::as_ref).map(|it| it.token_id as i32);
+            for end in
+                (rows.start + 1..=rows.end).filter(|&row| row == rows.end || work.is_draft(row))
+            {
+                let before =
+                    output.samples.last().and_then(Option::as_ref).map(|it| it.token_id as i32);
                 if work.is_draft(first) && before != work.input_token(first) {
                     output.samples.push(None);
                     first += 1;
@@ -134,7 +137,12 @@ impl Model {
                 let masks = masks.map(|(row, &mask)| (row - first, mask)).collect();
                 let logits = &logits[(first - rows.start) * width..(end - rows.start) * width];
                 let sequences = &work.sample_sequences[first..end];
-                output.samples.extend(sampler.sample(executor.pool(), logits, sequences, &masks)?);
+                output.samples.extend(sampler.sample(
+                    executor.pool(),
+                    logits,
+                    sequences,
+                    &masks,
+                )?);
                 first = end;
             }
             Ok(())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -56,6 +57,7 @@ class CpuBackend:
         self._runners: dict[Program, Runner] = {}
         self._runner: Callable[[Program], Runner] | None = None
         self._stepper: Stepper | None = None
+        self._drafting_stepper: Stepper | None = None
         self._ids: dict[str, int] = {}
         self._stored: Stored | None = None
         self._warned_of_pinning = False
@@ -83,11 +85,14 @@ class CpuBackend:
         model, sampler = self._model, self._sampler if self._samples else None
         decoder, head = self._runners[model.decoder], self._runners[model.head]
         self._stepper = Stepper(model, executor, sampler, decoder, head, self._settings.logits_rows)
+        if model.drafter:
+            drafting, drafter = replace(model, decoder=model.drafter), self._runners[model.drafter]
+            self._drafting_stepper = Stepper(drafting, executor, sampler, drafter, head, 1)
 
     def unload(self) -> None:
         self.trim()
         self._runners, self._runner = {}, None
-        self._executor = self._stepper = None
+        self._executor = self._stepper = self._drafting_stepper = None
 
     def load_adapter(self, slot: int, adapter: AdapterSource) -> None:
         room, dtype = self._model.adapters, self._settings.dtype
@@ -130,7 +135,8 @@ class CpuBackend:
 
     def submit(self, step: Step) -> Callable[[], StepResult]:
         try:
-            result = StepResult(*self._require_loaded().run(step))
+            stepper = self._drafting_stepper if step.drafts else None
+            result = StepResult(*(stepper or self._require_loaded()).run(step))
         except (ValueError, StoreError) as error:
             self._explain(error)
             raise
@@ -151,8 +157,13 @@ class CpuBackend:
         self._sampler.trim()
         if self._executor:
             self._executor.trim()
-        if self._stepper:
-            self._stepper.trim()
+        for stepper in filter(None, (self._stepper, self._drafting_stepper)):
+            stepper.trim()
+
+    def rest(self) -> None:
+        """Puts its threads to sleep until the next step, so that others can have their cores."""
+        if self._executor:
+            self._executor.rest()
 
     def memory_usage(self) -> Mapping[str, int]:
         weights, kv_cache, arena = self._executor.usage() if self._executor else (0, 0, 0)

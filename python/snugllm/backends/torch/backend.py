@@ -149,7 +149,8 @@ class TorchBackend:
             if loaded.graphs and size:
                 hidden = loaded.graphs.replay(size, words.narrow(0, 0, packing.end_of(TABLES)))
             else:
-                hidden = _output(loaded.executor, model.decoder, uploaded)
+                program = model.drafter if step.drafts and model.drafter else model.decoder
+                hidden = _output(loaded.executor, program, uploaded)
             head = partial(self._head, loaded.executor)
             loaded.tokens = readout.launch(hidden, head, uploaded, loaded.tokens, self._sharded)
         readout.before, loaded.readout = loaded.readout, readout

@@ -24,6 +24,7 @@ from snugllm.engine.step.constrained import Constrained
 from snugllm.errors import RequestError, SnugError, StepError
 
 if TYPE_CHECKING:
+    from snugllm.engine.speculation.speculator import Speculator
     from snugllm.media.encoder import MediaEncoder
 
     _Launched = tuple[Batch, Callable[[], StepResult]]
@@ -43,7 +44,9 @@ class StepLoop:
         backlog: Backlog,
         new_completion: Callable[[OpenRequest, int], Completion],
         seed: int,
+        speculator: Speculator | None = None,
     ) -> None:
+        self._speculator = speculator
         self._scheduler = scheduler
         self._backend = backend
         self._encoder = encoder
@@ -102,19 +105,23 @@ class StepLoop:
 
     def _advance(self) -> None:
         backend, started, self.step_tokens = self._backend, time.monotonic(), 0
-        # A mask depends on the token before, so such a step cannot run ahead.
+        # Masks and drafts depend on the token before, so such a step cannot run ahead.
         is_masked = bool(self._constrained or self._masks)
-        overlap = backend.overlaps and not is_masked
+        overlap = backend.overlaps and not (is_masked or self._speculator)
         if not overlap:
             self._confirm()
-        if isinstance(backend, CpuBackend) and not (overlap or is_masked or self._adapter_slots):
+        needs_batch = overlap or is_masked or bool(self._adapter_slots)
+        if self._speculator:
+            self._speculator.propose()
+            needs_batch |= self._speculator.fills_batch
+        if isinstance(backend, CpuBackend) and not needs_batch:
             stepped = backend.step(self._scheduler, started)
         else:
             stepped = self._scheduler.schedule()
         if isinstance(stepped, tuple):
             self.step_tokens, admitted, sequences, token_ids, logprobs, endings = stepped
             self._admit(admitted, started)
-            self._deliver(sequences, token_ids, logprobs, endings)
+            self._deliver(self.step_tokens, sequences, token_ids, logprobs, endings)
             return
         launched = None if stepped is None else self._launch(stepped)
         self._confirm()
@@ -131,6 +138,8 @@ class StepLoop:
             media, failed = self._encoder.embed(self._backend, self._scheduler, batch)
         media_rows = None if media is None else batch.media_rows
         try:
+            if self._speculator:
+                self._speculator.fill(batch)
             masks = self._constrained.masks(batch.sample_sequences)
             rows = enumerate(batch.sample_sequences) if self._masks else ()
             masks |= {row: self._masks[each]() for row, each in rows if each in self._masks}
@@ -156,7 +165,9 @@ class StepLoop:
             if sequence in self._completions:
                 self._completions[sequence].add_scores(result.scores[first : first + count])
             first += count
-        self._deliver(batch.sample_sequences, result.token_ids, result.logprobs, endings)
+        self._deliver(
+            len(batch.token_ids), batch.sample_sequences, result.token_ids, result.logprobs, endings
+        )
 
     def _recover(self, cause: Exception) -> None:
         """Fails the requests of the steps that did not end. Raises if the engine cannot go on."""
@@ -184,16 +195,24 @@ class StepLoop:
 
     def _deliver(
         self,
+        num_rows: int,
         sequences: Sequence[int],
         token_ids: Sequence[int],
         logprobs: Mapping[int, TokenLogprobs],
         endings: Sequence[tuple[int, str]],
     ) -> None:
         ended = dict(endings)
+        kept = self._speculator.review(num_rows, sequences, token_ids) if self._speculator else {}
         for row, sequence in enumerate(sequences):
             if (completion := self._completions.get(sequence)) is None:
                 continue
             ending = ended.get(sequence)
+            if own := kept.get(sequence):
+                if row not in own:
+                    continue
+                stop_ids = completion.owner.request.decoding.stop_token_ids
+                if ending and row != own[-1] and token_ids[row] not in stop_ids:
+                    ending = None
             try:
                 delta = completion.advance(token_ids[row], logprobs.get(row), ending)
             except Exception as error:
@@ -246,7 +265,10 @@ class StepLoop:
             if request.media and self._encoder:
                 options |= request.media.scheduler_arguments(current.piece)
                 self._encoder.add(sequence, request.media, current.piece)
-            self._backend.add_sequence(sequence, completion.sampler_settings())
+            self._backend.add_sequence(sequence, settings := completion.sampler_settings())
+            # A draft's mask would have to wait for the grammar to read the draft before it.
+            if self._speculator is not None and not (completion.grammar or current.mask):
+                self._speculator.add(sequence, settings, request)
             self._scheduler.add(
                 sequence,
                 current.token_ids,
@@ -291,6 +313,8 @@ class StepLoop:
         self._masks.pop(sequence, None)
         self._scheduler.abort(sequence)
         self._backend.remove_sequence(sequence)
+        if self._speculator:
+            self._speculator.remove(sequence)
         if self._encoder:
             self._encoder.remove(sequence)
 

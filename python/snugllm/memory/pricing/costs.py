@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import cast
 
 from snugllm.backends.interface import BackendSettings
@@ -15,6 +16,7 @@ from snugllm.graph.model import Shard
 from snugllm.media.footprint import MediaNeeds, active_modalities, media_needs
 from snugllm.memory.estimate import Estimate, Sizes
 from snugllm.memory.pricing import runtime
+from snugllm.memory.pricing.draft import DRAFT_RUNTIME_BYTES, DraftPlan, draft_sizes, require_usable
 from snugllm.memory.pricing.extras import adapter_bytes, dense_bytes
 from snugllm.memory.pricing.footprints import Footprint, NativeFootprint, TorchFootprint
 from snugllm.memory.pricing.tokenizer import reserve_for_tokenizer
@@ -25,6 +27,8 @@ from snugllm.weights import find_source
 from snugllm.weights.sources import STAGING_BYTES
 
 _BLOCK_SIZE = 16
+# Each draft needs a slot of recurrent state. Beyond these, drafts borrow the slots that are free.
+_MOST_DRAFT_SLOTS = 4
 
 Traces = dict[tuple[object, ...], Sequence[Footprint]]
 """Each rank's footprint, by the arguments that shape it. Re-planning then seldom traces."""
@@ -57,6 +61,17 @@ class Costs:
         self.grammar_bytes = runtime.grammar_bytes(self.model.vocab_size) if possible else 0
         """The least that structured outputs need, from the first request that has them."""
         self._media: dict[int, MediaNeeds | None] = {}
+        speculation = args.speculation if self.model.state_floats else None
+        self._draft_slots = min(speculation.most_tokens, _MOST_DRAFT_SLOTS) if speculation else 0
+        self.draft = config.draft and Costs(*config.draft, site, False, traces)
+        if self.draft:
+            require_usable(self.draft, self)
+
+    def draft_plan(self, sizes: Sizes) -> DraftPlan | None:
+        if not (draft := self.draft):
+            return None
+        settings = draft.settings(draft_sizes(draft, sizes), 0)
+        return DraftPlan(draft.args, draft.config, draft.model, settings)
 
     def media(self, max_model_len: int) -> MediaNeeds | None:
         if max_model_len not in self._media:
@@ -65,10 +80,12 @@ class Costs:
         return self._media[max_model_len]
 
     def kv_bytes(self, sizes: Sizes) -> list[int]:
-        """For each rank: its blocks, and its slots of recurrent state."""
+        """For each rank: its blocks, its slots of recurrent state, and a draft model's blocks."""
+        draft = self.draft.kv_bytes(draft_sizes(self.draft, sizes))[0] if self.draft else 0
         ranks = zip(self.footprints, self.kv_bytes_per_token, self.state_bytes, strict=True)
         return [
-            (sizes.state_slots + each.spare_blocks) * slot_bytes
+            draft
+            + (sizes.state_slots + self._draft_slots + each.spare_blocks) * slot_bytes
             + self.block_size
             * sum(
                 (count + each.spare_blocks) * token_bytes
@@ -104,7 +121,7 @@ class Costs:
             spin=threads.spin,
             compilation=compilation,
             offload_bytes=self.offload_bytes,
-            state_slots=sizes.state_slots,
+            state_slots=sizes.state_slots + self._draft_slots,
             paging=self.paging,
         )
 
@@ -126,7 +143,8 @@ class Costs:
         if rank == 0:
             # The first rank's share includes the engine that drives them all.
             process += runtime.SERVER_BYTES if self.serving else 0
-            process += 0 if self.config.files.is_complete else runtime.HUB_BYTES
+            configs = [self.config, *([self.draft.config] if self.draft else [])]
+            process += 0 if all(each.files.is_complete for each in configs) else runtime.HUB_BYTES
             parsing = process + self._tokenizer.loading_bytes
             process += self._tokenizer.resident_bytes + dense_bytes(self.config)
             requests = runtime.request_bytes(sizes, self.block_size) + sizes.max_queued_bytes
@@ -134,6 +152,15 @@ class Costs:
             if media:
                 host_media += media.encoder_cache_bytes + media.working_bytes
                 host_media += sizes.mm_processor_cache_bytes
+
+        if (draft := self.draft) and (planned := self.draft_plan(sizes)):
+            own = draft.footprints[0].workspace(planned.settings, {})
+            work = replace(work, **{it: vars(work)[it] + size for it, size in vars(own).items()})
+            weights_bytes += draft.footprints[0].weights_bytes
+            parsing = max(parsing, process + draft._tokenizer.loading_bytes)
+            process += DRAFT_RUNTIME_BYTES
+        if self.args.speculative_config:
+            requests += runtime.speculation_bytes(sizes, self.block_size) * (rank == 0)
 
         host = loading = 0
         if self.paging:
@@ -200,7 +227,7 @@ class Costs:
         backend = self.target.backend
         shape = (size, args.enable_expert_parallel, modalities, args.quantization, config.dtype)
         adapters = (args.max_loras, args.max_lora_rank) if args.enable_lora else None
-        key = (*shape, adapters, backend, self.offload_bytes)
+        key = (config.name, *shape, adapters, backend, self.offload_bytes)
         if key not in self.traces:
             source = find_source(config, args)
             cuts = (source.column_alignment, args.enable_expert_parallel or source.expert_parallel)

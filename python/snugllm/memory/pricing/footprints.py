@@ -74,6 +74,8 @@ class NativeFootprint:
             return self._run_bytes(program, tuple(rows.items()), threads)
 
         step = run_bytes(model.decoder, _decoder_rows(model, settings))
+        if model.drafter:
+            step = max(step, run_bytes(model.drafter, _decoder_rows(model, settings)))
         head = max(step, run_bytes(model.head, {LOGITS.name: settings.logits_rows}))
         encoding = (run_bytes(model.encoders[name], rows) for name, rows in encoders.items())
         # Outside the arena are the inputs, whose rotary tables begin as float64, and the outputs.
@@ -86,7 +88,8 @@ class NativeFootprint:
             pooling = run_bytes(model.head, {LOGITS.name: rows}) + rows * _pooled_bytes(model)
             return Workspace(step + rows * row_bytes + pooling, 0, 0)
         samplers = min(threads, settings.logits_rows)
-        token_bytes = 4 * settings.logits_rows + samplers * _SAMPLER_BYTES_PER_TOKEN
+        token_bytes = 4 * (settings.logits_rows + bool(model.drafter))
+        token_bytes += samplers * _SAMPLER_BYTES_PER_TOKEN
         return Workspace(
             activation_bytes=step + settings.max_num_batched_tokens * row_bytes,
             logits_bytes=head - step + model.vocab_size * token_bytes,

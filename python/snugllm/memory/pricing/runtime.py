@@ -105,6 +105,12 @@ def sequence_pool_bytes(sizes: Sizes, block_size: int) -> int:
     )
 
 
+def speculation_bytes(sizes: Sizes, block_size: int) -> int:
+    """A drafter's own copy of the running sequences' tokens, as Python's integers."""
+    tokens = min(sizes.max_num_seqs * sizes.max_model_len, max(sizes.num_blocks) * block_size)
+    return sizes.max_num_seqs * _SEQUENCE_BYTES + tokens * 4 * _LIVE_TOKEN_BYTES
+
+
 def sequence_bytes(num_prompt_tokens: int) -> int:
     """What one started sequence takes from that pool."""
     return _SEQUENCE_BYTES + num_prompt_tokens * _LIVE_TOKEN_BYTES

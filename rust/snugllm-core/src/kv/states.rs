@@ -188,7 +188,10 @@ impl StateCache {
                 std::mem::swap(last, &mut holding.own);
             }
         }
-        slots.into_iter().filter(|&id| Some(id) != snapshot).for_each(|id| self.pool.let_go(id, now));
+        slots
+            .into_iter()
+            .filter(|&id| Some(id) != snapshot)
+            .for_each(|id| self.pool.let_go(id, now));
     }
 
     /// Withdraws the snapshot that follows a sequence's output. True if the next one may have room.

@@ -67,7 +67,12 @@ impl Store {
     }
 
     /// Takes back the last `num_rejected` of a sequence's `num_drafts` rows.
-    pub fn settle_drafts(&mut self, sequence: &mut Sequence, num_drafts: usize, num_rejected: usize) {
+    pub fn settle_drafts(
+        &mut self,
+        sequence: &mut Sequence,
+        num_drafts: usize,
+        num_rejected: usize,
+    ) {
         sequence.num_unconfirmed = 0;
         sequence.num_scheduled -= num_rejected;
         let end = sequence.num_scheduled;

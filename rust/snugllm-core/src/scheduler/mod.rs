@@ -344,7 +344,11 @@ impl Scheduler {
         self.find_with_store(id, arrival).map(|(sequence, _)| sequence)
     }
 
-    fn find_with_store(&mut self, id: SequenceId, arrival: u64) -> Option<(&mut Sequence, &mut Store)> {
+    fn find_with_store(
+        &mut self,
+        id: SequenceId,
+        arrival: u64,
+    ) -> Option<(&mut Sequence, &mut Store)> {
         let rank = self.ranks.get(&id).filter(|rank| rank.arrival == arrival)?;
         let sequence = match self.running.binary_search_by_key(rank, |each| each.rank) {
             Ok(index) => self.running.get_mut(index),

@@ -223,7 +223,8 @@ impl<'a> Driver<'a> {
         for (ids, &row) in batch.sample_sequences.windows(2).zip(batch.sample_rows.iter().skip(1)) {
             let (row, tokens) = (row as usize, &self.jobs[jobs[&ids[1]]].tokens);
             let right = tokens.get(batch.positions[row] as usize).map(|&token| token as i32);
-            rejected[row] = ids[0] == ids[1] && (rejected[row - 1] || right != Some(batch.token_ids[row]));
+            rejected[row] =
+                ids[0] == ids[1] && (rejected[row - 1] || right != Some(batch.token_ids[row]));
         }
         rejected
     }
@@ -294,11 +295,15 @@ impl<'a> Driver<'a> {
         for (id, &row) in batch.sample_sequences.iter().zip(&batch.sample_rows) {
             let is_draft = before.replace(id) == Some(id);
             // A draft whose own sample fails is merely rejected.
-            let has_failed = is_draft && (self.last_samples.last() == Some(&None) || self.rng.u8(..50) == 0);
+            let has_failed =
+                is_draft && (self.last_samples.last() == Some(&None) || self.rng.u8(..50) == 0);
             let is_rejected = rejected[row as usize] || has_failed;
             self.note("draft rejected", is_rejected);
             self.note("draft accepted", is_draft && !is_rejected);
-            self.note("draft accepted with state", is_draft && !is_rejected && self.config.state_slots > 0);
+            self.note(
+                "draft accepted with state",
+                is_draft && !is_rejected && self.config.state_slots > 0,
+            );
             if is_rejected {
                 self.last_samples.push(None);
                 continue;
@@ -355,7 +360,11 @@ impl<'a> Driver<'a> {
         self.model.run(batch, &mut states);
         let rejected = self.rejected_rows(batch, jobs);
         for (row, &position) in batch.positions.iter().enumerate() {
-            assert!(job(row).tainted || rejected[row] || states[row] == job(row).states[position as usize]);
+            assert!(
+                job(row).tainted
+                    || rejected[row]
+                    || states[row] == job(row).states[position as usize]
+            );
         }
         states
     }

@@ -11,7 +11,7 @@ mod workload;
 use driver::{Coverage, Driver};
 
 /// Set `SNUGLLM_SEEDS` to try more.
-const NUM_SEEDS: u64 = 500;
+const NUM_SEEDS: u64 = 900;
 
 #[test]
 fn every_row_is_right_every_request_ends_and_no_block_leaks() {

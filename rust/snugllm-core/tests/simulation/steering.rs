@@ -14,7 +14,8 @@ fn every_row_of_a_steered_sequence_is_right_and_right_samples_are_not_computed_a
         let kinds = [Attention::Full, Attention::Window(rng.usize(1..8))];
         let groups = kinds.map(|kind| KvGroup::new(kind, 4 * LENGTH)).to_vec();
         let config = SchedulerConfig::new(groups, rng.usize(1..=4), LENGTH);
-        let (mut scheduler, mut paged) = (Scheduler::new(config.clone()).unwrap(), Paged::new(&config));
+        let (mut scheduler, mut paged) =
+            (Scheduler::new(config.clone()).unwrap(), Paged::new(&config));
         // Later sequences find the blocks of earlier ones.
         for id in 0..3 {
             let mut real = vec![0; rng.usize(1..9)];
@@ -28,7 +29,8 @@ fn every_row_of_a_steered_sequence_is_right_and_right_samples_are_not_computed_a
                     let embed = |(&token, &at): (&i32, &i32)| {
                         model::embed(&request, token as u64, [at as u64].into_iter())
                     };
-                    let mut states = Vec::from_iter(batch.token_ids.iter().zip(&batch.positions).map(embed));
+                    let mut states =
+                        Vec::from_iter(batch.token_ids.iter().zip(&batch.positions).map(embed));
                     paged.run(&batch, &mut states);
                     let (tokens, expected) = model::reference(&request, &config);
                     assert_eq!(states.last(), expected.get(guessed.len() - 1), "seed {seed}");

@@ -271,7 +271,8 @@ impl<'a> Run<'a> {
                 let ([out, x], slots) = (self.views([out, x]), self.inputs.indices);
                 let states = self.states.claim(state, (taps - 1) * x.width, slots)?;
                 let (weight, bias) = (weights.vector(weight), weights.vector(bias));
-                CausalConv { x, taps, weight, bias, activation, states, out }.run(&mut self.context);
+                CausalConv { x, taps, weight, bias, activation, states, out }
+                    .run(&mut self.context);
             }
             Op::GatedDelta { out, x, state, gates, log_rates, step_bias, heads } => {
                 let [out, x, gates] = self.views([out, x, gates]);

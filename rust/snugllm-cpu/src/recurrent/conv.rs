@@ -34,7 +34,8 @@ impl CausalConv<'_> {
             let (strips, _) = unsafe { scratch.floats() }.as_chunks_mut::<COLUMNS>();
             let (filter, history) = strips[..2 * taps - 1].split_at_mut(taps);
             for first in items.map(|item| item * COLUMNS) {
-                let weights = self.weight.map(|all| &all[first * taps..width.min(first + COLUMNS) * taps]);
+                let weights =
+                    self.weight.map(|all| &all[first * taps..width.min(first + COLUMNS) * taps]);
                 let fetch = |segment: &Segment| {
                     let state = self.states.at(segment.from.unwrap_or(segment.to));
                     for age in 0..taps - 1 {

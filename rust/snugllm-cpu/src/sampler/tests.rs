@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use super::draw::Random;
+use super::noise::Noise;
+use super::row::CHUNK;
 use super::{Sample, Sampler, SamplerSettings};
 use crate::pool::Pool;
 use crate::simd::Isa;
@@ -65,26 +66,19 @@ fn naive_choose(logits: &[f64], settings: &SamplerSettings, step: usize) -> Opti
     if settings.temperature == 0.0 || logits[order[0]] == BANNED {
         return (logits[order[0]] > BANNED).then_some(order[0] as u32);
     }
-    let (mut weights, nucleus) = naive_filter(logits, settings);
-    let mut random = Random::new(settings.seed, step);
-    loop {
-        let mut point = random.uniform() * weights.iter().sum::<f64>();
-        let id = weights.iter().position(|weight| {
-            point -= weight;
-            point < 0.0
-        })?;
-        if nucleus.contains(&id) {
-            return Some(id as u32);
-        }
-        order.iter().skip_while(|&&each| each != id).for_each(|&each| weights[each] = 0.0);
-    }
+    let (weights, nucleus) = naive_filter(logits, settings);
+    let time = |&id: &usize| {
+        let times = Noise::new(settings.seed, step).chunk(id / CHUNK);
+        (times.least() + times.lag(id % CHUNK)) / weights[id]
+    };
+    nucleus.into_iter().min_by(|a, b| time(a).total_cmp(&time(b))).map(|id| id as u32)
 }
 
-struct Dice(Random);
+struct Dice(fastrand::Rng);
 
 impl Dice {
     fn below(&mut self, limit: usize) -> usize {
-        (self.0.uniform() * limit as f64) as usize
+        self.0.usize(..limit)
     }
 
     fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
@@ -104,6 +98,7 @@ impl Dice {
     fn settings(&mut self, vocab_size: usize) -> SamplerSettings {
         SamplerSettings {
             prompt_token_ids: self.ids(20, vocab_size + 2),
+            output_token_ids: Vec::new(),
             seed: self.below(1 << 40) as u64,
             temperature: self.pick(&[0.0, 0.01, 0.7, 1.0, 2.0]),
             top_p: self.pick(&[1.0, 1.0, 0.9137, 0.3137, 1e-9]),
@@ -142,7 +137,7 @@ fn tokens_and_logprobs_equal_the_naive_ones_on_every_isa() {
     const NUM_ROWS: usize = 24;
     let mut pool = Pool::new(2, &[], false).unwrap();
     for isa in Isa::available() {
-        let mut dice = Dice(Random::new(1, 0));
+        let mut dice = Dice(fastrand::Rng::with_seed(1));
         for vocab_size in [1, 3, 127, 128, 129, 1500] {
             let mut sampler = Sampler::new(isa, vocab_size).unwrap();
             let sequences: Vec<_> = (0..NUM_ROWS as u64).collect();
@@ -265,4 +260,32 @@ fn a_pool_wins_when_it_is_likelier_as_a_whole() {
         let samples = sampler.sample(&mut pool, &odds.map(f32::ln), &[0], &HashMap::new());
         assert_eq!(samples.unwrap()[0].as_ref().unwrap().token_id, expected);
     }
+}
+
+#[test]
+fn two_distributions_with_one_seed_agree_as_often_as_their_distance_allows() {
+    const NUM_DRAWS: usize = 4000;
+    let mut pool = Pool::new(1, &[], false).unwrap();
+    let logits =
+        |tilt: f32| (0..500).map(move |id| (id * 37 % 101) as f32 / 20.0 + tilt * (id % 7) as f32);
+    let [near, far] = [0.0, 0.2].map(|tilt| {
+        let total: f32 = logits(tilt).map(f32::exp).sum();
+        logits(tilt).map(move |logit| logit.exp() / total)
+    });
+    let distance = near.zip(far).map(|(p, q)| (p - q).abs()).sum::<f32>() / 2.0;
+    let mut sampler = Sampler::new(Isa::best(), 500).unwrap();
+    let settings = SamplerSettings { temperature: 1.0, seed: 7, ..Default::default() };
+    sampler.add(0, settings.clone()).unwrap();
+    let (rows, mut output, mut num_agreed) =
+        (Vec::from_iter(logits(0.0).chain(logits(0.2))), Vec::new(), 0);
+    for _ in 0..NUM_DRAWS {
+        sampler
+            .add(1, SamplerSettings { output_token_ids: output.clone(), ..settings.clone() })
+            .unwrap();
+        let samples = sampler.sample(&mut pool, &rows, &[0, 1], &HashMap::new()).unwrap();
+        num_agreed += usize::from(samples[0] == samples[1]);
+        output.push(samples[0].as_ref().unwrap().token_id);
+    }
+    let share = num_agreed as f32 / NUM_DRAWS as f32;
+    assert!(((1.0 - distance) / (1.0 + distance)..1.0 - distance).contains(&share), "{share}");
 }

@@ -84,7 +84,7 @@ fn a_causal_filter_goes_on_from_its_last_rows() {
             out: rig.output(rows.len(), width),
             x: rig.input(&taken(&x, rows), width),
             state,
-            weight: executor.add_vector(weight.clone()),
+            weight: Some(executor.add_vector(weight.clone())),
             bias: (!silu).then(|| executor.add_vector(bias.clone())),
             taps,
             activation: silu.then_some(Activation::Silu),

@@ -204,7 +204,10 @@ class Executor:
         return attention.segment_attention(*qkv, offsets, op.head_size, op.scale, op.reach)
 
     def causal_conv(self, op: CausalConv, run: _Run) -> Tensor:
-        weight = self._weights.vectors[op.weight.name].view(-1, op.taps)
+        if op.weight:
+            weight = self._weights.vectors[op.weight.name].view(-1, op.taps)
+        else:
+            weight = torch.eye(1, op.taps, device=self._device.where)
         states = self._states.part(op.state.offset, op.taps - 1, op.x.width)
         out = recurrent.causal_conv(run[op.x], weight, states, Recurrence.of(run.inputs))
         if op.bias:

@@ -50,6 +50,9 @@ class History:
         if not all(0 <= token < vocab_size for token in named):
             # On a GPU an index out of range would end the process's CUDA context.
             raise ValueError(f"a token id lies outside the vocabulary of {vocab_size}")
+        for token in settings.output_token_ids:
+            self.expect(0)
+            self.append(token)
 
     def expect(self, index: int) -> None:
         self.num_outputs += 1

@@ -35,6 +35,9 @@ class Readout:
         self._histories = histories
         self._scoring = step.scoring
         self._num_samples = len(step.batch.sample_rows)
+        sequences, inputs = step.batch.sample_sequences, step.batch.token_ids
+        repeats = (at for at in range(1, len(sequences)) if sequences[at - 1] == sequences[at])
+        self._drafts = {at: inputs[step.batch.sample_rows[at]] for at in repeats}
         self._slices: dict[int, dict[str, Array]] = {}
         # Output rows, how many logprobs each wants, and the copies on their way to the host.
         self._reports: list[tuple[Sequence[int], Sequence[int], list[Tensor]]] = []
@@ -101,6 +104,8 @@ class Readout:
             self._wait()
             assert self._tokens is not None
             tokens = self._tokens.tolist()
+            for row, draft in self._drafts.items():
+                tokens[row] = tokens[row] if tokens[row - 1] == draft else -1
             self._result = StepResult(tokens, *self._collect(tokens))
             self._tokens, self._reports = None, []
             for history, token in zip(self._histories or (), tokens, strict=False):

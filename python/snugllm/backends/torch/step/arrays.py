@@ -1,31 +1,14 @@
 """The decoder's inputs for one step, padded for a graph if there is one."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from snugllm._native import decoder_inputs
-from snugllm.arrays import Array, Ints
-from snugllm.backends.interface import BackendSettings, Step
+from snugllm.arrays import Array
+from snugllm.backends.interface import BackendSettings, PlainBatch, Step
 from snugllm.backends.torch.footprint import table_widths
 from snugllm.backends.torch.step.paging import padded, paging_arrays
 from snugllm.backends.torch.step.recurrence import NO_SLOT, ZERO_STATE, recurrence_arrays
 from snugllm.graph.model import TOKENS, Model
-
-
-@dataclass(frozen=True)
-class _BlankBatch:
-    token_ids: Ints
-    positions: Ints
-    rotary_positions: Ints
-    last_visible: Ints
-    query_starts: Ints
-    slots: list[Ints]
-    block_tables: list[Ints]
-    state_reads: Ints
-    state_writes: Ints
-    sample_rows: Ints
-    sample_sequences: list[int]
 
 
 def decoder_arrays(
@@ -63,7 +46,7 @@ def blank_step(model: Model, settings: BackendSettings, lengths: list[int]) -> S
     scratch = settings.num_blocks
     state_reads, state_writes = zeros + NO_SLOT, zeros + NO_SLOT
     state_reads[starts[:-1]], state_writes[starts[1:] - 1] = ZERO_STATE, settings.state_slots
-    batch = _BlankBatch(
+    batch = PlainBatch(
         token_ids=zeros,
         positions=zeros,
         rotary_positions=zeros if axes == 1 else np.zeros((len(zeros), axes), np.int32),

@@ -50,7 +50,7 @@ class DecodeGraphs:
         batch = step.batch
         num_tokens = len(batch.token_ids)
         has_media = step.media_rows is not None and len(step.media_rows) > 0
-        if has_media or num_tokens != len(batch.query_starts) - 1:
+        if has_media or step.drafts or num_tokens != len(batch.query_starts) - 1:
             return None
         num_outputs = len(batch.sample_rows) + (len(step.scoring.rows) if step.scoring else 0)
         index = bisect_left(self._sizes, max(num_tokens, num_outputs))

@@ -77,7 +77,9 @@ impl Scheduler {
                 *tokens -= end - sequence.num_scheduled;
                 let sampled = builder.push(&mut self.store, sequence, end);
                 all_served &= sampled || missing.is_some();
-                if let Some(drafts) = self.proposals.get(&sequence.id).filter(|_| sampled && is_decoding) {
+                if let Some(drafts) =
+                    self.proposals.get(&sequence.id).filter(|_| sampled && is_decoding)
+                {
                     let wanted = drafts.len().min(budget.drafts);
                     let count = self.store.room_for_drafts(sequence, wanted, num_others);
                     builder.push_drafts(&mut self.store, sequence, &drafts[..count]);
@@ -96,12 +98,15 @@ impl Scheduler {
     /// Decodes come first, unless that would leave a prefill too little to move at all.
     fn split_budget(&self) -> Budget {
         let config = self.config();
-        let (mut num_decodes, mut least_prefill) = (0, 0);
+        let (mut num_decodes, mut num_drafts, mut least_prefill) = (0, 0, 0);
         for sequence in &self.running {
             let start = sequence.num_scheduled;
             match sequence.remaining() {
                 0 => {}
-                1 => num_decodes += 1,
+                1 => {
+                    num_decodes += 1;
+                    num_drafts += self.proposals.get(&sequence.id).map_or(0, Vec::len);
+                }
                 whole if !config.chunked_prefill => least_prefill = whole,
                 _ => least_prefill = sequence.span_at(start).map_or(1, |span| span.end - start),
             }
@@ -110,12 +115,13 @@ impl Scheduler {
             config.mixed_prefill_tokens.filter(|_| num_decodes > 0 && config.chunked_prefill);
         let spare = config.max_num_batched_tokens - num_decodes;
         // Drafts leave prefills half of what is spare, or all of it if those cannot be split.
-        let most_drafts = match (least_prefill == 0 && self.waiting.len() == 0, config.chunked_prefill) {
-            (true, _) => spare,
-            (false, true) => spare.saturating_sub(least_prefill) / 2,
-            (false, false) => 0,
-        };
-        let drafts = most_drafts.min(self.proposals.values().map(Vec::len).sum());
+        let most_drafts =
+            match (least_prefill == 0 && self.waiting.len() == 0, config.chunked_prefill) {
+                (true, _) => spare,
+                (false, true) => spare.saturating_sub(least_prefill) / 2,
+                (false, false) => 0,
+            };
+        let drafts = most_drafts.min(num_drafts);
         let prefill = (spare - drafts).min(mixed.unwrap_or(spare)).max(least_prefill);
         Budget { decode: config.max_num_batched_tokens - prefill - drafts, prefill, drafts }
     }

@@ -1,0 +1,113 @@
+"""How many drafts a step gets, on a machine whose clock is a formula."""
+
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from snugllm.backends.interface import SamplerSettings
+from snugllm.config.speculation import parse_speculation
+from snugllm.engine.speculation import speculator
+from snugllm.engine.speculation.ngram import NgramDrafter
+from snugllm.engine.speculation.track import Track
+
+CEILING = 8
+
+
+class Machine:
+    """Stands for the scheduler, the clock and a draft model that is right at a given rate."""
+
+    def __init__(self, monkeypatch, num_sequences, free_rows, draft_seconds):
+        self.now, self.counts, self.random = 1.0, {}, random.Random(0)
+        self.sequences, self.free_rows = range(num_sequences), free_rows
+        self.draft_seconds = draft_seconds
+        monkeypatch.setattr(speculator, "time", SimpleNamespace(monotonic=lambda: self.now))
+        settings = parse_speculation({"model": "any", "num_speculative_tokens": CEILING})
+        self.speculator = speculator.Speculator(settings, self, None, self, True)
+        for each in self.sequences:
+            request = SimpleNamespace(max_tokens=10**6, cache_salt=None)
+            self.speculator.add(each, SamplerSettings(np.zeros(1), seed=0), request)
+        self.speculator.propose()
+        self.now += self.seconds(100)
+        self.speculator.review(100, self.sequences, [1] * num_sequences)
+
+    def __contains__(self, sequence):
+        return True
+
+    def stats(self):
+        return SimpleNamespace(num_running=len(self.sequences))
+
+    def propose(self, sequence, drafts):
+        self.counts[sequence] = drafts
+
+    def seconds(self, rows):
+        return max(1 + rows / 50, rows / self.free_rows)
+
+    def draft(self, tracks, most_tokens, pays):
+        seconds = self.draft_seconds * max(1, len(tracks) / 4)
+        while len(tracks[0].drafts) < most_tokens and pays(tracks, seconds):
+            self.now += seconds
+            for each in tracks:
+                each.drafts.append(int(self.random.random() < self.right))
+                each.guesses.append(0.6)
+
+    def gain(self, right, num_steps=400):
+        self.right, started, num_tokens = right, self.now, 0
+        for _ in range(num_steps):
+            self.counts, rows, tokens = {}, [], []
+            self.speculator.propose()
+            for each in self.sequences:
+                drafts = [1, *self.counts.get(each, ())]
+                rows += [each] * len(drafts)
+                tokens += [1 if all(drafts[: at + 1]) else -1 for at in range(len(drafts))]
+            self.now += self.seconds(len(rows)) * self.random.uniform(0.85, 1.15)
+            num_tokens += sum(map(len, self.speculator.review(len(rows), rows, tokens).values()))
+        plain = len(self.sequences) / self.seconds(len(self.sequences))
+        return num_tokens / (self.now - started) / plain
+
+    def best_fixed_gain(self, right):
+        return max(
+            sum(right**at for at in range(count + 1))
+            * self.seconds(1)
+            / (self.seconds(count + 1) + count * self.draft_seconds)
+            for count in range(CEILING + 1)
+        )
+
+
+@pytest.mark.parametrize("free_rows", [1.5, 3, 8])
+@pytest.mark.parametrize("right", [0.0, 0.3, 0.7, 0.95])
+def test_it_is_near_the_best_fixed_length(monkeypatch, free_rows, right):
+    machine = Machine(monkeypatch, 1, free_rows, 0.1)
+    assert machine.gain(right, 1000) > max(0.96, 0.9 * machine.best_fixed_gain(right))
+
+
+@pytest.mark.parametrize("right", [0.1, 0.7, 0.95])
+def test_a_full_batch_is_left_alone(monkeypatch, right):
+    assert Machine(monkeypatch, 32, 4, 0.1).gain(right, 100) > 0.97
+
+
+def test_drafting_comes_back_when_it_pays_again(monkeypatch):
+    machine = Machine(monkeypatch, 1, 6, 0.1)
+    machine.gain(0.0)
+    assert machine.gain(0.9) > 1.8
+
+
+def drafted(prompt, *outputs, lookup=range(2, 5)):
+    track = Track(0, SamplerSettings(np.array(prompt), seed=0), 99, None)
+    drafter = NgramDrafter(lookup)
+    for tokens in outputs:
+        track.output += tokens
+        track.drafts = []
+        drafter.draft([track], 4, None)
+    return track.drafts
+
+
+def test_ngrams():
+    assert drafted([1, 2, 3, 4, 5, 6, 7, 9, 2, 3, 8, 1, 2], [3]) == [4, 5, 6, 7]
+    assert drafted([1, 2, 3, 4], [2]) == []
+    assert drafted([1, 2, 3, 4], [2], lookup=range(1, 2)) == [3, 4, 2, 3]
+    assert drafted([0xD800, 0xDC00, 250_000, 0xD800], [0xDC00])[0] == 250_000
+    # A passage goes on being copied, though its last four tokens occur again later.
+    passage = [10, 11, 12, 1, 2, 3, 4, 13, 1, 2, 3, 4, 14]
+    assert drafted(passage, [10, 11], [12, 1, 2, 3, 4])[0] == 13

@@ -10,7 +10,6 @@ added to quality.json, which quality_chart.py draws.
 """
 
 import argparse
-import json
 import re
 import subprocess
 from contextlib import closing
@@ -18,6 +17,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
+from figures import keep_figures
 
 from snugllm._native import Scheduler
 from snugllm.backends import create_backend
@@ -33,7 +33,6 @@ SCORED = np.arange(CONTEXT // 2, CONTEXT - 1, dtype=np.int32)
 FLOOR = -16
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
 MODELS["granite-moe"] = "ibm-granite/granite-3.1-1b-a400m-instruct"
-RESULTS = Path(__file__).with_name("quality.json")
 IMPORTANCE = "+imatrix"
 CURVE = ("Q3_K_S", "Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M", "Q6_K")
 PEERS = ("Q4_0", *CURVE, "Q8_0", *(kind + IMPORTANCE for kind in CURVE[1:-1]))
@@ -141,9 +140,7 @@ def main(options):
     def report(label, size_bytes, perplexity, divergence):
         row = [round(size_bytes / 2**20, 1), round(perplexity / exact, 3), round(divergence, 4)]
         print(f"| {label} | {' | '.join(map(str, row))} |", flush=True)
-        results = json.loads(RESULTS.read_bytes()) if RESULTS.exists() else {}
-        results.setdefault(options.size, {})[label] = " ".join(map(str, row))
-        RESULTS.write_text(json.dumps(results, indent=1) + "\n")
+        keep_figures("quality", options.size, label, row)
 
     print(f"| {name} | MiB | Perplexity ratio | Mean KL |\n|---|---|---|---|")
     for kind in options.peers:

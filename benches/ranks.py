@@ -1,17 +1,9 @@
-"""Tensor parallelism on a CPU: decode speed, memory for each rank, and loading from sharded state.
-
-python benches/ranks.py speed
-python benches/ranks.py loading --scratch /tmp/shards [--quantization int4]
-"""
+"""Tensor parallelism on a CPU: decode speed, and memory for each rank."""
 
 import argparse
 import os
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
-from pathlib import Path
 
 from snugllm import LLM, SamplingParams
 
@@ -55,61 +47,9 @@ def speed(options):
     print(f"Two ranks decode at {two / one:.0%} of one, and at {gloo / one:.0%} over Gloo alone.")
 
 
-def measure_load(model, **arguments):
-    """Seconds to start, seconds to load the weights alone, and the most that a rank read."""
-    started = time.perf_counter()
-    with LLM(model, **arguments, **SIZES) as llm:
-        start_seconds = time.perf_counter() - started
-        llm.sleep()
-        before, started = own_bytes_read(), time.perf_counter()
-        llm.wake_up()
-        load_seconds, bytes_read = time.perf_counter() - started, own_bytes_read() - before
-        if llm.memory_plan.tensor_parallel_size > 1:
-            ranks = llm._thread.call(llm._engine._backend.usage_by_rank).result()
-            bytes_read = max(each["bytes_read"] for each in ranks)
-    return f"{bytes_read / MIB:.0f} | {load_seconds:.1f} | {start_seconds:.1f}"
-
-
-def own_bytes_read():
-    return int(Path("/proc/self/io").read_text().split()[1])
-
-
-def shard(model, output, size, quantization):
-    """The converter's seconds and peak resident memory."""
-    command = [sys.executable, "-m", "snugllm", "shard", model, "--output", output, f"-tp={size}"]
-    started = time.perf_counter()
-    with subprocess.Popen(command + ["-q", quantization] * bool(quantization)) as process:
-        peak_kib = 0
-        while process.poll() is None:
-            lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
-            peak_kib = next((int(x.split()[1]) for x in lines if x.startswith("VmHWM")), peak_kib)
-            time.sleep(0.05)
-    if process.returncode:
-        sys.exit(process.returncode)
-    return f"{time.perf_counter() - started:.1f} | {peak_kib / 1024:.0f}"
-
-
-def loading(options):
-    if options.scratch:
-        os.makedirs(options.scratch, exist_ok=True)
-    print("| ranks | checkpoint: MiB read, load s, start s | sharded: the same | save s, MiB |")
-    for size in options.ranks:
-        arguments = {"tensor_parallel_size": size, "quantization": options.quantization}
-        with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
-            folder = os.path.join(scratch, "state")
-            saving = shard(options.model, folder, size, options.quantization)
-            plain, sharded = measure_load(options.model, **arguments), measure_load(folder)
-        print(f"| {size} | {plain} | {sharded} | {saving} |", flush=True)
-
-
 if __name__ == "__main__":
     os.environ.setdefault("SNUGLLM_LOGGING_LEVEL", "WARNING")
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("what", choices=["speed", "loading"])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2, 4])
-    parser.add_argument("--quantization")
-    parser.add_argument("--scratch", help="Where to write the sharded state, which is removed.")
-    options = parser.parse_args()
-    {"speed": speed, "loading": loading}[options.what](options)
+    speed(parser.parse_args())

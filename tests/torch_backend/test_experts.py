@@ -6,7 +6,9 @@ import torch
 
 from snugllm.backends import create_backend
 from snugllm.backends.interface import Step
+from snugllm.backends.torch.devices import Device
 from snugllm.backends.torch.kernels.grouped_matmul import grouped_matmul
+from snugllm.backends.torch.layout import stacks
 from snugllm.backends.torch.ops.experts import Groups
 from snugllm.config.section import Section
 from snugllm.graph.model import Shard
@@ -17,7 +19,17 @@ from snugllm.layers.scope import Scope
 from snugllm.models import llama
 from tests.checkpoints.text import SIZES
 from tests.torch_backend.banks import expert_bank
-from tests.torch_backend.rig import batch, dummy_weights, prompts_of, sampling, settings_for
+from tests.torch_backend.rig import (
+    assert_same,
+    batch,
+    dummy_weights,
+    generate,
+    loaded,
+    prompts_of,
+    sampling,
+    settings_for,
+    trace,
+)
 from tests.torch_backend.test_ahead_of_time import compiled  # noqa: F401
 
 
@@ -43,3 +55,17 @@ def test_grouped_products_compile(compiled, name, num_rows):  # noqa: F811
     groups = Groups(torch.zeros(num_rows, 1, dtype=torch.int32), 3)
     grouped_matmul(x, expert_bank(name, 64, 1024, x.dtype), groups, out)
     assert compiled == ["_grouped_matmul"]
+
+
+def test_experts_are_offloaded_first_and_copied_only_for_a_crowd(tiny, monkeypatch):
+    model, copies = trace(tiny("qwen3_moe")), []
+    formats = dummy_weights(model).formats
+    size = sum(each.num_bytes for each in stacks(model, formats, "float32") if each.specs[0].bank)
+    for each in stacks(model, formats, "float32", size):
+        assert each.offloaded == bool(each.specs[0].bank)
+    backend = loaded(model, offload_bytes=size)
+    monkeypatch.setattr(Device, "upload", lambda _, tensor: copies.append(tensor.dim()) or tensor)
+    for lengths in ((3,), (60, 60)):
+        work = prompts_of(*lengths), [100] * len(lengths)
+        assert_same(generate(backend, model, *work), generate(loaded(model), model, *work), 0)
+        assert (2 in copies) == (len(lengths) > 1)

@@ -9,8 +9,8 @@ from snugllm.graph.footprint import ELEMENT_BYTES
 from snugllm.graph.model import Model
 from snugllm.graph.weights import FloatType, WeightFormat, WeightSpec
 
-# Encoders run once for each item, so they go first. A table that is looked up never goes.
-_OFFLOAD_ORDER = ("encoder", "linear", "head")
+# What a step reads least of goes first. A table that is looked up never goes.
+_OFFLOAD_ORDER = ("expert", "encoder", "linear", "head")
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,8 @@ def stacks(
     for role in _OFFLOAD_ORDER:
         for index, stack in enumerate(found):
             movable = looked_up.isdisjoint(spec.name for spec in stack.specs)
-            if offload_bytes > 0 and movable and stack.specs[0].role == role:
+            own = "expert" if stack.specs[0].bank else stack.specs[0].role
+            if offload_bytes > 0 and movable and own == role:
                 found[index] = replace(stack, offloaded=True)
                 offload_bytes -= stack.num_bytes
     return found

@@ -248,7 +248,9 @@ class Executor:
 
     def _multiply_grouped(self, x: Tensor, banks: list[Bank], groups: Groups, out: Tensor) -> None:
         for bank in banks:
-            if bank.offloaded:
+            # The kernel reads pinned memory where it lies, and so fetches only the chosen experts.
+            # With many rows it would fetch each several times, and one copy of all is less.
+            if bank.offloaded and groups.is_crowded:
                 bank = replace(bank, matrix=bank.matrix.map_rows(self._device.upload))
             self._grouped_matmul(x, bank, groups, out)
 

@@ -44,7 +44,8 @@ class Groups:
         edges = torch.arange(num_held + 1, dtype=experts.dtype, device=experts.device)
         self.starts = torch.searchsorted(ordered, edges)
         """Where each held expert's run of `choices` starts, and where the last ends."""
-        self.tile_rows = 16 if len(ordered) <= 16 * num_held else 64
+        self.is_crowded = len(ordered) > 16 * num_held
+        self.tile_rows = 64 if self.is_crowded else 16
 
     @cached_property
     def tiles(self) -> tuple[Tensor, Tensor]:

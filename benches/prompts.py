@@ -16,26 +16,26 @@ CODE = [
     "Write a JavaScript function that debounces another function.",
 ]
 PASSAGES = [
-    "The town council met on Tuesday to discuss the old railway bridge, which has been closed since "
-    "an inspection in March found rust in two of its supports. Repairs would cost about two million "
-    "pounds and take a year, while a new bridge would cost three times as much. Shop owners said "
-    "that the closure has halved their trade. The council will vote next month.",
+    "The town council met on Tuesday to discuss the old railway bridge, which has been closed "
+    "since an inspection in March found rust in two of its supports. Repairs would cost about two"
+    " million pounds and take a year, while a new bridge would cost three times as much. Shop "
+    "owners said that the closure has halved their trade. The council will vote next month.",
     "Honey bees tell each other where flowers are by dancing. A forager that returns to the hive "
-    "runs in a straight line while shaking its body, and then circles back. The angle of the line "
-    "shows the direction of the flowers relative to the sun, and its length shows their distance. "
-    "Other bees follow the dancer closely, and then fly out to look for themselves.",
-    "Hi team, the release planned for Friday has moved to next Wednesday, because the payment tests "
-    "still fail on older phones. Support has been told, and the announcement is on hold. Please "
-    "finish your reviews by Monday evening, and do not merge anything new until the release is out. "
-    "If you are away next week, tell me who can answer for your part.",
-    "A sourdough starter is a mixture of flour and water in which wild yeast and bacteria live. The "
-    "yeast makes the gas that lifts the bread, and the bacteria make the acid that gives it its "
-    "taste. A starter must be fed with fresh flour every day if it is kept warm, or once a week in "
-    "the fridge. It is ready to use when it doubles within six hours of a meal.",
-    "Our quarterly revenue rose by eight percent, mostly because of strong sales in Asia. Costs rose "
-    "by eleven percent, as shipping and wages both became dearer, so profit fell slightly. We opened "
-    "four shops and closed one. For the rest of the year we expect slower growth, and we will delay "
-    "the new warehouse until prices settle.",
+    "runs in a straight line while shaking its body, and then circles back. The angle of the line"
+    " shows the direction of the flowers relative to the sun, and its length shows their "
+    "distance. Other bees follow the dancer closely, and then fly out to look for themselves.",
+    "Hi team, the release planned for Friday has moved to next Wednesday, because the payment "
+    "tests still fail on older phones. Support has been told, and the announcement is on hold. "
+    "Please finish your reviews by Monday evening, and do not merge anything new until the "
+    "release is out. If you are away next week, tell me who can answer for your part.",
+    "A sourdough starter is a mixture of flour and water in which wild yeast and bacteria live. "
+    "The yeast makes the gas that lifts the bread, and the bacteria make the acid that gives it "
+    "its taste. A starter must be fed with fresh flour every day if it is kept warm, or once a "
+    "week in the fridge. It is ready to use when it doubles within six hours of a meal.",
+    "Our quarterly revenue rose by eight percent, mostly because of strong sales in Asia. Costs "
+    "rose by eleven percent, as shipping and wages both became dearer, so profit fell slightly. "
+    "We opened four shops and closed one. For the rest of the year we expect slower growth, and "
+    "we will delay the new warehouse until prices settle.",
 ]
 FUNCTIONS = [
     "def average(values):\n    total = 0\n    count = 0\n    for value in values:\n"

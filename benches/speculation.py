@@ -3,7 +3,7 @@
     python benches/speculation.py [--only int4] [--llama-server PATH --gguf DIR]
 
 Both sides stay loaded and take each prompt in turn. A row is the median, over the prompts, of their
-ratio. Time runs from the first token to the last, and so includes the draft's reading of the prompt.
+ratio. Time runs from the first token to the last, so it includes the draft's reading of the prompt.
 """
 
 import argparse

@@ -136,6 +136,8 @@ class SamplerSettings:
     """How many of the likeliest tokens to report beside the sampled one. None reports nothing."""
     output_token_ids: Sequence[int] = ()
     """What the sequence has sampled already."""
+    logprob_token_ids: Sequence[int] = ()
+    """With `num_logprobs`: more tokens to report."""
 
 
 @dataclass(frozen=True)
@@ -165,7 +167,8 @@ class Step:
 TokenLogprobs = tuple[Ints, Floats, int]
 """Token ids, their raw logprobs, and the first one's rank from 1.
 
-The first is the sampled or scored token; the likeliest follow, in falling order.
+The first is the sampled or scored token; the likeliest follow, in falling order, and then those of
+`logprob_token_ids`.
 """
 
 

@@ -13,7 +13,11 @@ _METHODS = Choice(
     ("ngram", "draft_model", "mtp"),
     {"[ngram]": "ngram", "ngram_gpu": "ngram", "qwen3_5_mtp": "mtp", "qwen3_next_mtp": "mtp"},
 )
-_SHARED_KEYS = {"method": _METHODS, "model": text, "num_speculative_tokens": Count(1, 64)}
+_SHARED_KEYS: dict[str, kinds.Kind] = {
+    "method": _METHODS,
+    "model": text,
+    "num_speculative_tokens": Count(1, 64),
+}
 _OWN_KEYS: dict[str, dict[str, kinds.Kind]] = {
     "ngram": {"prompt_lookup_min": Count(1, 256), "prompt_lookup_max": Count(1, 256)},
     "draft_model": {

@@ -78,8 +78,17 @@ class Counter(Metric):
 
 
 @dataclass(frozen=True)
+class Histogram(Metric):
+    """Scripts for vLLM test for this kind. Only the server's /metrics has any."""
+
+    count: int
+    sum: float
+    buckets: dict[str, int]
+
+
+@dataclass(frozen=True)
 class Vector(Metric):
-    """Several such totals, in order."""
+    """A total for each position."""
 
     values: list[int]
 

@@ -96,6 +96,11 @@ class Model:
     """A cheap guess at `decoder`, for one row of each sequence: see `layers/prediction.py`."""
 
     @property
+    def as_traced(self) -> "Model":
+        """Without room for adapters. Weights are read for this, so that room changes no bit."""
+        return self.adapters.base if self.adapters else self
+
+    @property
     def programs(self) -> tuple[Program, ...]:
         programs = self.decoder, self.head, *self.encoders.values(), self.drafter
         return tuple(dict.fromkeys(filter(None, programs)))

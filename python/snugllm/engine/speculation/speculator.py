@@ -62,7 +62,7 @@ class Speculator:
     def add(self, sequence: int, settings: SamplerSettings, request: Request) -> None:
         if self._verifies_in_turn or not _needs_history(settings):
             brief = replace(settings, logit_bias={}, allowed_token_ids=None, bad_words=())
-            brief = replace(brief, num_logprobs=None)
+            brief = replace(brief, num_logprobs=None, logprob_token_ids=())
             self._tracks[sequence] = Track(sequence, brief, request.max_tokens, request.cache_salt)
 
     def remove(self, sequence: int) -> None:

@@ -282,6 +282,7 @@ class Engine:
             state_slots=plan.backend_settings().state_slots,
             max_snapshots=count_snapshots(plan.state_slots, plan.max_num_seqs),
             encoder_cache_rows=self.media.encoder_cache_rows,
+            awaits_media=serving,
             num_position_axes=model.num_position_axes,
             long_after=model.long_after,
         )

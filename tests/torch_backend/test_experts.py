@@ -20,7 +20,6 @@ from snugllm.models import llama
 from tests.checkpoints.text import SIZES
 from tests.torch_backend.banks import expert_bank
 from tests.torch_backend.rig import (
-    assert_same,
     batch,
     dummy_weights,
     generate,
@@ -31,6 +30,7 @@ from tests.torch_backend.rig import (
     trace,
 )
 from tests.torch_backend.test_ahead_of_time import compiled  # noqa: F401
+from tests.torch_backend.test_backend import assert_same
 
 
 def test_every_option_of_a_router_means_the_same_on_both_backends():

@@ -83,8 +83,8 @@ def test_an_unknown_name_gets_a_suggestion(kind):
 
 def test_a_feature_that_we_lack_is_accepted_only_when_off():
     assert EngineArgs.create(model="m", enable_lora=False, pipeline_parallel_size=1).model == "m"
-    with pytest.raises(ConfigError, match=r"enable_lora.*Merge"):
-        EngineArgs.create(model="m", enable_lora=True)
+    with pytest.raises(ConfigError, match=r"pipeline_parallel_size.*tensor_parallel_size"):
+        EngineArgs.create(model="m", pipeline_parallel_size=2)
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_a_feature_that_we_lack_is_accepted_only_when_off():
         ({"memory_budget": 4}, "memory_budget.*counts bytes"),
         ({"memory_budget": "-1GiB"}, "memory_budget.*positive"),
         ({"dtype": "bfloat"}, "Did you mean 'bfloat16'"),
-        ({"quantization": "bitsandbytes"}, "bitsandbytes.*int8, int4"),
+        ({"quantization": "bitsandbytes"}, "bitsandbytes.*int8, int6, int5, int4"),
         ({"device": "tpu"}, "device.*cuda"),
         ({"enforce_eager": "no"}, "enforce_eager.*True or False"),
         ({"hf_overrides": lambda config: config}, "hf_overrides.*dict"),

@@ -46,7 +46,9 @@ def test_a_head_that_does_not_fit_is_refused_before_loading(tiny, tmp_path):
     }
     budget = plan(str(tmp_path), **sizes).peak_bytes + (20 << 20)
     with pytest.raises(ConfigError, match="does not fit"):
-        engine(tmp_path, memory_budget=budget, **sizes)
+        engine(tmp_path, memory_budget=budget, weight_paging="none", **sizes)
+    with engine(tmp_path, memory_budget=budget, **sizes) as llm:
+        assert llm.memory_plan.paged_bytes and llm.memory_plan.peak_bytes <= budget
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen2_5_vl", "smolvlm", "mistral3", "gemma4"])

@@ -104,7 +104,7 @@ def test_large_models_shrink(folder, method, share):
     forms = choose_formats(model, config, args)
     size = sum(weight_bytes(model.weights[name], form) for name, form in forms.items())
     count = sum(np.prod(model.weights[name].shape, dtype=np.int64) for name in forms)
-    small = folder.name.endswith(("2B", "3B-Instruct")) or "fuyu" in folder.name
+    small = folder.name.endswith(("0.8B", "2B", "3B-Instruct")) or "fuyu" in folder.name
     assert size < (share + 0.04 * (small and method == "int4")) * 2 * count
 
 

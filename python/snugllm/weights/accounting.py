@@ -103,6 +103,7 @@ def account(
     wanted = {part.name: part for each in parts.values() for part in each.values()}
     # AutoGPTQ writes a bias of zeros for layers that have none.
     biases = {f"{module_name(model.weights[name])}.bias" for name in storages} - wanted.keys()
+    biases = {it for it in biases if not any(re.match(pattern, it) for pattern in model.unused)}
     expected = {*wanted, *biases}
     for name in wanted:
         # Mistral's FP8 files name a whole matrix's scale as others name those of its blocks.

@@ -16,7 +16,6 @@ def _all(names: str, off: tuple[object, ...], cure: str) -> dict[str, _Entry]:
 UNSUPPORTED: dict[str, _Entry] = {
     "pipeline_parallel_size": ((1,), _BY_TENSORS),
     "data_parallel_size": ((1,), _REPLICAS),
-    "speculative_config": ((), "Speculative decoding is not built. Remove it."),
     "kv_transfer_config": ((), _ONE_CACHE),
     "task": (("auto", "generate"), "Choose with runner and convert."),
     "logits_processors": ((), "Use logit_bias, allowed_token_ids or structured_outputs."),
@@ -65,7 +64,7 @@ UNSUPPORTED: dict[str, _Entry] = {
     ),
     **_all(
         "watermark_config weight_transfer_config diffusion_config video_pruning_rate grpc_port "
-        "spec_method spec_model spec_tokens kv_cache_dtype_skip_layers profiler_config "
+        "kv_cache_dtype_skip_layers profiler_config "
         "otlp_traces_endpoint",
         (),
         _NOT_BUILT,

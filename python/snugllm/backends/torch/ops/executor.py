@@ -204,7 +204,10 @@ class Executor:
         return attention.segment_attention(*qkv, offsets, op.head_size, op.scale, op.reach)
 
     def causal_conv(self, op: CausalConv, run: _Run) -> Tensor:
-        weight = self._weights.vectors[op.weight.name].view(-1, op.taps)
+        if op.weight:
+            weight = self._weights.vectors[op.weight.name].view(-1, op.taps)
+        else:
+            weight = torch.eye(1, op.taps, device=self._device.where)
         states = self._states.part(op.state.offset, op.taps - 1, op.x.width)
         out = recurrent.causal_conv(run[op.x], weight, states, Recurrence.of(run.inputs))
         if op.bias:
@@ -245,7 +248,9 @@ class Executor:
 
     def _multiply_grouped(self, x: Tensor, banks: list[Bank], groups: Groups, out: Tensor) -> None:
         for bank in banks:
-            if bank.offloaded:
+            # The kernel reads pinned memory where it lies, and so fetches only the chosen experts.
+            # With many rows it would fetch each several times, and one copy of all is less.
+            if bank.offloaded and groups.is_crowded:
                 bank = replace(bank, matrix=bank.matrix.map_rows(self._device.upload))
             self._grouped_matmul(x, bank, groups, out)
 

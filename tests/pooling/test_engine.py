@@ -1,17 +1,25 @@
 """What a pooling engine accepts, refuses and holds."""
 
 import asyncio
+import os
+import random
 import shutil
+import string
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from tokenizers import Tokenizer
+from tokenizers.models import Unigram
 
+from benches.memory_workloads import measure
 from snugllm import AsyncLLM, PoolingParams, plan
 from snugllm.engine.pooling.loop import PoolingLoop
 from snugllm.engine.pooling.request import Input, PoolingRequest, Wanted
 from snugllm.errors import ConfigError, RequestError, StepError
+from tests.pooling import workloads
 from tests.pooling.texts import MIXED, TRUNCATE, embed, score, start, texts
 
 
@@ -83,6 +91,21 @@ def test_the_plan_has_no_cache_and_covers_what_is_held(llm):
     assert planned.weights_bytes == held["weights_bytes"]
     assert 0 < held["activation_bytes"] <= planned.activation_bytes
     assert "It fits" in str(planned)
+
+
+def test_an_embedder_with_a_unigram_tokenizer_peaks_just_under_its_plan(
+    plain, tmp_path, monkeypatch
+):
+    """Such a tokenizer takes some 30 times the size of its file."""
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), os.pathsep)
+    folder, draw = shutil.copytree(plain("XLMRobertaModel"), tmp_path / "m"), random.Random(0)
+    words = {"".join(draw.choices(string.ascii_lowercase, k=i % 9 + 2)) for i in range(60_000)}
+    pieces = [(each, -1.0) for each in ("<s>", "<pad>", "</s>", "<unk>", "a", "b", *sorted(words))]
+    Tokenizer(Unigram(pieces, 3)).save(str(folder / "tokenizer.json"))
+    sizes = {"vocab_size": len(pieces), "hidden_size": 256, "intermediate_size": 2048}
+    settings = {"load_format": "dummy", "device": "cpu", "num_threads": 1, "hf_overrides": sizes}
+    result = measure("embed", folder, script=workloads.__file__, **settings)
+    assert 0.85 * result["planned_bytes"] <= result["peak_rss_bytes"] <= result["planned_bytes"]
 
 
 def test_a_budget_shortens_the_context_or_gives_advice(plain, tmp_path):

@@ -50,6 +50,8 @@ def run(options: argparse.Namespace) -> int:
         figures: dict[str, Any] = {name: getattr(options, name) for name in _SIZES}
         figures["load_seconds"] = time.perf_counter() - started
         plan = llm.memory_plan
+        if plan.model().pools:
+            raise ConfigError("snugllm bench measures generation, but this is a pooling model.")
         if options.input_len + options.output_len > plan.max_model_len:
             raise ConfigError(
                 f"--input-len and --output-len add up to more than the context of "

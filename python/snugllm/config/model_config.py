@@ -173,7 +173,8 @@ def _read_config(files: ModelFiles) -> dict[str, Any]:
         return read_json(path)
     if "adapter_config.json" in files.names():
         raise ModelError(
-            f"{files.name} is a LoRA adapter. Merge it into its base model, and load that."
+            f"{files.name} is a LoRA adapter. Load its base model with enable_lora=True and give "
+            "it as a LoRARequest or in --lora-modules, or merge it into that model."
         )
     raise ModelError(f"{files.name} has no config.json. {files.missing_file_advice()}")
 

@@ -5,12 +5,15 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # The demo has an environment of its own, so that it never sees torch.
 DEMO := .venv-demo
 DEV ?= .venv
+UV_INSTALL := $(DEV)/bin/uv pip install --quiet --system-certs
+LOWEST := .venv-lowest
+LOWEST_TESTS := tests/lowest
 SOURCES := Cargo.toml Cargo.lock pyproject.toml \
 	$(shell find rust python -name '*.rs' -o -name '*.py' -o -name Cargo.toml)
 
 export PYO3_PYTHON := $(abspath $(DEV))/bin/python
 
-.PHONY: demo build test lint format dist clean
+.PHONY: demo build test test-lowest test-gpu lint format dist clean
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/snugllm generate $(MODEL) --prompt "The capital of France is" \
@@ -24,7 +27,7 @@ $(DEMO)/installed: $(SOURCES)
 $(DEV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(DEV)
 	$(DEV)/bin/pip install --quiet --upgrade pip "uv~=0.14.0"
-	$(DEV)/bin/uv pip install --quiet --compile-bytecode --system-certs --python $(DEV)/bin/python \
+	$(UV_INSTALL) --compile-bytecode --python $(DEV)/bin/python \
 		--requirements pyproject.toml --all-extras --group dev
 	touch $@
 
@@ -36,6 +39,23 @@ build: $(DEV)/installed
 test: build
 	cargo test --workspace --locked
 	$(DEV)/bin/pytest
+
+# The oldest releases that pyproject.toml allows, under the tests that need no newer oracle.
+test-lowest: build $(LOWEST)/installed
+	PYTHONPATH=$(abspath python) $(LOWEST)/bin/pytest $(LOWEST_TESTS)
+
+$(LOWEST)/installed: $(DEV)/installed
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(UV_INSTALL) --python $(LOWEST)/bin/python --resolution lowest-direct \
+		--requirements pyproject.toml --all-extras
+	$(DEV)/bin/uv pip freeze --python $(LOWEST)/bin/python > $(LOWEST)/held.txt
+	$(UV_INSTALL) --python $(LOWEST)/bin/python --constraints $(LOWEST)/held.txt \
+		openai pytest pytest-timeout safetensors
+	touch $@
+
+# The tests marked `gpu`, and then the measurements. It needs no network once it is built.
+test-gpu: build
+	$(DEV)/bin/python benches/gpu.py
 
 lint: $(DEV)/installed
 	$(DEV)/bin/ruff check
@@ -54,4 +74,4 @@ dist: $(DEV)/installed
 	$(DEV)/bin/maturin build --release --sdist --out dist
 
 clean:
-	rm -rf $(DEMO) $(DEV) dist target python/snugllm/*.so
+	rm -rf $(DEMO) $(DEV) $(LOWEST) dist target python/snugllm/*.so

@@ -12,7 +12,7 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import constants, file_download, hf_hub_download
 
 from snugllm import LLM, SamplingParams, plan
 from snugllm.errors import ModelError
@@ -220,3 +220,19 @@ def test_offline_uses_the_cache_or_says_why_it_cannot(hub, monkeypatch):
     with pytest.raises(ModelError, match="HF_HUB_OFFLINE"):
         tokens("org/other")
     assert hub.requests == []
+
+
+def test_xet_is_tried_only_for_a_file_that_plain_http_refuses(hub, monkeypatch):
+    real, calls = file_download.http_get, []
+
+    def http_get(url, *args, expected_size, **options):
+        calls.append((url.rpartition("/")[2], constants.HF_HUB_DISABLE_XET))
+        is_huge = calls[-1] == ("model.safetensors", True)
+        size = constants.MAX_HTTP_DOWNLOAD_SIZE + 1 if is_huge else expected_size
+        return real(url, *args, expected_size=size, **options)
+
+    monkeypatch.delenv("HF_HUB_DISABLE_XET", raising=False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    monkeypatch.setattr(file_download, "http_get", http_get)
+    LLM("org/tiny", device="cpu").close()
+    assert [name for name, is_plain in calls if not is_plain] == ["model.safetensors"]

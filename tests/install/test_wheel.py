@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+import snugllm
+from tests.gguf.files import converted, with_random_blocks, write
 from tests.media import samples
 from tests.server.servers import ProcessServer
 
@@ -73,3 +75,20 @@ def test_it_serves(python, tiny, tmp_path, monkeypatch):
     with closing(ProcessServer(tiny("llama"), tmp_path / "log")) as server:
         reply = server.chat(extra={"structured_outputs": {"choice": ['"yes"']}})
     assert json.loads(reply.choices[0].message.content) == "yes"
+
+
+def test_it_runs_a_gguf_file_and_pages_its_experts(python, tiny, tmp_path):
+    keys, tensors = converted(tiny("mixtral", intermediate_size=256, num_local_experts=16), "llama")
+    path = write(tmp_path / "model.gguf", "llama", keys, with_random_blocks(tensors, ["Q4_0"])[0])
+    arguments = {"device": "cpu", "max_model_len": 400, "max_num_batched_tokens": 320}
+    arguments |= {"model": str(path), "skip_tokenizer_init": True}
+    budget = snugllm.plan(**arguments).start_bytes
+    job = f"""
+from snugllm import LLM, SamplingParams
+
+llm = LLM(**{arguments}, memory_budget={budget})
+(result,) = llm.generate({{"prompt_token_ids": [5, 6, 7]}}, SamplingParams(temperature=0))
+print(llm.memory_plan.paged_bytes > 0, result.outputs[0].token_ids)
+"""
+    found = run(python, "-c", job, cwd=tmp_path)
+    assert found.startswith("True") and found == run(sys.executable, "-c", job, cwd=tmp_path)

@@ -65,17 +65,17 @@ def test_another_process_on_the_gpu_is_not_charged_to_us(gpus):
     assert start(gpu_memory_utilization=0.5).kv_cache_bytes == alone.kv_cache_bytes
 
 
-@pytest.mark.parametrize(("free", "limit"), [(40, 0.92 * 40), (25, 25)])
-def test_the_default_is_92_percent_or_what_is_free(gpus, free, limit):
+@pytest.mark.parametrize(("free", "limit"), [(40, 0.92 * 40), (25, 0.97 * 25)])
+def test_the_default_is_92_percent_or_most_of_what_is_free(gpus, free, limit):
     gpus(free)
     assert (limit - 0.1) * GIB < start().peak_bytes <= limit * GIB
 
 
 def test_the_named_device_and_the_fullest_rank_set_the_limit(gpus):
     gpus(1, 30, 20)
-    assert start("cuda:1").limit_bytes == 30 * GIB
+    assert start("cuda:1").limit_bytes == pytest.approx(0.97 * 30 * GIB)
     plan = start("cuda:1", tensor_parallel_size=2)
-    assert plan.limit_bytes == 20 * GIB
+    assert plan.limit_bytes == pytest.approx(0.97 * 20 * GIB)
     assert plan.backend_settings(1).device == "cuda:2"
 
 

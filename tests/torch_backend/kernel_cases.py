@@ -7,6 +7,7 @@ process of its own. test_gpu.py runs it on a GPU. The interpreter has no bfloat1
 import os
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import triton
@@ -20,12 +21,14 @@ from snugllm.backends.torch.kernels import (
     quantized_matmul,
 )
 from snugllm.backends.torch.ops import attention, recurrent
+from snugllm.backends.torch.sampling.history import History, sampling_arrays
+from snugllm.backends.torch.sampling.sampler import sample
 from snugllm.backends.torch.storage import matrix
 from snugllm.graph.model import KVGroup
 from snugllm.graph.recurrent import DeltaHeads
 from tests.torch_backend.delta_operands import delta_operands
 from tests.torch_backend.operands import attention_operands, quantized_matrix
-from tests.torch_backend.rig import FORMATS
+from tests.torch_backend.rig import FORMATS, sampling
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda"
@@ -147,3 +150,34 @@ def test_the_delta_rule_row_by_row_equals_the_chunked_one(heads, dtype):
     expected = recurrent.gated_delta(*plain)
     torch.testing.assert_close(gated_delta.gated_delta(*operands), expected, **close)
     torch.testing.assert_close(operands[-2], plain[-2], **close)
+
+
+@pytest.mark.parametrize(("name", "num_inputs"), [("int4", 1056), ("int5 nested", 1280)])
+def test_one_row_in_bfloat16_over_several_programs(name, num_inputs):
+    weight, _ = quantized_matrix(FORMATS[name], 17, num_inputs)
+    torch.manual_seed(0)
+    x = torch.randn(1, num_inputs).mul(1e4).bfloat16()
+    on_device = weight.map_rows(lambda part: part.to(DEVICE))
+    found = quantized_matmul.quantized_matmul(x.to(DEVICE), on_device).cpu().float()
+    torch.testing.assert_close(found, matrix.quantized_matmul(x.float(), weight), rtol=5e-3, atol=1)
+
+
+@pytest.mark.parametrize("vocab_size", [37, 5000])
+def test_draws(vocab_size):
+    options = [{}, {"top_k": 1}, {"top_k": 9}, {"top_p": 0.3}, {"top_p": 1e-9}, {"min_p": 0.3}]
+    options += [{"top_k": 30, "top_p": 0.7, "min_p": 0.1}, {"temperature": 0}]
+    settings = [sampling(seed=at, **{"temperature": 0.8} | it) for at, it in enumerate(options * 4)]
+    arrays = sampling_arrays([History(each, vocab_size) for each in settings], {}, vocab_size)
+    logits = torch.from_numpy(
+        np.random.default_rng(0).integers(-8, 9, (32, vocab_size)) / 4
+    ).float()
+    logits[3, 2], logits[11, :] = float("nan"), -float("inf")
+    tokens = []
+    for device, with_triton in (("cpu", False), (DEVICE, True)):
+        kinds = {name: torch.float32 if name == "shaping" else torch.int32 for name in arrays}
+        given = {
+            it: torch.tensor(np.array(arrays[it], order="C"), dtype=kinds[it]).to(device)
+            for it in arrays
+        }
+        tokens.append(sample(logits.to(device), given, arrays, None, with_triton).tolist())
+    assert tokens[0] == tokens[1] and len(set(tokens[0])) > 9

@@ -1,21 +1,35 @@
 """Compiles the kernels to machine code, from the launches that the backend really makes."""
 
+import re
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import jit
 
-from snugllm.backends.torch.kernels import gated_delta, kv_write, paged_attention, quantized_matmul
+from snugllm.backends.torch.kernels import (
+    draw,
+    gated_delta,
+    kv_write,
+    paged_attention,
+    quantized_matmul,
+    row_matmul,
+)
 from snugllm.graph.model import KVGroup
 from snugllm.graph.recurrent import DeltaHeads
+from snugllm.weights.precision import METHODS
 from tests.torch_backend.delta_operands import delta_operands
 from tests.torch_backend.operands import attention_operands, quantized_matrix
 from tests.torch_backend.rig import FORMATS
 
 # What one block may have on the GPUs that have least: compute capability 8.6, 8.9 and 12.0.
 SHARED_MEMORY_BYTES = 99 << 10
+
+
+class Launches(list):
+    last = None
 
 
 @pytest.fixture(params=[80, 90], ids=["sm_80", "sm_90"])
@@ -26,7 +40,7 @@ def compiled(request, monkeypatch, tmp_path):
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", request.param, 32),
     )
-    names = []
+    names = Launches()
 
     def compile_only(function, grid):
         def launch(*args, **kwargs):
@@ -35,6 +49,7 @@ def compiled(request, monkeypatch, tmp_path):
             assert kernel.asm["cubin"].startswith(b"\x7fELF")
             assert kernel.metadata.shared <= SHARED_MEMORY_BYTES
             names.append(kernel.name)
+            names.last = kernel
 
         return launch
 
@@ -68,12 +83,12 @@ def test_attention_kernels_compile(compiled, group, heads_per_kv, kv_type, dtype
 @pytest.mark.parametrize(
     ("name", "num_rows", "dtype"),
     [
-        ("int4", 1, torch.bfloat16),
+        ("int4", 2, torch.bfloat16),
         ("int4 reordered", 200, torch.float16),
         ("int8", 64, torch.bfloat16),
         ("int8 grouped", 1, torch.float32),
         ("fp8 grouped", 1, torch.bfloat16),
-        ("int5 nested", 1, torch.bfloat16),
+        ("int5 nested", 16, torch.bfloat16),
         ("table", 1, torch.bfloat16),
     ],
 )
@@ -86,3 +101,29 @@ def test_quantized_products_compile(compiled, name, num_rows, dtype):
 def test_the_delta_rule_compiles(compiled):
     gated_delta.gated_delta(*delta_operands(DeltaHeads(16, 128, 32, 128), torch.bfloat16))
     assert compiled == ["_gated_delta"]
+
+
+@pytest.mark.parametrize(
+    "form", [METHODS["int4"], METHODS["int8"], FORMATS["int5 nested"]], ids=lambda it: it.kind
+)
+def test_one_row_takes_under_four_instructions_a_weight(compiled, form):
+    weight, _ = quantized_matrix(form, 64, 4096)
+    quantized_matmul.quantized_matmul(torch.zeros(1, 4096, dtype=torch.bfloat16), weight)
+    code = compiled.last.asm["sass"]
+    steps = re.findall(r"^\S+\t(?!NOP)(.*);", code, re.M)
+    assert compiled == ["_row_matmul"] and ".FTZ" not in code
+    # It has no loop, so each thread runs every instruction once.
+    assert sum("BRA" in each for each in steps) <= 1
+    each_weight = len(steps) / (row_matmul.OUTPUTS * row_matmul.INPUTS // 32)
+    print(f"{form.kind}: {each_weight:.2f} instructions a weight")
+    assert 2 < each_weight < 4
+
+
+def test_the_draw_compiles(compiled):
+    given = {
+        "shaping": torch.ones(3, 2),
+        "random": torch.ones(2).int(),
+        "top_k": torch.ones(2).int(),
+    }
+    draw.draw(torch.zeros(2, 128_256), given, {"top_k": np.ones(2)}, torch.zeros(2))
+    assert compiled == ["_draw"]

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import io
+import logging
 import os
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import IO
 
 from snugllm.errors import ConfigError, ModelError
+
+logger = logging.getLogger(__name__)
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _READ_BYTES = 4 << 20
@@ -32,17 +36,23 @@ def _default_cache() -> str:
     return named or os.path.join(home, "hub")
 
 
-@contextmanager
-def _streamed_downloads() -> Iterator[None]:
-    """Xet buffers hundreds of MB of a file. Plain HTTP does not, so Xet must be asked for."""
+def _streamed(download: Callable[[], str]) -> str:
+    """Xet buffers hundreds of MB of a file, so it is used only on request or of necessity."""
     from huggingface_hub import constants
 
     before = constants.HF_HUB_DISABLE_XET
     constants.HF_HUB_DISABLE_XET = before or "HF_HUB_DISABLE_XET" not in os.environ
     try:
-        yield
+        return download()
+    except ValueError as error:
+        if "too large" not in str(error):
+            raise
     finally:
         constants.HF_HUB_DISABLE_XET = before
+    logger.warning(
+        "The hub sends a file this large only over Xet, which memory_budget cannot bound."
+    )
+    return download()
 
 
 def paths_within(folder: Path | None) -> list[str]:
@@ -122,10 +132,11 @@ class Repository:
         """None if the repository has no such file."""
         from huggingface_hub import errors, hf_hub_download
 
-        with self._explained(name), _streamed_downloads():
+        with self._explained(name):
             self._require_an_answer()
             try:
-                path = hf_hub_download(
+                download = partial(
+                    hf_hub_download,
                     self._name,
                     name,
                     revision=self._commit or self._revision,
@@ -133,6 +144,7 @@ class Repository:
                     cache_dir=self.cache,
                     endpoint=os.environ.get("HF_ENDPOINT"),
                 )
+                path = _streamed(download)
             except errors.LocalEntryNotFoundError as error:
                 # Mirrors and proxies leave out the header that says what was not found.
                 if _status(error) == 404:

@@ -15,9 +15,10 @@ from snugllm.backends.torch import footprint
 from snugllm.backends.torch.devices import Device, open_device
 from snugllm.backends.torch.ops import collectives
 from snugllm.backends.torch.ops.executor import Executor
+from snugllm.backends.torch.rehearsal import rehearse
 from snugllm.backends.torch.sampling.history import History
 from snugllm.backends.torch.sampling.readout import Readout
-from snugllm.backends.torch.step.arrays import blank_step, decoder_arrays
+from snugllm.backends.torch.step.arrays import decoder_arrays
 from snugllm.backends.torch.step.graphs import DecodeGraphs
 from snugllm.backends.torch.step.packing import Packing, upload
 from snugllm.backends.torch.step.paging import TABLES
@@ -208,9 +209,9 @@ class TorchBackend:
             executor.adapters = Adapters(model.adapters, model.decoder, device, dtype)
             weights.num_bytes += executor.adapters.num_bytes
         loaded = _Loaded(weights, caches, states, executor, device.empty((0,), torch.int32))
-        if device.where.type == "cuda" and not model.pools:
+        if device.compiles and not model.pools:
             logger.info("Compiling kernels for %s. Later starts find them cached.", device.where)
-            self._rehearse(executor)
+            rehearse(model, settings, executor, device)
         if sizes := compilation.cudagraph_capture_sizes:
             logger.info("Capturing whole decode steps as CUDA graphs, at %d sizes.", len(sizes))
             decode = partial(_output, executor, model.decoder)
@@ -219,16 +220,6 @@ class TorchBackend:
         device.reserve(self._working_bytes)
         device.trim()
         return loaded
-
-    def _rehearse(self, executor: Executor) -> None:
-        """Runs the largest step, so that compiling and any shortage of memory come at start-up."""
-        model, settings = self._model, self._settings
-        num_tokens = settings.max_num_batched_tokens
-        num_decodes = min(settings.max_num_seqs, num_tokens) - 1
-        step = blank_step(model, settings, [1] * num_decodes + [num_tokens - num_decodes])
-        uploaded = upload(decoder_arrays(model, settings, step), self._device)
-        hidden = _output(executor, model.decoder, uploaded)
-        self._head(executor, hidden.narrow(0, 0, min(len(hidden), settings.logits_rows)))
 
     def _head(self, executor: Executor, hidden: Tensor) -> Tensor:
         return _output(executor, self._model.head, {"hidden": hidden})

@@ -6,7 +6,9 @@ import logging
 import math
 import mmap
 import os
+import shutil
 import sys
+import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -28,7 +30,7 @@ class Device:
         self._num_threads = settings.num_threads
         self._cores = settings.cores
         self.where = torch.device("cpu")
-        self.asynchronous = False
+        self.asynchronous = self.compiles = False
         self.runs_triton = os.environ.get("TRITON_INTERPRET") == "1"
 
     @contextmanager
@@ -100,7 +102,7 @@ class CudaDevice(Device):
     def __init__(self, settings: BackendSettings) -> None:
         super().__init__(settings)
         self.where = torch.device("cuda", torch.device(settings.device).index or 0)
-        self.asynchronous = self.runs_triton = True
+        self.asynchronous = self.compiles = self.runs_triton = True
         self._registered: list[Tensor] = []
         self._pool: Any = None
         self._stream: Any = None
@@ -230,9 +232,29 @@ def _check_usable(where: torch.device, settings: BackendSettings) -> None:
             "The CUDA backend needs Triton, which comes with torch on Linux. "
             'On Windows, run under WSL, or use device="cpu".'
         )
+    _check_build_tools()
     major, minor = torch.cuda.get_device_capability(where)
     if major < 8 and "bfloat16" in (settings.dtype, settings.kv_type):
         raise ConfigError(
             f"bfloat16 needs a GPU of compute capability 8.0 or more, and {where} has "
             f'{major}.{minor}. Use dtype="float16", or "float32" for Gemma 3.'
+        )
+
+
+def _check_build_tools() -> None:
+    """Triton builds a small extension on its first run, and looks for these in the same way."""
+    names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if not any(map(shutil.which, names)):
+        raise ConfigError(
+            f"Triton needs a C compiler, and {' or '.join(names)} is missing. Install one, as "
+            'with apt install gcc, or name it in CC; or use device="cpu".'
+        )
+    # Debian's own scheme names a folder that holds no headers.
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
+    if not os.path.exists(
+        header := os.path.join(sysconfig.get_path("include", scheme), "Python.h")
+    ):
+        raise ConfigError(
+            f"Triton needs Python's headers, and {header} is missing. Install them, as with apt "
+            f'install python3.{sys.version_info.minor}-dev; or use device="cpu".'
         )

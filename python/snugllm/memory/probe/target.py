@@ -16,6 +16,8 @@ from snugllm.memory.probe.machine import Machine
 if TYPE_CHECKING:
     from snugllm.backends.torch.probe import Gpu
 
+# Part of a plan is estimated, and a desktop or another process may grow meanwhile.
+_LEAST_GPU_SLACK_BYTES, _GPU_SLACK_SHARE = 256 << 20, 0.03
 _GPU_UTILIZATION = 0.92
 
 
@@ -135,6 +137,7 @@ def _cuda_target(args: EngineArgs, site: Site, first: int, visible: Sequence[Gpu
         raise ConfigError(_explain_missing_gpus(args, site, first, len(visible)))
     notes = _check_torch(site, "Running on this machine's NVIDIA GPU", 'set device="cpu"')
     total, free = min(gpu.total_bytes for gpu in gpus), min(gpu.free_bytes for gpu in gpus)
+    usable = max(0, free - max(_LEAST_GPU_SLACK_BYTES, int(_GPU_SLACK_SHARE * free)))
     allowed, source = _budget(args, total)
     sized = args.kv_cache_memory_bytes or args.num_gpu_blocks_override
     limit = allowed or (free if sized else int(_GPU_UTILIZATION * total))
@@ -148,8 +151,8 @@ def _cuda_target(args: EngineArgs, site: Site, first: int, visible: Sequence[Gpu
     return Target(
         device="cuda" if args.device == "auto" else args.device,
         backend="torch",
-        limit_bytes=min(limit, free),
-        limit_source=source if limit < free else f"the free memory of {gpus[0].name}",
+        limit_bytes=min(limit, usable),
+        limit_source=source if limit < usable else f"the free memory of {gpus[0].name}, less slack",
         budget_bytes=allowed,
         available_bytes=free,
         pooled=False,

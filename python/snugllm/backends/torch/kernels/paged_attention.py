@@ -92,7 +92,8 @@ def paged_attention(
     return out
 
 
-@triton.jit
+# A group's table starts lie after those of the other groups, however many sequences there are.
+@triton.jit(do_not_specialize_on_alignment=["table_starts"])
 def _prefill(
     out,
     tiles,
@@ -141,7 +142,7 @@ def _prefill(
     tl.store(targets, result, mask=real & (lanes[:, None] < num_rows))
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["table_starts"])
 def _decode(
     sums,
     stats,

@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugllm.backends.torch.kernels import fp8
+from snugllm.backends.torch.kernels import fp8, row_matmul
+from snugllm.backends.torch.kernels.grids import grid_arguments, read_grid
 from snugllm.backends.torch.storage.matrix import Matrix
 
 # With few rows the product is bound by reading the weights, and the outputs alone make too few
@@ -18,6 +19,8 @@ _MOST_SPLITS = 8
 
 
 def quantized_matmul(x: Tensor, matrix: Matrix) -> Tensor:
+    if row_matmul.suits(x, matrix):
+        return row_matmul.row_matmul(x, matrix)
     num_rows, num_inputs = x.shape
     num_outputs = len(matrix.values)
     if x.dtype == torch.float32:
@@ -52,24 +55,8 @@ def quantized_matmul(x: Tensor, matrix: Matrix) -> Tensor:
 
 def matrix_arguments(matrix: Matrix, tile_inputs: int) -> dict[str, object]:
     """What a kernel hands on to `weight_tile`."""
-    form = matrix.form
-    return {
-        "codes": matrix.values,
-        "scales": matrix.scales,
-        "zeros": matrix.zeros,
-        "offsets": matrix.offsets,
-        "multipliers": matrix.multipliers,
-        "table": matrix.table,
-        "KIND": form.kind,
-        "BITS": form.coding.bits,
-        "IS_EXPONENT": form.scale_type == "exponent",
-        "HAS_ZEROS": form.has_zeros,
-        "HAS_OFFSETS": form.has_offsets,
-        "NUM_INPUTS": matrix.num_inputs,
-        "GROUP": form.group_size or matrix.num_inputs,
-        "SUBGROUP": form.subgroup_size,
-        "RUN": math.gcd(form.subgroup_size or form.group_size, tile_inputs),
-    }
+    run = math.gcd(matrix.form.subgroup_size or matrix.form.group_size, tile_inputs)
+    return {"codes": matrix.values, "table": matrix.table, "RUN": run, **grid_arguments(matrix)}
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -165,32 +152,12 @@ def weight_tile(
     w = tl.reshape(w, (OUTPUTS, INPUTS // RUN, RUN))
 
     run_starts = tile * INPUTS + RUN * tl.arange(0, INPUTS // RUN)[None, :]
-    first_group = outputs[:, None] * ((NUM_INPUTS + GROUP - 1) // GROUP)
-    groups = first_group + run_starts // GROUP
-    real_groups = real_outputs & (run_starts < NUM_INPUTS)
-    if HAS_ZEROS:
-        zero = tl.load(zeros + groups, mask=real_groups, other=0).to(tl.float32)
-        w -= zero[:, :, None] * ((1 << BITS) / 256)
-    elif (KIND != "fp8" and KIND != "table4") and not HAS_OFFSETS:
-        w -= 1 << BITS - 1
-    scale = tl.load(scales + groups, mask=real_groups, other=0).to(tl.float32)
-    if IS_EXPONENT:
-        scale = tl.exp2(scale - 128.0)
-    if HAS_OFFSETS:
-        offset = tl.load(offsets + groups, mask=real_groups, other=0).to(tl.float32)
-    if SUBGROUP > 0:
-        if HAS_OFFSETS:
-            places = multipliers + first_group * (GROUP // 16) + run_starts // 16
-            times = tl.load(places, mask=real_groups, other=0)
-            if SUBGROUP == 16:
-                scale, offset = scale * (times & 15), offset * (times >> 4)
-            else:
-                scale *= times
-                offset *= tl.load(places + 1, mask=real_groups, other=0)
-        else:
-            places = multipliers + first_group * (GROUP // SUBGROUP) + run_starts // SUBGROUP
-            scale *= tl.load(places, mask=real_groups, other=0).to(tl.int8, bitcast=True)
-    w *= scale[:, :, None]
+    scale, zero, offset = read_grid(
+        scales, zeros, offsets, multipliers, outputs[:, None], 0, run_starts,
+        real_outputs & (run_starts < NUM_INPUTS),
+        KIND, BITS, IS_EXPONENT, HAS_ZEROS, HAS_OFFSETS, NUM_INPUTS, GROUP, SUBGROUP,
+    )  # fmt: skip
+    w = (w - zero[:, :, None]) * scale[:, :, None]
     if HAS_OFFSETS:
         w += offset[:, :, None]
     return tl.reshape(w, (OUTPUTS, INPUTS))

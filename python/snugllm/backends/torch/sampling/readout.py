@@ -79,7 +79,7 @@ class Readout:
         for rows, logits in self._logits(hidden, head, num_samples):
             on_host = self._slices[rows.start]
             given = {name: uploaded[f"{rows.start}.{name}"] for name in on_host}
-            chosen = sampler.sample(logits, given, on_host, previous)
+            chosen = sampler.sample(logits, given, on_host, previous, self._device.runs_triton)
             tokens.narrow(0, rows.start, len(rows)).copy_(chosen)
             if asking := self._asking(rows):
                 picked = uploaded[f"{rows.start}.asking"]

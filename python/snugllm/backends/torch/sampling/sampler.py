@@ -7,15 +7,18 @@ import torch
 from torch import Tensor
 
 from snugllm.arrays import Array
-from snugllm.backends.torch.sampling.history import RANDOM_BITS
 
-# Probabilities are summed as integers, in units of 2**-40 of the largest. A GPU's float prefix
-# sum varies from run to run and need not rise, so it could land on a token of probability 0.
+# Probabilities are summed as integers, in units of 2**-40 of the largest. A GPU's float sums
+# vary from run to run, which could move the edge of the nucleus.
 _UNITS = float(1 << 40)
 
 
 def sample(
-    logits: Tensor, given: Mapping[str, Tensor], on_host: Mapping[str, Array], previous: Tensor
+    logits: Tensor,
+    given: Mapping[str, Tensor],
+    on_host: Mapping[str, Array],
+    previous: Tensor,
+    with_triton: bool = False,
 ) -> Tensor:
     """An int32 token for each row, or -1. `logits` is left as it is.
 
@@ -39,7 +42,9 @@ def sample(
         _pool(logits, given["pool_starts"])
     peaks, tokens = logits.max(1)
     if "shaping" in given:
-        drawn = _draw(logits.sub_(peaks.unsqueeze(1)), given, on_host)
+        if with_triton:
+            from snugllm.backends.torch.kernels import draw as kernel
+        drawn = (kernel.draw if with_triton else draw)(logits, given, on_host, peaks)
         tokens = torch.where(given["shaping"].select(0, 0) > 0, drawn, tokens)
     return tokens.masked_fill_(~peaks.isfinite(), -1).int()
 
@@ -89,19 +94,31 @@ def _pool(logits: Tensor, starts: Tensor) -> None:
     logits.masked_fill_(others & (pooled > best), -inf)
 
 
-def _draw(below_peak: Tensor, given: Mapping[str, Tensor], on_host: Mapping[str, Array]) -> Tensor:
-    """Goes through the tokens in id order, whatever was sorted for the slice's other rows."""
+def draw(
+    logits: Tensor, given: Mapping[str, Tensor], on_host: Mapping[str, Array], peaks: Tensor
+) -> Tensor:
+    """The token whose random time is least for its weight. It may overwrite `logits`."""
     temperature, min_p, top_p = given["shaping"].unsqueeze(2)
-    weights = below_peak.div_(temperature.clamp_min(1e-30)).exp_()
+    weights = logits.sub_(peaks.unsqueeze(1)).div_(temperature.clamp_min(1e-30)).exp_()
     weights.masked_fill_(weights < min_p, 0)
     vocab_size = weights.shape[1]
     top_ks, nucleus = on_host["top_k"], on_host["shaping"][2] < 1
     if num_ranked := vocab_size if (nucleus & (top_ks == 0)).any() else int(top_ks.max()):
         _keep_top(weights, num_ranked, given["top_k"].long().unsqueeze(1), top_p)
-    running = weights.mul_(_UNITS).long().cumsum_(1)
-    share = (given["random"].double().unsqueeze(1) + 0.5) / (1 << RANDOM_BITS)
-    target = (running.narrow(1, vocab_size - 1, 1) * share).long()
-    return torch.searchsorted(running, target, right=True).squeeze(1)
+    bits = _mix(
+        _mix(torch.arange(vocab_size, device=weights.device)) + given["random"].unsqueeze(1)
+    )
+    share = bits.float().add_(0.5).mul_(2.0**-32)
+    times = torch.where(share < 2.0**-12, share, -(1 - share).clamp_min_(2.0**-25).log_())
+    return times.div_(weights).argmin(1)
+
+
+def _mix(bits: Tensor) -> Tensor:
+    """A hash of the low 32 bits."""
+    bits &= 0xFFFFFFFF
+    for shift, factor in ((16, 0x21F0AAAD), (15, 0x735A2D97)):
+        bits.bitwise_xor_(bits >> shift).mul_(factor).bitwise_and_(0xFFFFFFFF)
+    return bits.bitwise_xor_(bits >> 15)
 
 
 def _keep_top(weights: Tensor, num_ranked: int, top_k: Tensor, top_p: Tensor) -> None:

@@ -1,0 +1,71 @@
+"""Start-up meets every variant of every Triton kernel that serving does."""
+
+import random
+
+import pytest
+from triton.backends.compiler import GPUTarget
+from triton.compiler import make_backend
+from triton.runtime import jit
+
+from snugllm import LLM, SamplingParams
+from snugllm.backends.torch import backend, devices
+from snugllm.errors import ConfigError
+from tests.torch_backend import prompts
+
+
+class Compiling(devices.Device):
+    def __init__(self, settings):
+        super().__init__(settings)
+        self.compiles = self.runs_triton = True
+
+
+@pytest.fixture
+def variants(monkeypatch):
+    """A launch only notes what Triton would compile for, and zeroes the first argument."""
+    seen, binders, target = set(), {}, make_backend(GPUTarget("cuda", 90, 32))
+
+    def note(function, grid):
+        def launch(*args, **kwargs):
+            if function not in binders:
+                binders[function] = jit.create_function_from_signature(
+                    function.signature, function.params, target
+                )
+            _, specialization, options = binders[function](*args, **kwargs)
+            seen.add((function.__name__, str(specialization), str(options)))
+            args[0].zero_()
+
+        return launch
+
+    monkeypatch.setattr(jit.JITFunction, "__getitem__", note)
+    monkeypatch.setattr(backend, "open_device", Compiling)
+    return seen
+
+
+@pytest.mark.parametrize(
+    "family", ["gemma3", "qwen2_5_vl", "whisper", "gpt_oss", "qwen3_5_moe_text"]
+)
+def test_serving_compiles_nothing(tiny, variants, family):
+    sizes = {"max_model_len": 448, "max_num_seqs": 40, "max_num_batched_tokens": 300}
+    settings = {"device": "cpu", "backend": "torch", "dtype": "bfloat16", "quantization": "int4"}
+    with LLM(tiny(family), **sizes, **settings) as llm:
+        at_start, rng = set(variants), random.Random(0)
+        for count, length in ((1, 1), (2, 9), (3, 30), (5, 70), (37, 3)):
+            asked = [
+                {"prompt_token_ids": rng.choices(range(50, 400), k=length)} for _ in range(count)
+            ]
+            if family in prompts.FAMILIES and llm.memory_plan.media:
+                asked = [prompts.prompt_for(family), *asked * (family != "whisper")]
+            options = {"top_p": 0.9, "top_k": count, "temperature": 0.7, "max_tokens": 3}
+            scored = None if llm.memory_plan.media else 0
+            llm.generate(asked, SamplingParams(prompt_logprobs=scored, **options))
+    assert len(at_start) > 8 and variants == at_start
+
+
+def test_missing_build_tools_are_named(monkeypatch, tmp_path):
+    devices._check_build_tools()
+    monkeypatch.setattr(devices.sysconfig, "get_path", lambda *_: str(tmp_path))
+    with pytest.raises(ConfigError, match=r"Python\.h is missing"):
+        devices._check_build_tools()
+    monkeypatch.setenv("CC", "no-such-compiler")
+    with pytest.raises(ConfigError, match="C compiler, and no-such-compiler"):
+        devices._check_build_tools()

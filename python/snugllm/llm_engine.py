@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from snugllm.config import EngineArgs
 from snugllm.engine.stats import Metric
+from snugllm.errors import ConfigError
 from snugllm.llm import LLM
 from snugllm.lora.request import LoRARequest
 from snugllm.outputs import RequestOutput
@@ -27,11 +28,26 @@ class ModelInfo:
     dtype: str
 
 
+@dataclass(frozen=True)
+class EngineCore:
+    """The one member of vLLM's `engine_core` that its documentation uses."""
+
+    llm: LLM
+
+    def save_sharded_state(
+        self, path: str, pattern: str | None = None, max_size: int | None = None
+    ) -> None:
+        if pattern is not None:
+            raise ConfigError("Sharded state names its own files. Leave the pattern out.")
+        self.llm.save_sharded_state(path, max_file_size=max_size)
+
+
 class LLMEngine:
     """Use it from one thread. As in vLLM, the engine runs on between the calls of `step`."""
 
     def __init__(self, llm: LLM) -> None:
         self._llm = llm
+        self.engine_core = EngineCore(llm)
         engine = llm._open_engine()
         self.model_config = ModelInfo(
             engine.args.model, engine.plan.max_model_len, engine.config.dtype

@@ -21,11 +21,15 @@ _SOURCES = {
     "exceptions": "from snugllm.errors import RequestError as VLLMValidationError",
     "inputs": "from snugllm.text.prompts import Prompt as PromptType, TextPrompt, TokensPrompt",
     "logprobs": "from snugllm import Logprob",
+    "model_executor.model_loader": "class ShardedStateLoader:\n"
+    "    TP_ONLY_PATTERN = PP_AND_TP_PATTERN = DEFAULT_PATTERN = None",
     "usage.usage_lib": "import enum\n"
     "UsageContext = enum.Enum('UsageContext', 'API_SERVER ENGINE_CONTEXT OPENAI_API_SERVER')",
     "utils": "from snugllm import FlexibleArgumentParser\n"
     "def random_uuid(): import uuid; return uuid.uuid4().hex",
     "utils.argparse_utils": "from snugllm import FlexibleArgumentParser",
+    "utils.print_utils": "def print_embeddings(embeds, prefix='Embeddings'):\n"
+    "    print(f'{prefix}: {len(embeds)} values, from {embeds[:4]}')",
     "v1.engine.async_llm": "from snugllm import AsyncLLM",
     "v1.engine.llm_engine": "from snugllm import LLMEngine",
     "v1.metrics.reader": (

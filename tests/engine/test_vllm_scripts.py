@@ -3,6 +3,7 @@
 import gc
 import importlib
 import itertools
+import shutil
 import subprocess
 import sys
 import weakref
@@ -74,6 +75,14 @@ def test_arguments_that_a_script_assigns_are_checked(tiny):
     args.max_model_len = "many"
     with pytest.raises(ConfigError, match="max_model_len"):
         LLMEngine.from_engine_args(args)
+
+
+def test_sharded_state_is_saved_as_vllms_script_does_it(tiny, llm, tmp_path):
+    llm.llm_engine.engine_core.save_sharded_state(path=tmp_path, pattern=None, max_size=5 << 30)
+    shutil.copytree(tiny("llama"), tmp_path, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
+    with LLM(tmp_path, load_format="sharded_state", **SMALL) as own:
+        found, expected = (each.generate("a", SamplingParams(**LONG))[0] for each in (own, llm))
+    assert found.outputs == expected.outputs
 
 
 def test_the_llm_engine_does_not_keep_its_llm_alive(tiny):

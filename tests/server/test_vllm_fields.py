@@ -102,7 +102,8 @@ def test_the_flags_that_shape_a_reply(flagged):
     assert "weather" not in prompts[0]
     top = {each.token for each in choice.logprobs.content[0].top_logprobs}
     assert top == {"token_id:7", "token_id:50", "token_id:90"}
-    assert all(chunk.usage for chunk in flagged.chat(stream=True))
+    counts = [chunk.usage.completion_tokens for chunk in flagged.chat(stream=True)]
+    assert (counts[0], counts[-1]) == (0, 8)
 
 
 def test_a_budget_ends_the_reasoning_in_each_protocol(flagged):

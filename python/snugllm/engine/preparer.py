@@ -218,8 +218,8 @@ class Preparer:
         for token_id in token_ids:
             if not 0 <= token_id < self.vocab_size:
                 raise RequestError(
-                    f"Token id {token_id} in {param} is outside the vocabulary, which runs from "
-                    f"0 to {self.vocab_size - 1}. Use ids from this model's tokenizer.",
+                    f"Token id {token_id} in {param} is outside the vocabulary, whose "
+                    f"{self.vocab_size} ids start at 0. Use ids from this model's tokenizer.",
                     param,
                 )
 
@@ -244,8 +244,9 @@ class Preparer:
         if self._plan.context_is_fitted:
             cure = f", or raise memory_budget: max_model_len was fitted to memory, from {own}"
         return RequestError(
-            f"The prompt has {size} tokens, but the maximum context length (max_model_len) is "
-            f"{self._max_model_len} tokens, of which the output needs at least one. "
+            # Clients know this error by vLLM's or Anthropic's words, and then shorten the history.
+            f"The prompt is too long: it has {size} tokens, but this model's maximum context "
+            f"length is {self._max_model_len} tokens (max_model_len), of which the output needs one. "
             f"Shorten the prompt{cure if self._max_model_len < own else ''}.",
             "prompt",
         )

@@ -225,8 +225,8 @@ class MediaPreparer:
             f"{num_tokens}" if num_tokens else f"at least {max(sum(counts), self.max_model_len)}"
         )
         message = (
-            f"The prompt has {total} tokens, but the maximum context length (max_model_len) is "
-            f"{self.max_model_len} tokens, of which the output needs at least one."
+            f"The prompt is too long: it has {total} tokens, but this model's maximum context "
+            f"length is {self.max_model_len} tokens (max_model_len), of which the output needs one."
         )
         if not any(counts):
             return RequestError(f"{message} Shorten the prompt.", "prompt")

@@ -59,7 +59,8 @@ def add_status_routes(app: FastAPI, service: Service) -> None:
     async def tokenizer_info() -> Response:
         """With this, evaluation harnesses use /tokenize and need no tokenizer of their own."""
         names = ("bos_token", "eos_token", "pad_token", "chat_template")
-        return JSONResponse({name: getattr(service.tokenizer, name) for name in names})
+        info = {name: getattr(service.tokenizer, name) for name in names}
+        return JSONResponse(info | {"tokenizer_class": type(service.tokenizer).__name__})
 
     @app.get("/health")
     @app.head("/health", include_in_schema=False)

@@ -149,6 +149,7 @@ class CountRequest(TranslatedRequest):
         if form := self.output_config.format or self.output_format:
             schema = {"name": "output", "schema": form.schema_}
             more["response_format"] = {"type": "json_schema", "json_schema": schema}
+        more["reasoning_effort"] = self.output_config.effort
         return self.as_chat(messages=messages, **self._tool_fields(), **self._thinking(), **more)
 
     def _transcript(self) -> list[dict[str, Any]]:

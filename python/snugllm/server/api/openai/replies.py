@@ -55,7 +55,10 @@ class Generation:
                 for choice in self._choices(position, delta):
                     event, first = head | {"choices": [choice]} | (first or {}), None
                     if options.include_usage:
-                        event["usage"] = self._usage() if options.continuous_usage_stats else None
+                        # The chunk that names the role comes before its delta's tokens.
+                        num_ahead = len(delta.token_ids) * ("role" in choice.get("delta", ()))
+                        is_due = options.continuous_usage_stats
+                        event["usage"] = self._usage(num_ahead) if is_due else None
                     yield event
         if options.include_usage:
             yield head | {"choices": [], "usage": self._usage()}
@@ -95,10 +98,11 @@ class Generation:
             "system_fingerprint": self.service.fingerprint,
         }
 
-    def _usage(self) -> dict[str, Any]:
+    def _usage(self, num_unsent: int = 0) -> dict[str, Any]:
+        num_tokens = self._num_tokens - num_unsent
         return {
             "prompt_tokens": self._num_prompt_tokens,
-            "completion_tokens": self._num_tokens,
-            "total_tokens": self._num_prompt_tokens + self._num_tokens,
+            "completion_tokens": num_tokens,
+            "total_tokens": self._num_prompt_tokens + num_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(self._cached.values())},
         }

@@ -79,7 +79,9 @@ def test_arguments_that_a_script_assigns_are_checked(tiny):
 
 def test_sharded_state_is_saved_as_vllms_script_does_it(tiny, llm, tmp_path):
     llm.llm_engine.engine_core.save_sharded_state(path=tmp_path, pattern=None, max_size=5 << 30)
-    shutil.copytree(tiny("llama"), tmp_path, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
+    shutil.copytree(
+        tiny("llama"), tmp_path, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True
+    )
     with LLM(tmp_path, load_format="sharded_state", **SMALL) as own:
         found, expected = (each.generate("a", SamplingParams(**LONG))[0] for each in (own, llm))
     assert found.outputs == expected.outputs

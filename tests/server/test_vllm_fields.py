@@ -146,3 +146,20 @@ def test_a_background_response_can_be_polled_cancelled_or_deleted(flagged):
     assert_error(flagged.http.post(f"/v1/responses/{kept.id}/cancel"), 400)
     assert_error(flagged.http.get(f"/v1/responses/{deleted.id}"), 404)
     flagged.wait_until_idle()
+
+
+@pytest.mark.parametrize("is_special", [False, True])
+def test_a_structural_tags_trigger_leads_into_its_structure(server, is_special):
+    tokenizer = server.service.tokenizer
+    other = max(tokenizer.special_ids - set(server.service.engine.preparer.eos_token_ids))
+    trigger = tokenizer.id_to_token(other) if is_special else "<"
+    structure = {"begin": f"{trigger}f=", "schema": {"const": 7}, "end": ";"}
+    form = {"type": "structural_tag", "structures": [structure], "triggers": [trigger]}
+    asked = {"response_format": form, "skip_special_tokens": False, "max_tokens": 12}
+    eager = {"logit_bias": {tokenizer.token_to_id(trigger): 100}}
+    assert (
+        server.complete(extra=asked | eager).choices[0].text.startswith(f"{trigger}f=7;{trigger}")
+    )
+    for bad in ({"triggers": ["x"]}, {"structures": None}, {"triggers": [trigger, ""]}):
+        body = SHORT | {"response_format": form | bad}
+        assert_error(server.http.post(CHAT, json=body), 400, saying="A structural tag is")

@@ -19,6 +19,8 @@ _FORM = "Write {'type': 'json_schema', 'json_schema': {'name': ..., 'schema': ..
 
 def format_constraint(form: ResponseFormat) -> dict[str, Any] | None:
     """The arguments of `StructuredOutputsParams`."""
+    if form.type == "structural_tag":
+        return {"structural_tag": form.model_dump_json()}
     given = {key: each for key, each in form.model_dump().items() if each is not None}
     others = sorted(given.keys() - {"type", *_LABELS})
     if not others and form.type != "json_schema":

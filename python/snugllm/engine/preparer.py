@@ -246,7 +246,7 @@ class Preparer:
         return RequestError(
             # Clients know this error by vLLM's or Anthropic's words, and then shorten the history.
             f"The prompt is too long: it has {size} tokens, but this model's maximum context "
-            f"length is {self._max_model_len} tokens (max_model_len), of which the output needs one. "
+            f"length is {self._max_model_len} tokens (max_model_len), output included. "
             f"Shorten the prompt{cure if self._max_model_len < own else ''}.",
             "prompt",
         )

@@ -226,7 +226,7 @@ class MediaPreparer:
         )
         message = (
             f"The prompt is too long: it has {total} tokens, but this model's maximum context "
-            f"length is {self.max_model_len} tokens (max_model_len), of which the output needs one."
+            f"length is {self.max_model_len} tokens (max_model_len), output included."
         )
         if not any(counts):
             return RequestError(f"{message} Shorten the prompt.", "prompt")

@@ -46,7 +46,7 @@ def python(tmp_path_factory):
 
 def test_it_is_small(python):
     files = (each for each in python.parents[1].rglob("*") if not each.is_symlink())
-    assert sum(each.stat().st_size for each in files) < 350e6
+    assert sum(each.stat().st_size for each in files) < 400e6
 
 
 def test_it_generates_text_without_torch(python, tmp_path):

@@ -110,6 +110,12 @@ def test_pairs_that_cannot_be_read_rightly_are_refused(open_tokenizer, pairs):
     (pairs / "merges.txt").write_text("version https://git-lfs.github.com/spec/v1")
     with pytest.raises(ModelError, match=r"merges\.txt is damaged"):
         open_tokenizer(pairs)
+    (pairs / "merges.txt").write_text("")
+    with pytest.raises(ModelError, match="0 merges are too few"):
+        open_tokenizer(pairs)
+    write_json(pairs, "vocab.json", {"a": "1"})
+    with pytest.raises(ModelError, match="an id is no whole number"):
+        open_tokenizer(pairs)
     (pairs / "merges.txt").unlink()
     with pytest.raises(ModelError, match=r"has no merges\.txt"):
         open_tokenizer(pairs)

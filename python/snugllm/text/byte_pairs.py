@@ -51,6 +51,11 @@ def load_byte_pairs(files: ModelFiles) -> tuple[Tokenizer, dict[str, str]]:
     merges: list[Any] = [tuple(it.split()) for it in lines if it.strip() and it[:8] != "#version"]
     del lines
     try:
+        if not all(type(id_) is int for id_ in vocabulary.values()):
+            raise ValueError("an id is no whole number")
+        # Nearly every token is a byte or the result of a merge.
+        if 2 * len(merges) < len(vocabulary) - len(added) - 256:
+            raise ValueError(f"{len(merges):,} merges are too few for {len(vocabulary):,} tokens")
         tokenizer = Tokenizer(models.BPE(vocabulary, merges))
     except Exception as error:  # The library raises nothing narrower.
         raise ModelError(

@@ -20,6 +20,8 @@ from pathlib import Path
 from typing import Any
 
 Body = dict[str, Any]
+MIB = 1 << 20
+PAUSE_SECONDS = 2
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 ORDINARY: Body = {"prompt": "Once upon a time", "max_tokens": 4}
 _PROMISE = b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: 1000000\r\n\r\n"
@@ -196,6 +198,10 @@ def costly_constraints(rng: random.Random) -> dict[str, Body]:
             "json": {"const": "a" * 40, "not": {"pattern": "(?=(a*)*b)"}}
         },
     }
+
+
+SERVED = ("a regex that grows", "a bias on every token", "a long salt", "blanks", "blanks in a chat")
+"""Those that must be answered. The others may be refused."""
 
 
 def costly_requests(

@@ -29,17 +29,17 @@ from benches.fields import field_requests
 from benches.hostile import (
     CHAT,
     COMPLETIONS,
+    MIB,
     ORDINARY,
+    PAUSE_SECONDS,
     STALLED,
     Bystander,
     Server,
     costly_requests,
 )
 
-MIB = 1 << 20
 ROUNDS = 10
 GROWTH_BYTES = 6 * MIB
-PAUSE_SECONDS = 2
 CONNECTIONS, DESCRIPTORS = 1500, 1024
 
 

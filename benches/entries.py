@@ -1,21 +1,22 @@
 """The costly requests of `benches/hostile.py`, through the entries that are not the server.
 
-    python -m benches.entries LLM MODEL --quantization int4 --memory-budget 200MiB
+    python -m benches.entries LLM MODEL --quantization int4 --memory-budget 218MiB
 
-The entry is `LLM`, `AsyncLLM` or `run-batch`, and the flags are the engine's. The exit status is 1
-after a peak over the budget, a stream of `AsyncLLM` that has paused for 2 s, or a wrong answer.
+The entry is `LLM`, `AsyncLLM` or `run-batch`, and the flags are the engine's. A peak includes the
+caller's own inputs and results. The exit status is 1 after a peak over the budget, a stream of
+`AsyncLLM` that has paused for 2 s, or a wrong answer.
 """
 
 import argparse
-import asyncio
+import contextlib
 import json
-import os
 import random
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -30,170 +31,125 @@ from benches.hostile import (
     TreePeak,
     costly_requests,
 )
-from snugllm import SamplingParams
 from snugllm.cli.engine_flags import add_engine_flags, engine_arguments
-from snugllm.errors import RequestError
 
+ENTRIES = ("LLM", "AsyncLLM", "run-batch")
 SCHEMAS = "a schema for each prompt"
 TEXT_BYTES = 2 * MIB
 LONG_RESULT_BYTES = 27 * MIB
 
 
-class Table:
-    def __init__(self, budget_bytes: int) -> None:
-        self.holds, self._budget_bytes, self._started = True, budget_bytes, time.monotonic()
-        print(f"Budget: {budget_bytes / MIB:.0f} MiB")
-        print("| Request | Outcome | Seconds | Peak MiB | Longest pause |\n|---|---|---|---|---|")
-
-    def add(self, name: str, outcome: str, peak: TreePeak, pause: float | None = None) -> None:
-        seconds, peak_bytes = time.monotonic() - self._started, peak.take()
-        shown = "" if pause is None else f"{pause:.2f}"
-        print(f"| {name} | {outcome} | {seconds:.1f} | {peak_bytes / MIB:.0f} | {shown} |")
-        self.holds &= peak_bytes <= self._budget_bytes and (pause or 0) < PAUSE_SECONDS
-        self.holds &= outcome == "answered" or (
-            outcome == "refused" and name not in (*SERVED, SCHEMAS)
-        )
-        self._started = time.monotonic()
+@dataclass
+class Row:
+    name: str
+    is_right: bool
+    """Whether it was answered, or refused where it may be, and the next request was served."""
+    outcome: str
+    seconds: float
+    peak_bytes: int
+    pause: float = 0.0
 
 
-def schema_request(number: int) -> Body:
+def measure(entry: str, arguments: dict[str, Any], num_schemas: int) -> Iterator[Row]:
+    plan = snugllm.plan(serving=entry != "LLM", **arguments)
+    text_bytes = plan.max_queued_bytes // 4 if entry == "run-batch" else TEXT_BYTES
+    costly = list(costly_requests(random.Random(0), plan.model().vocab_size, text_bytes))
+    schemas = [_schema_request(number) for number in range(num_schemas)]
+    if entry == "run-batch":
+        yield from _batches(arguments, costly, schemas)
+        return
+    # What a caller's own large inputs leave in its heap would count against the rows after them.
+    for is_constrained in (True, False):
+        chosen = {n: [body] for n, _, body in costly if _is_constrained(body) == is_constrained}
+        yield from _calls(entry, arguments, chosen)
+    yield from _calls(entry, arguments, {SCHEMAS: schemas})
+
+
+def _is_constrained(body: Body) -> bool:
+    return "structured_outputs" in body or "guided_regex" in body
+
+
+def _schema_request(number: int) -> Body:
     constraint = {"json": {"const": {f"k{number}": 1}}, "disable_any_whitespace": True}
     return {"prompt": f"k{number}", "structured_outputs": constraint}
 
 
-def judge_schemas(texts: list[str]) -> str:
-    is_right = all(json.loads(text) == {f"k{i}": 1} for i, text in enumerate(texts))
-    return "answered" if is_right else "wrong"
+def _follow_schemas(texts: list[str]) -> bool:
+    return all(json.loads(text) == {f"k{i}": 1} for i, text in enumerate(texts))
 
 
-def calls(body: Body) -> tuple[str, list[Any], SamplingParams, dict[str, Any]]:
-    """A request of the API as a method's name, its prompts, its settings and its other options."""
-    fields, options = dict(body), {}
-    if keep := fields.pop("truncate_prompt_tokens", None):
-        options["tokenization_kwargs"] = {"truncate_prompt_tokens": keep}
-    if regex := fields.pop("guided_regex", None):
-        fields["structured_outputs"] = {"regex": regex}
-    if messages := fields.pop("messages", None):
-        return "chat", [messages], SamplingParams(**fields), options
-    texts, salt = fields.pop("prompt"), fields.pop("cache_salt", None)
-    texts = [texts] if isinstance(texts, str) else texts
-    prompts = [{"prompt": text, "cache_salt": salt} for text in texts]
-    return "generate", prompts, SamplingParams(**fields), options
+def _calls(entry: str, arguments: dict[str, Any], calls: dict[str, list[Body]]) -> Iterator[Row]:
+    command = [sys.executable, Path(__file__).with_name("caller.py"), entry]
+    command.append(json.dumps(arguments, default=str))
+    process: Any = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+    def ask(bodies: list[Body]) -> Any:
+        process.stdin.write(json.dumps(bodies).encode() + b"\n")
+        process.stdin.flush()
+        return json.loads(process.stdout.readline())
+
+    with process, contextlib.closing(TreePeak(process.pid)) as peak:
+        process.stdout.readline()
+        for name, bodies in calls.items():
+            started, reply = time.monotonic(), ask(bodies)
+            seconds, is_answered = time.monotonic() - started, "texts" in reply
+            is_right = is_answered or name not in SERVED
+            if name == SCHEMAS:
+                is_right = is_answered and _follow_schemas(reply["texts"])
+            is_right &= "texts" in ask([ORDINARY])
+            outcome = "answered" if is_answered else reply["refusal"]
+            yield Row(name, is_right, outcome, seconds, peak.take(), reply.get("pause", 0))
 
 
-def requests_for(plan: snugllm.MemoryPlan, text_bytes: int) -> Iterator[tuple[str, str, Body]]:
-    return costly_requests(random.Random(0), plan.model().vocab_size, text_bytes)
-
-
-def through_llm(arguments: dict[str, Any], num_schemas: int) -> bool:
-    peak, llm = TreePeak(os.getpid()), snugllm.LLM(**arguments)
-    table = Table(llm.memory_plan.limit_bytes)
-
-    def outcome(body: Body) -> str:
-        method, prompts, params, options = calls(body)
-        try:
-            getattr(llm, method)(prompts, params, use_tqdm=False, **options)
-        except RequestError:
-            return "refused"
-        return "answered"
-
-    for name, _, body in requests_for(llm.memory_plan, TEXT_BYTES):
-        result = outcome(body)
-        table.add(name, result if outcome(ORDINARY) == "answered" else "broken", peak)
-    each = (calls(schema_request(number)) for number in range(num_schemas))
-    prompts, params = zip(*((call[1][0], call[2]) for call in each), strict=True)
-    outputs = llm.generate(prompts, params, use_tqdm=False)
-    table.add(SCHEMAS, judge_schemas([output.outputs[0].text for output in outputs]), peak)
-    return table.holds
-
-
-async def through_async_llm(arguments: dict[str, Any], num_schemas: int) -> bool:
-    peak, llm = TreePeak(os.getpid()), snugllm.AsyncLLM(**arguments)
-    table, pauses = Table(llm.memory_plan.limit_bytes), [0.0]
-
-    async def bystand() -> None:
-        while True:
-            last = None
-            async for _ in llm.generate("Hi", SamplingParams(max_tokens=30, ignore_eos=True)):
-                pauses[0] = max(pauses[0], time.monotonic() - (last or time.monotonic()))
-                last = time.monotonic()
-
-    async def text_of(outputs: Any) -> str:
-        async for output in outputs:
-            text: str = output.outputs[0].text
-        return text
-
-    async def outcome(body: Body) -> str:
-        method, prompts, params, options = calls(body)
-        if method == "chat":
-            prompts = [llm.get_tokenizer().apply_chat_template(prompts[0], tokenize=False)]
-        try:
-            await asyncio.gather(*(text_of(llm.generate(p, params, **options)) for p in prompts))
-        except RequestError:
-            return "refused"
-        return "answered"
-
-    async def constrained(number: int) -> str:
-        _, prompts, params, _ = calls(schema_request(number))
-        return await text_of(llm.generate(prompts[0], params))
-
-    other = asyncio.ensure_future(bystand())
-    for name, _, body in requests_for(llm.memory_plan, TEXT_BYTES):
-        result = await outcome(body)
-        result = result if await outcome(ORDINARY) == "answered" else "broken"
-        table.add(name, result, peak, pauses[0])
-        pauses[0] = 0
-    texts = await asyncio.gather(*map(constrained, range(num_schemas)))
-    table.add(SCHEMAS, judge_schemas(texts), peak, pauses[0])
-    return table.holds and other.cancel()
-
-
-def through_batch(arguments: dict[str, Any], num_schemas: int, flags: list[str]) -> bool:
-    plan = snugllm.plan(serving=True, **arguments)
-    table = Table(plan.limit_bytes)
-    costly = list(requests_for(plan, plan.max_queued_bytes // 4))
-    schemas = [(str(i), COMPLETIONS, schema_request(i)) for i in range(num_schemas)]
+def _batches(
+    arguments: dict[str, Any], costly: list[tuple[str, str, Body]], schemas: list[Body]
+) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
-        source, target = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
+        source, target, config = (Path(folder, name) for name in ("in", "out", "config.yaml"))
+        config.write_text(json.dumps(arguments, default=str), "utf-8")
+        command = [sys.executable, "-m", "snugllm", "run-batch", "--resume", f"--config={config}"]
 
-        def run(requests: list[tuple[str, str, Body]]) -> tuple[dict[str, Any], TreePeak]:
+        def run(requests: list[tuple[str, str, Body]]) -> tuple[dict[str, Any], float, int]:
             lines = ({"custom_id": name, "url": url, "body": body} for name, url, body in requests)
             source.write_text("\n".join(map(json.dumps, lines)), "utf-8")
-            command = [sys.executable, "-m", "snugllm", "run-batch", "-i", source, "-o", target]
-            with subprocess.Popen([*command, "--resume", "--model", *flags]) as process:
-                peak = TreePeak(process.pid)
-            peak.close()
+            started, process = (
+                time.monotonic(),
+                subprocess.Popen([*command, "-i", source, "-o", target]),
+            )
+            with contextlib.closing(TreePeak(process.pid)) as peak:
+                process.wait()
             results = map(json.loads, target.read_bytes().splitlines())
-            return {each["custom_id"]: each["response"] for each in results}, peak
+            responses = {each["custom_id"]: each["response"] for each in results}
+            return responses, time.monotonic() - started, peak.take()
 
-        results, peak = run(costly)
-        statuses = {name: results[name]["status_code"] for name, _, _ in costly}
-        is_right = all(s == 200 or (s == 400 and n not in SERVED) for n, s in statuses.items())
-        table.add("all the costly requests", "answered" if is_right else str(statuses), peak)
-        response = {"status_code": 200, "body": {"text": "a" * LONG_RESULT_BYTES}}
-        long = {"id": "batch_req_0", "custom_id": "long", "response": response, "error": None}
-        target.write_text(json.dumps(long) + "\n", "utf-8")
-        results, peak = run([("long", COMPLETIONS, ORDINARY), *schemas])
-        outcome = judge_schemas([results[name]["body"]["choices"][0]["text"] for name, *_ in schemas])
+        responses, *costs = run(costly)
+        failed = {name for name, _, _ in costly if responses[name]["status_code"] != 200}
+        is_right = all(responses[n]["status_code"] == 400 and n not in SERVED for n in failed)
+        yield Row("all in one file", is_right, f"{len(failed)} of {len(costly)} refused", *costs)
+
+        long = {"status_code": 200, "body": {"text": "a" * LONG_RESULT_BYTES}}
+        record = {"id": "batch_req_0", "custom_id": "long", "response": long, "error": None}
+        target.write_text(json.dumps(record) + "\n", "utf-8")
+        numbered = [(str(number), COMPLETIONS, body) for number, body in enumerate(schemas)]
+        responses, *costs = run([("long", COMPLETIONS, ORDINARY), *numbered])
+        texts = [responses[name]["body"]["choices"][0]["text"] for name, _, _ in numbered]
         name = f"{SCHEMAS}, resumed after a result of {LONG_RESULT_BYTES // MIB} MiB"
-        table.add(name, outcome if results["long"] == response else "wrong", peak)
-    return table.holds
+        yield Row(name, _follow_schemas(texts) and responses["long"] == long, "answered", *costs)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("entry", choices=("LLM", "AsyncLLM", "run-batch"))
+    parser.add_argument("entry", choices=ENTRIES)
     parser.add_argument("--schemas", type=int, default=2000)
-    options, flags = parser.parse_known_args()
-    engine_parser = argparse.ArgumentParser()
-    add_engine_flags(engine_parser)
-    arguments = engine_arguments(engine_parser.parse_args(flags))
-    if options.entry == "LLM":
-        holds = through_llm(arguments, options.schemas)
-    elif options.entry == "AsyncLLM":
-        holds = asyncio.run(through_async_llm(arguments, options.schemas))
-    else:
-        holds = through_batch(arguments, options.schemas, flags)
+    add_engine_flags(parser)
+    options = parser.parse_args()
+    arguments = engine_arguments(options)
+    budget_bytes, holds = snugllm.plan(**arguments).limit_bytes, True
+    print("| Request | Outcome | Seconds | Peak MiB | Longest pause |\n|---|---|---|---|---|")
+    for row in measure(options.entry, arguments, options.schemas):
+        figures = f"{row.seconds:.1f} | {row.peak_bytes / MIB:.0f} | {row.pause:.2f}"
+        print(f"| {row.name} | {row.outcome} | {figures} |", flush=True)
+        holds &= row.is_right and row.peak_bytes <= budget_bytes and row.pause < PAUSE_SECONDS
     print("It holds." if holds else "It does not hold.")
     return int(not holds)
 

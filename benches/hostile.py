@@ -200,7 +200,13 @@ def costly_constraints(rng: random.Random) -> dict[str, Body]:
     }
 
 
-SERVED = ("a regex that grows", "a bias on every token", "a long salt", "blanks", "blanks in a chat")
+SERVED = (
+    "a regex that grows",
+    "a bias on every token",
+    "a long salt",
+    "blanks",
+    "blanks in a chat",
+)
 """Those that must be answered. The others may be refused."""
 
 

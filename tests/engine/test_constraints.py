@@ -1,15 +1,11 @@
 """What a constraint can cost: it fails alone, and what the worker forgets changes no result."""
 
-import json
 import os
 import re
 import signal
-import subprocess
-import sys
 
 import pytest
 
-import snugllm
 from benches.hostile import reference_chain
 from snugllm import SamplingParams
 from snugllm.errors import RequestError
@@ -72,34 +68,3 @@ def test_others_go_on_while_a_mask_is_awaited(start, monkeypatch):
 
     monkeypatch.setattr(grammar.Worker, "call", late)
     assert (texts(llm), *beside) == expected
-
-
-MANY_SCHEMAS = """
-import json, os, sys
-from benches.hostile import TreePeak
-from snugllm import LLM, SamplingParams
-
-peak = TreePeak(os.getpid())
-llm = LLM(sys.argv[1], **json.loads(sys.argv[2]))
-names = [f"k{i}" for i in range(int(sys.argv[3]))]
-schemas = [{"const": {name: 1}} for name in names]
-params = [
-    SamplingParams(structured_outputs={"json": each, "disable_any_whitespace": True})
-    for each in schemas
-]
-outputs = llm.generate(names, params, use_tqdm=False)
-assert [json.loads(each.outputs[0].text) for each in outputs] == [{name: 1} for name in names]
-print(peak.take())
-"""
-
-
-def test_each_of_many_prompts_may_have_its_own_schema_within_the_budget_advised(tiny):
-    arguments = {"device": "cpu", "num_threads": 1, "max_model_len": 128}
-    least = snugllm.plan(tiny("llama"), memory_budget="20MiB", **arguments).peak_bytes
-    with pytest.raises(RequestError) as refusal:
-        snugllm.plan(tiny("llama"), memory_budget=least, **arguments).require_structured_outputs()
-    mebibytes = int(re.search(r"memory_budget=(\d+)MiB", str(refusal.value))[1])
-    settings = json.dumps(arguments | {"memory_budget": mebibytes << 20})
-    command = [sys.executable, "-c", MANY_SCHEMAS, tiny("llama"), settings, "500"]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    assert int(subprocess.check_output(command, env=environment)) <= mebibytes << 20

@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 # About 18 MiB, a fifth of llguidance's own limit. A matcher that reaches it is built again.
 _MAX_LEXER_STATES = 50_000
 _MAX_GRAMMAR_SYMBOLS = 50_000
+# The worker's time and memory bound a mask. The library's own bound depends on what a matcher has
+# cached, so one that was built again would fail where the first went on.
+_MASK_FUEL = 1 << 40
 # Tokens that a JSON string allows wholesale. Each such class costs another trie, and this one
 # gives all the speed of llguidance's several.
 _SLICES = [r'[^"\\\x00-\x1F\x7F]{1,30}']
@@ -59,6 +62,7 @@ class Matchers:
         self._limits = library.LLParserLimits(
             max_lexer_states=_MAX_LEXER_STATES,
             max_grammar_size=_MAX_GRAMMAR_SYMBOLS,
+            step_lexer_fuel=_MASK_FUEL,
             verbose_errors=False,
         )
         self._room_bytes = room_bytes - slice_bytes * len(slices)

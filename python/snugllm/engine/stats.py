@@ -40,15 +40,36 @@ class EngineStats:
 class Metric:
     name: str
     labels: dict[str, str]
-    value: float
 
 
+@dataclass(frozen=True)
 class Gauge(Metric):
     """A level."""
 
+    value: float
 
+
+@dataclass(frozen=True)
 class Counter(Metric):
     """A total since the engine started."""
+
+    value: float
+
+
+@dataclass(frozen=True)
+class Histogram(Metric):
+    """Scripts for vLLM test for this kind. Only the server's /metrics has any."""
+
+    count: int
+    sum: float
+    buckets: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Vector(Metric):
+    """A total for each position."""
+
+    values: list[int]
 
 
 _GAUGES = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")

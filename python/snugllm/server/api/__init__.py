@@ -3,6 +3,7 @@
 from typing import Any
 
 from snugllm.server.api import adapters, anthropic, openai, pooling, responses
+from snugllm.server.api.relays import relays
 from snugllm.server.failures import ApiError
 
 ROUTES = {
@@ -12,6 +13,7 @@ ROUTES = {
     **responses.ROUTES,
     **anthropic.ROUTES,
 }
+ROUTES |= relays(ROUTES)
 
 
 def error_body(path: str, failure: ApiError) -> dict[str, Any]:

@@ -3,10 +3,14 @@
 Nothing here lists the fields or the routes, so a new one is covered as soon as it is served.
 """
 
+import io
 import random
+import wave
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
+
+from benches.hostile import Form
 
 Schema = dict[str, Any]
 Maker = Callable[[int], Any]
@@ -20,29 +24,58 @@ _TEXTS = ("a", " ", "ab ", "\n", "é", "7", "<|im_end|>", "{[")
 
 
 def field_requests(document: Schema, rng: random.Random) -> Iterator[tuple[str, str, Maker]]:
-    """For each JSON route and each place in its model: the route, the place, and the bodies."""
+    """For each route with a body and each place in its model: the route, the place, the bodies."""
     walker = _Walker(document["components"]["schemas"], rng)
-    for path, methods in document["paths"].items():
-        content = methods.get("post", {}).get("requestBody", {}).get("content", {})
-        if "application/json" in content:
-            schema = walker.resolve(content["application/json"]["schema"])
-            base = walker.multiplied(schema)
-            plain = partial(_constant, walker.least(schema))
-            yield path, PLAIN, partial(_over, base, plain, PLAIN)
-            for place, make in walker.makers(schema, 0):
-                yield path, place, partial(_over, base | walker.switches(schema), make, place)
+    routes = {
+        path: (kind, walker.resolve(content["schema"]))
+        for path, methods in document["paths"].items()
+        for kind, content in methods.get("post", {})
+        .get("requestBody", {})
+        .get("content", {})
+        .items()
+    }
+    for path, (kind, schema) in routes.items():
+        finish: Callable[[Schema], Any] = dict if kind == "application/json" else _as_form
+        if schema.get("additionalProperties") and len(schema.get("properties", ())) <= 1:
+            # It hands its fields on to the route above it, or else to the first.
+            finish = partial(_relayed, schema)
+            _, schema = routes.get(path.rpartition("/")[0]) or next(iter(routes.values()))
+        base = walker.multiplied(schema)
+        yield (
+            path,
+            PLAIN,
+            partial(_over, base, partial(_constant, walker.least(schema)), "", finish),
+        )
+        for place, make in walker.makers(schema, 0):
+            yield path, place, partial(_over, base | walker.switches(schema), make, place, finish)
+
+
+def _relayed(schema: Schema, body: Schema) -> Schema:
+    """A field that the relay has itself holds many of what the other route takes."""
+    for name, field in schema.get("properties", {}).items():
+        count = max(1, min(field["maxItems"] // 4, (64 << 10) // len(str(body[name]))))
+        body = body | {name: [body[name]] * count, "n": 1}
+    return body
+
+
+def _as_form(body: Schema) -> Form:
+    sound = io.BytesIO()
+    with wave.open(sound, "wb") as writer:
+        writer.setparams((1, 2, 16_000, 0, "NONE", ""))
+        writer.writeframes(random.Random(0).randbytes(max(len(body["file"]) // 2 * 2, 16_000)))
+    return Form(body | {"file": sound.getvalue()})
 
 
 def _constant(value: Any, size: int) -> Any:
     return value
 
 
-def _over(base: Schema, make: Maker, place: str, size: int) -> Schema:
+def _over(base: Schema, make: Maker, place: str, finish: Callable[[Schema], Any], size: int) -> Any:
     body = make(size)
     name = place.split(".")[1] if "." in place else None
     if name in ("prompt", "messages"):
         base = {key: value for key, value in base.items() if key != "prompt"}
-    return dict(body | {key: value for key, value in base.items() if key != name})
+    return finish(body | {key: value for key, value in base.items() if key != name})
 
 
 class _Walker:

@@ -27,6 +27,34 @@ ORDINARY: Body = {"prompt": "Once upon a time", "max_tokens": 4}
 _PROMISE = b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: 1000000\r\n\r\n"
 
 
+class Form(Body):
+    """A body that goes as multipart/form-data. A value in bytes is a file."""
+
+    BOUNDARY = b"snugllm-part"
+
+    def encode(self) -> bytes:
+        parts = []
+        for name, value in self.items():
+            is_file = isinstance(value, bytes)
+            head = f'content-disposition: form-data; name="{name}"' + '; filename="a"' * is_file
+            data = value if is_file else str(value).encode()
+            parts.append(b"--%b\r\n%b\r\n\r\n%b\r\n" % (self.BOUNDARY, head.encode(), data))
+        return b"".join(parts) + b"--%b--\r\n" % self.BOUNDARY
+
+
+def post_bytes(path: str, body: Body | bytes, missing_bytes: int = 0) -> bytes:
+    head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\n"
+    if isinstance(body, Form):
+        head += f"content-type: multipart/form-data; boundary={Form.BOUNDARY.decode()}\r\n"
+        body = body.encode()
+    data = body if isinstance(body, bytes) else json.dumps(body).encode()
+    return f"{head}content-length: {len(data) + missing_bytes}\r\n\r\n".encode() + data
+
+
+def get_bytes(path: str) -> bytes:
+    return f"GET {path} HTTP/1.1\r\nhost: localhost\r\n\r\n".encode()
+
+
 def status_bytes(field: str, pid: int) -> int:
     try:
         found = re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
@@ -109,16 +137,13 @@ class Server:
         return connection
 
     def send(self, path: str, body: Body | bytes, missing_bytes: int = 0) -> socket.socket:
-        data = body if isinstance(body, bytes) else json.dumps(body).encode()
-        length = len(data) + missing_bytes
-        head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {length}\r\n\r\n"
-        return self.open(head.encode() + data)
+        return self.open(post_bytes(path, body, missing_bytes))
 
     def post(self, path: str, body: Body | bytes) -> tuple[int, bytes]:
         return read_answer(self.send(path, body))
 
     def get(self, path: str) -> tuple[int, bytes]:
-        return read_answer(self.open(f"GET {path} HTTP/1.1\r\nhost: localhost\r\n\r\n".encode()))
+        return read_answer(self.open(get_bytes(path)))
 
     def post_largest(
         self, path: str, make: Callable[[int], Body], body_bytes: int
@@ -129,6 +154,25 @@ class Server:
             if status != 413:
                 break
         return status, text
+
+    @contextlib.contextmanager
+    def unread(self, data: bytes, count: int) -> Iterator[None]:
+        """Clients that send as much of `data` as is taken, and read nothing."""
+        with contextlib.ExitStack() as stack:
+            for _ in range(count):
+                connection = stack.enter_context(socket.socket())
+                # Small segments keep the kernel's buffers as small as a real network's would be.
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 536)
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+                connection.connect(("127.0.0.1", self.port))
+                with contextlib.suppress(BlockingIOError, ConnectionError):
+                    connection.send(data, socket.MSG_DONTWAIT)
+            yield
+
+    def stored_path(self, num_bytes: int) -> str:
+        """That of a stored response of about this size."""
+        body = {"input": "Hi", "max_output_tokens": 1, "metadata": {"a": "a" * num_bytes}}
+        return f"/v1/responses/{json.loads(self.post('/v1/responses', body)[1])['id']}"
 
     def usage(self) -> dict[str, int]:
         return dict(json.loads(self.get("/memory")[1])["usage"])

@@ -7,12 +7,23 @@ import os
 import random
 import socket
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import snugllm
 from benches.fields import PLAIN, field_requests
-from benches.hostile import COMPLETIONS, ORDINARY, STALLED, Server, costly_requests, read_answer
+from benches.hostile import (
+    COMPLETIONS,
+    ORDINARY,
+    SERVED,
+    STALLED,
+    Server,
+    costly_requests,
+    get_bytes,
+    post_bytes,
+    read_answer,
+)
 from tests.pooling.conftest import write_model
 from tests.server.servers import wait_until
 
@@ -82,6 +93,43 @@ def test_more_connections_than_descriptors_turn_nobody_away(tight, data):
     wait_until_empty(tight)
 
 
+def test_answers_that_nobody_reads_hold_little(tight):
+    for data in (get_bytes(tight.stored_path(BODY_BYTES // 2)), get_bytes("/openapi.json") * 4):
+        with tight.unread(data, DESCRIPTORS // 2):
+            assert_sound(tight)
+        wait_until_empty(tight)
+
+
+def test_requests_that_are_sent_ahead_wait_unread_and_are_all_answered(tight):
+    data = post_bytes("/detokenize", {"tokens": [5]})
+    count = 400
+    # Were all this read, it would pass the budget.
+    connection, rest = tight.open(), data * count + post_bytes("/ping", b" " * (1 << 20)) * 40
+    with connection, connection.makefile("rb") as answers, ThreadPoolExecutor(1) as pool:
+        sending = pool.submit(connection.sendall, rest)
+        statuses = (line for line in answers if b"HTTP/1.1 " in line)
+        assert all(b"200 OK" in next(statuses) for _ in range(count + 40))
+        sending.result()
+    assert_sound(tight)
+
+
+@pytest.mark.parametrize(
+    ("first", "then"),
+    [
+        (b"POST /ping HTTP/1.1\r\nhost: localhost\r\ntransfer-encoding: chunked\r\n\r\n", b"?\r\n"),
+        (b"GET /memory HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n\r\n", b"?"),
+        (post_bytes(COMPLETIONS, ORDINARY | {"stream": True}).replace(b"1.1", b"1.0"), b"?"),
+    ],
+    ids=["a bad chunk", "after the last request", "during a stream"],
+)
+def test_bytes_that_are_no_http_leave_no_traceback(tight, first, then):
+    with tight.open(first + then) as together, tight.open(first) as apart:
+        assert together.recv(9) == apart.recv(9) == b"HTTP/1.1 "
+        with contextlib.suppress(ConnectionError):
+            apart.sendall(then)
+    assert_sound(tight)
+
+
 def test_a_slow_upload_outlasts_those_that_stall(tight):
     body = json.dumps(ORDINARY).encode()
     honest = tight.send(COMPLETIONS, body[:1], missing_bytes=len(body) - 1)
@@ -97,13 +145,6 @@ def test_a_slow_upload_outlasts_those_that_stall(tight):
 
 
 CASES = {name: case for name, *case in costly_requests(random.Random(0), VOCAB_SIZE, BODY_BYTES)}
-SERVED = (
-    "a regex that grows",
-    "a bias on every token",
-    "a long salt",
-    "blanks",
-    "blanks in a chat",
-)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -122,13 +163,13 @@ def plain_statuses(server):
     return requests, plain
 
 
-def test_every_field_of_every_route_at_the_body_limit(tight, tmp_path):
+def test_every_field_of_every_route_at_the_body_limit(tight, tiny, tmp_path):
     """A route is tried on the first kind of model that serves it. FIELD_SEED draws other values."""
     seen, unserved = set(), {}
-    others = (("BertModel", {}), ("BertForSequenceClassification", {"num_labels": 1}))
+    poolers = (("BertModel", {}), ("BertForSequenceClassification", {"num_labels": 1}))
+    others = [write_model(tmp_path / name, name, **config) for name, config in poolers]
     servers = (
-        tight_server(write_model(tmp_path / name, name, **config), tmp_path, max_model_len=400)
-        for name, config in others
+        tight_server(each, tmp_path, max_model_len=400) for each in (*others, tiny("whisper"))
     )
     for opened in itertools.chain([contextlib.nullcontext(tight)], servers):
         with opened as server:

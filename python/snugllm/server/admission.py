@@ -7,8 +7,8 @@ import gc
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
 from snugllm._native import Ledger
 from snugllm.config.sizes import format_size
@@ -24,6 +24,12 @@ _REQUEST_BYTES = 24 << 10
 _RESULT_ALLOWANCE_BYTES = 24 << 10
 # A request that has held less than this leaves nothing behind that matters.
 _SMALL_BYTES = 128 << 10
+
+
+class _Wait(NamedTuple):
+    due: float
+    has_moved: bool
+    evicted: Callable[[], object]
 
 
 class RequestQueue:
@@ -43,7 +49,7 @@ class RequestQueue:
         self._num_placed = 0
         self._ledger = ledger
         self._lock = threading.RLock()
-        self._waiting: dict[Ticket, tuple[float, Callable[[], object]]] = {}
+        self._waiting: dict[Ticket, _Wait] = {}
         self._unswept_bytes = 0
 
     @property
@@ -75,14 +81,24 @@ class RequestQueue:
             )
 
     def _evict(self, insists: bool) -> bool:
-        """Ends the request whose client is the most overdue. If those that wait for their clients
-        hold half the queue, a request that `insists` need not wait for one to be overdue."""
-        if not self._waiting:
+        """Ends the request whose client is the most overdue.
+
+        With none overdue, a crowd gives way all the same: those that have not got going once they
+        hold an eighth of the queue, and the others at a half, to a request that `insists`. So a
+        crowd of one kind costs the few of the other kind nothing.
+        """
+        waiting, now = self._waiting, time.monotonic()
+        moving = [each for each, wait in waiting.items() if wait.has_moved]
+        unmoved = [each for each, wait in waiting.items() if not wait.has_moved]
+        chosen = [each for each, wait in waiting.items() if wait.due <= now]
+        if not chosen and _held_bytes(unmoved) > self.max_bytes // 8:
+            chosen = unmoved
+        if not chosen and insists and _held_bytes(waiting) > self.max_bytes // 2:
+            chosen = moving
+        if not chosen:
             return False
-        ticket, (due, evicted) = min(self._waiting.items(), key=lambda item: item[1][0])
-        held_bytes = sum(each._claim.held_bytes for each in self._waiting)
-        if due > time.monotonic() and not (insists and held_bytes > self.max_bytes // 2):
-            return False
+        ticket = min(chosen, key=lambda each: waiting[each].due)
+        evicted = waiting[ticket].evicted
         ticket.close()
         evicted()
         return True
@@ -148,11 +164,13 @@ class Ticket:
         finally:
             self._let_go()
 
-    def wait_for_client(self, seconds: float, evicted: Callable[[], object]) -> None:
+    def wait_for_client(
+        self, seconds: float, evicted: Callable[[], object], has_moved: bool = True
+    ) -> None:
         """After `seconds`, another request may close this ticket and call `evicted`."""
         with self.queue._lock:
             if self._open:
-                self.queue._waiting[self] = (time.monotonic() + seconds, evicted)
+                self.queue._waiting[self] = _Wait(time.monotonic() + seconds, has_moved, evicted)
 
     def stop_waiting(self) -> None:
         with self.queue._lock:
@@ -161,7 +179,8 @@ class Ticket:
     @property
     def due(self) -> float | None:
         """When its client is overdue, if it waits for that."""
-        return self.queue._waiting.get(self, (None,))[0]
+        wait = self.queue._waiting.get(self)
+        return wait.due if wait else None
 
     def close(self) -> None:
         with self.queue._lock:
@@ -209,6 +228,10 @@ class Ticket:
                         "(--max-queued-bytes). Try again shortly.",
                     )
                 self._require_open()
+
+
+def _held_bytes(tickets: Iterable[Ticket]) -> int:
+    return sum(each._claim.held_bytes for each in tickets)
 
 
 def _too_large(needed_bytes: int, limit_bytes: int) -> ApiError:

@@ -31,6 +31,12 @@ def reserve_body(ticket: Ticket, num_bytes: int, reserved_bytes: int = 0) -> Non
     ticket.reserve(int(num_bytes * _COPIES) - reserved_bytes)
 
 
+def reserve_copies(ticket: Ticket, fields: dict[str, Any], count: int) -> None:
+    """For fields that serve `count` more requests, each of which validates and renders them."""
+    data = pydantic_core.to_json(fields)
+    ticket.reserve(count * (int(len(data) * _COPIES) + _value_bytes(data)))
+
+
 def check_body_size(ticket: Ticket, num_bytes: int) -> None:
     if num_bytes > (limit := ticket.queue.max_body_bytes):
         raise ApiError(
@@ -42,7 +48,7 @@ def check_body_size(ticket: Ticket, num_bytes: int) -> None:
 
 def parse_object(data: bytes | bytearray, ticket: Ticket, cure: str) -> dict[str, Any]:
     """`cure` tells the sender what to do about bytes that are not Unicode."""
-    ticket.reserve(sum(data.count(mark) * size for mark, size in _VALUE_BYTES.items()))
+    ticket.reserve(_value_bytes(data))
     value = _parse(data, cure)
     if not isinstance(value, dict):
         kind = {list: "an array", str: "a string", type(None): "null"}.get(type(value), "a value")
@@ -50,6 +56,10 @@ def parse_object(data: bytes | bytearray, ticket: Ticket, cure: str) -> dict[str
     # One emoji makes Python store a whole string at four bytes a character.
     ticket.reserve(2 * max(0, _text_bytes(value) - len(data)))
     return value
+
+
+def _value_bytes(data: bytes | bytearray) -> int:
+    return sum(data.count(mark) * size for mark, size in _VALUE_BYTES.items())
 
 
 def _parse(data: bytes | bytearray, cure: str) -> object:

@@ -7,7 +7,7 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field, StrictInt, model_validator
@@ -47,7 +47,9 @@ class _Pooled(ApiRequest):
 
 
 class ClassifyRequest(_Pooled):
-    input: str | Strings | TokenIds | list[TokenIds] = Field(union_mode="left_to_right")
+    input: str | Strings | TokenIds | Annotated[list[TokenIds], Field(fail_fast=True)] = Field(
+        union_mode="left_to_right"
+    )
 
 
 class EmbeddingRequest(ClassifyRequest):

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from snugllm.errors import RequestError
 from snugllm.server.admission import Ticket
 from snugllm.server.api.route import Reply, Route
+from snugllm.server.bodies import reserve_copies
 from snugllm.server.failures import invalid_request
 from snugllm.server.service import Service
 
@@ -61,6 +62,7 @@ def relays(routes: Mapping[str, Route]) -> dict[str, Route]:
             if body.get(name) not in (None, usual):
                 raise RequestError(f"{name} is for {_CHAT}, with one conversation.", name)
         ticket.reserve(len(request.messages) * _CONVERSATION_BYTES)
+        reserve_copies(ticket, body, len(request.messages) - 1)
         tasks = [
             asyncio.ensure_future(relay(_CHAT, service, body | {"messages": each}, ticket))
             for each in request.messages

@@ -11,10 +11,13 @@ import sys
 import time
 from typing import Any
 
+import h11
+from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from snugllm.server.admission import RequestQueue, Ticket
-from snugllm.server.http.intake import PATIENCE_SECONDS, STALL_SECONDS, TICKET
+from snugllm.server.http.exchange import TICKET
+from snugllm.server.http.intake import PATIENCE_SECONDS, STALL_SECONDS
 
 # One with TLS takes ten times the memory.
 _SPARE_CONNECTIONS = {False: 512, True: 64}
@@ -24,8 +27,8 @@ _READ_BYTES = 16 << 10
 # A connection this young may have a request in that has not been read yet.
 _GRACE_SECONDS = 0.25
 _CLOSED_AT_ONCE = 32
-# A head may have 64 KiB, but only a few that are unfinished may be larger than usual.
-_USUAL_HEAD_BYTES, _LARGE_HEADS = 4 << 10, 16
+_USUAL_HEAD_BYTES = 4 << 10
+_FEW = 16
 _MAX_HEADERS = 128
 _TOO_MANY_HEADERS = (
     b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\n\r\n"
@@ -50,7 +53,10 @@ class Connections:
             asyncio.sslproto.SSLProtocol.max_size = _READ_BYTES
         self._accepted: dict[int, tuple[socket.socket, float]] = {}
         self._protocols: dict[int, _Connection] = {}
-        self._large_heads: dict[_Connection, None] = {}
+        self._unparsed = _Few()
+        """Those with more than a usual head in: an unfinished one, or requests sent ahead."""
+        self._unread = _Few()
+        """Those whose client leaves an answer unread that has no place in the queue."""
         self.protocol: type[asyncio.Protocol] = type("Connection", (_Connection,), {"_all": self})
 
     def guard(self, listener: socket.socket) -> Any:
@@ -88,6 +94,36 @@ class Connections:
             time.sleep(0.001)  # The listener stays readable, so the loop would spin.
 
 
+class _Few(dict["_Connection", None]):
+    """Connections that hold memory which nothing counts. One too many ends the oldest."""
+
+    def mark(self, connection: _Connection, holds: bool) -> None:
+        if not holds:
+            self.pop(connection, None)
+            return
+        self[connection] = None
+        if len(self) > _FEW:
+            oldest = next(iter(self))
+            del self[oldest]
+            oldest.transport.abort()
+
+
+class _Flow(FlowControl):
+    """uvicorn reads on for every request that it takes, however many have been sent ahead."""
+
+    def __init__(self, transport: asyncio.Transport, parser: h11.Connection) -> None:
+        super().__init__(transport)
+        self._parser = parser
+
+    def resume_reading(self) -> None:
+        if self._parser.their_state is not h11.DONE or not _holds_much(self._parser):
+            super().resume_reading()
+
+
+def _holds_much(parser: h11.Connection) -> bool:
+    return len(parser.trailing_data[0]) > _USUAL_HEAD_BYTES
+
+
 class _Listener:
     def __init__(self, listener: socket.socket, connections: Connections) -> None:
         self._listener, self._connections = listener, connections
@@ -114,6 +150,7 @@ class _Connection(H11Protocol):
         # Any byte that the kernel will not take starts the deadline in `pause_writing`.
         transport.set_write_buffer_limits(high=1, low=0)
         super().connection_made(transport)
+        self.flow = _Flow(transport, self.conn)
         self._number: int = transport.get_extra_info("socket").fileno()
         self._all._protocols[self._number] = self
         self._await_headers()
@@ -124,39 +161,45 @@ class _Connection(H11Protocol):
                 deadline.cancel()
         if self._all._protocols.get(self._number) is self:
             del self._all._protocols[self._number]
-        self._all._large_heads.pop(self, None)
+        self._all._unparsed.mark(self, False)
+        self._all._unread.mark(self, False)
         super().connection_lost(exc)
 
     def handle_events(self) -> None:
         super().handle_events()
-        large = self._all._large_heads
         if self.headers and len(self.headers) > _MAX_HEADERS:
             # Parsed, they take forty times their size, and nothing has counted them yet.
             self.transport.write(_TOO_MANY_HEADERS)
             self.transport.close()
             self.headers.clear()
             self.cycle.disconnected = True
-        elif self._is_idle() and len(self.conn.trailing_data[0]) > _USUAL_HEAD_BYTES:
-            large[self] = None
-            if len(large) > _LARGE_HEADS:
-                oldest = next(iter(large))
-                del large[oldest]
-                oldest.transport.abort()
         else:
-            large.pop(self, None)
+            self._all._unparsed.mark(self, _holds_much(self.conn))
+
+    def send_400_response(self, msg: str) -> None:
+        """Bytes that are no HTTP may come while an answer is being made, or after it has begun."""
+        if self.cycle is not None:
+            self.cycle.disconnected = True
+        if self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE):
+            super().send_400_response(msg)
+        self.transport.close()
 
     def on_response_complete(self) -> None:
         # An idle connection must not keep its last request.
         self.cycle.scope = self.scope = {}  # type: ignore[typeddict-item]
         self.cycle.body, self.headers = bytearray(), []
         self._await_headers()
+        self._all._unread.mark(self, self.flow.write_paused)
         super().on_response_complete()
+        self.flow.resume_reading()
 
     def pause_writing(self) -> None:
         loop, abort = self.loop, self.transport.abort
         self._write_deadline = loop.call_later(STALL_SECONDS, abort)
         if ticket := self._ticket():
             ticket.wait_for_client(PATIENCE_SECONDS, lambda: loop.call_soon_threadsafe(abort))
+        else:
+            self._all._unread.mark(self, True)
         super().pause_writing()
 
     def resume_writing(self) -> None:
@@ -164,6 +207,7 @@ class _Connection(H11Protocol):
             self._write_deadline.cancel()
         if ticket := self._ticket():
             ticket.stop_waiting()
+        self._all._unread.mark(self, False)
         super().resume_writing()
 
     def due(self) -> float | None:

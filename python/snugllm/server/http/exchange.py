@@ -17,6 +17,8 @@ from snugllm.server.api.route import Events, NamedEvents, Reply
 from snugllm.server.documents import encode
 from snugllm.server.failures import ApiError
 
+TICKET = "snugllm.ticket"
+"""Its key in a request's scope."""
 # The transport buffers whatever it is given, unseen by the queue, so it gets little at a time.
 _WRITE_BYTES = 16 << 10
 _DONE = b"data: [DONE]\n\n"
@@ -32,15 +34,19 @@ class Exchange(Response):
     """Works out the answer only as it is sent, and closes the ticket after its last byte."""
 
     def __init__(
-        self, answer: Callable[[], Awaitable[Reply]], ticket: Ticket, quiet_seconds: float
+        self,
+        answer: Callable[[], Awaitable[Reply | bytes]],
+        ticket: Ticket,
+        quiet_seconds: float = 0,
     ) -> None:
-        """A stream that is silent for `quiet_seconds` gets a comment, unless that is 0."""
+        """An answer in bytes is JSON. A stream that is silent for `quiet_seconds` gets a comment,
+        unless that is 0."""
         super().__init__()
         self._quiet_seconds = quiet_seconds or None
         self._answer, self._ticket = answer, ticket
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._ticket:
+        with self._ticket as scope[TICKET]:
             try:
                 await _first_of(self._reply(send), _hang_up(receive))
             except Exception as error:
@@ -50,6 +56,8 @@ class Exchange(Response):
         reply = await self._answer()
         if isinstance(reply, dict):
             kind, pieces = "application/json", list(encode(reply))
+        elif isinstance(reply, bytes):
+            kind, pieces = "application/json", [reply]
         elif isinstance(reply, str):
             kind, pieces = "text/plain; charset=utf-8", [reply.encode()]
         else:
@@ -157,4 +165,7 @@ async def _write(send: Send, pieces: Iterable[bytes | bytearray], last: bool) ->
                 await send({"type": "http.response.body", "body": bytes(buffer), "more_body": True})
                 buffer.clear()
             buffer += piece[start : start + _WRITE_BYTES]
-    await send({"type": "http.response.body", "body": bytes(buffer), "more_body": not last})
+    await send({"type": "http.response.body", "body": bytes(buffer), "more_body": True})
+    if last:
+        # This waits until the kernel has the rest, so the ticket stays open for as long.
+        await send({"type": "http.response.body"})

@@ -5,6 +5,7 @@ import sys
 import time
 import traceback
 from collections.abc import AsyncGenerator, Callable, Coroutine
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import Body, Form, Request
@@ -18,15 +19,15 @@ from snugllm.errors import RequestError
 from snugllm.server.api.route import Route
 from snugllm.server.bodies import check_body_size, parse_object, reserve_body
 from snugllm.server.failures import ApiError
-from snugllm.server.http.exchange import Exchange
+from snugllm.server.http.exchange import TICKET, Exchange
 from snugllm.server.service import Service
 
 STALL_SECONDS = 60
 """How long a client may neither send nor read before it loses its place."""
 PATIENCE_SECONDS = 5
 """The same for one that has been making progress, when others need its place."""
-TICKET = "snugllm.ticket"
-"""Its key in a request's scope."""
+# And for an upload that has not got going.
+_STARTING_SECONDS = 1
 _UPLOAD_SECONDS = 600
 _HEADER_BYTES = 200
 # Below this, parsing is quicker than handing it to a thread.
@@ -53,12 +54,11 @@ class _QueuedRequest(Request):
         head = sum(_HEADER_BYTES + len(name) + len(value) for name, value in self._given.raw)
         ticket.reserve(head + 2 * len(self.scope["raw_path"]) + len(self.scope["query_string"]))
         # Bytes count as they come, so a client cannot take the queue by merely promising them.
-        deadline, size, patience, more = time.monotonic() + _UPLOAD_SECONDS, 0, 0, True
+        deadline, size, has_moved, more = time.monotonic() + _UPLOAD_SECONDS, 0, False, True
         while more:
-            message = await self._next_piece(
-                min(STALL_SECONDS, deadline - time.monotonic()), patience
-            )
-            patience = PATIENCE_SECONDS if size else 0
+            seconds = min(STALL_SECONDS, deadline - time.monotonic())
+            message = await self._next_piece(seconds, has_moved)
+            has_moved = size > 0
             size, more = size + len(message["body"]), message.get("more_body", False)
             check_body_size(ticket, size)
             ticket.reserve(len(message["body"]) * 9 // 8, uploading=more)
@@ -67,10 +67,11 @@ class _QueuedRequest(Request):
                 reserve_body(ticket, size, reserved_bytes=size * 9 // 8)
             yield message["body"]
 
-    async def _next_piece(self, seconds: float, patience: float) -> Message:
+    async def _next_piece(self, seconds: float, has_moved: bool) -> Message:
         receiving = asyncio.ensure_future(self.receive())
-        loop = receiving.get_loop()
-        self.ticket.wait_for_client(patience, lambda: loop.call_soon_threadsafe(receiving.cancel))
+        cancel = partial(receiving.get_loop().call_soon_threadsafe, receiving.cancel)
+        patience = PATIENCE_SECONDS if has_moved else _STARTING_SECONDS
+        self.ticket.wait_for_client(patience, cancel, has_moved)
         try:
             await asyncio.wait([receiving], timeout=seconds)
         finally:

@@ -1,4 +1,4 @@
-"""The routes that report. They take no place in the queue, so they answer however full it is."""
+"""The routes that report. All but a stored response answer however full the queue is."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from snugllm import __version__
 from snugllm.server.api.responses.background import cancel
 from snugllm.server.api.responses.history import delete_response, stored_response
 from snugllm.server.failures import ApiError
+from snugllm.server.http.exchange import Exchange
 from snugllm.server.service import Service
 
 
@@ -45,7 +46,15 @@ def add_status_routes(app: FastAPI, service: Service) -> None:
 
     @app.get("/v1/responses/{response_id}")
     async def response(response_id: str) -> Response:
-        return Response(stored_response(service, response_id), media_type="application/json")
+        """It may be as large as a request, so it has a place in the queue while it is sent."""
+        ticket = service.queue.admit()
+
+        async def read() -> bytes:
+            document = stored_response(service, response_id)
+            ticket.reserve(len(document))
+            return document
+
+        return Exchange(read, ticket)
 
     @app.delete("/v1/responses/{response_id}")
     async def forget_response(response_id: str) -> Response:
@@ -53,7 +62,8 @@ def add_status_routes(app: FastAPI, service: Service) -> None:
 
     @app.post("/v1/responses/{response_id}/cancel")
     async def cancel_response(response_id: str) -> Response:
-        return Response(await cancel(service, response_id), media_type="application/json")
+        await cancel(service, response_id)
+        return await response(response_id)
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> Response:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import islice
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBytes, StrictInt, model_validator
@@ -38,6 +39,13 @@ class StructuredOutputs(BaseModel):
     json_object: bool | None = None
     disable_any_whitespace: bool = False
     whitespace_pattern: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bound_errors(cls, given: Any) -> Any:
+        """Of more keys than there are fields, one is unknown, and one error is enough."""
+        most = len(cls.model_fields) + 1
+        return dict(islice(given.items(), most)) if isinstance(given, dict) else given
 
 
 class Function(BaseModel):
@@ -121,13 +129,13 @@ class GenerationRequest(Sampled):
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
     spaces_between_special_tokens: bool | None = None
-    logit_bias: dict[int, float] | None = None
+    logit_bias: Annotated[dict[int, float], Field(fail_fast=True)] | None = None
     allowed_token_ids: TokenIds | None = None
     bad_words: Strings | None = None
     prompt_logprobs: int | None = None
     logprob_token_ids: TokenIds | None = None
     thinking_token_budget: StrictInt | None = None
-    repetition_detection: dict[str, int] | None = None
+    repetition_detection: Annotated[dict[str, int], Field(fail_fast=True)] | None = None
     use_beam_search: bool = False
     length_penalty: float = 1.0
     response_format: ResponseFormat | None = None

@@ -49,10 +49,9 @@ async def start(
     return dict(queued)
 
 
-async def cancel(service: Service, response_id: str) -> bytes:
+async def cancel(service: Service, response_id: str) -> None:
     history.stored_response(service, response_id)  # Only the key that made it gets past this.
     if (task := service.background.get(response_id)) is None:
         raise RequestError("Only a response that is running in the background can be cancelled.")
     task.cancel()
     await asyncio.wait([task])
-    return history.stored_response(service, response_id)

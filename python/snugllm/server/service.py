@@ -27,7 +27,7 @@ _Result = TypeVar("_Result")
 
 _PROMPT_TOKEN_BYTES = 8
 _COMPLETION_BYTES = 2 << 10
-_MEMORY_WAIT_SECONDS = 2
+_MEMORY_WAIT_SECONDS, _MEMORY_READERS = 2, 8
 # How long one request may word its deltas before the others get the event loop.
 _TURN_SECONDS = 0.02
 _SHAPING = (
@@ -51,6 +51,7 @@ class Service:
         self.metrics = Metrics(self.async_engine, self.queue, self.names[0])
         self.fingerprint = _fingerprint(settings, self.engine.args)
         self._engine_memory: dict[str, int] = {}
+        self._memory_readers = asyncio.Semaphore(_MEMORY_READERS)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -112,10 +113,13 @@ class Service:
                 timer.end(unfinished_reason)
 
     async def memory_usage(self) -> dict[str, int]:
-        """Live bytes by category. The engine's figures are its last ones if a step runs long."""
-        with contextlib.suppress(asyncio.TimeoutError, EngineError):
-            reading = self._llm.memory_usage()
-            self._engine_memory = await asyncio.wait_for(reading, _MEMORY_WAIT_SECONDS)
+        """Live bytes by category. The engine's figures are its last ones if a step runs long, or
+        if many wait for them."""
+        if not self._memory_readers.locked():
+            async with self._memory_readers:
+                with contextlib.suppress(asyncio.TimeoutError, EngineError):
+                    reading = self._llm.memory_usage()
+                    self._engine_memory = await asyncio.wait_for(reading, _MEMORY_WAIT_SECONDS)
         held = {"queue_bytes": self.queue.used_bytes, "responses_bytes": self.responses.used_bytes}
         return self._engine_memory | held
 

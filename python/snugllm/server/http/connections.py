@@ -6,15 +6,18 @@ import asyncio
 import asyncio.sslproto
 import contextlib
 import heapq
+import itertools
 import socket
 import sys
 import time
+from collections import deque
 from typing import Any
 
 import h11
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from snugllm.heap import trim_heap
 from snugllm.server.admission import RequestQueue, Ticket
 from snugllm.server.http.exchange import TICKET
 from snugllm.server.http.intake import PATIENCE_SECONDS, STALL_SECONDS
@@ -23,7 +26,10 @@ from snugllm.server.http.intake import PATIENCE_SECONDS, STALL_SECONDS
 _SPARE_CONNECTIONS = {False: 512, True: 64}
 # For the model's files, workers and downloads.
 _OTHER_DESCRIPTORS = 96
-_READ_BYTES = 16 << 10
+# A read takes an eighth of what its request has sent so far, which the queue has counted.
+_LEAST_READ_BYTES, _MOST_READ_BYTES, _TLS_READ_BYTES = 4 << 10, 64 << 10, 16 << 10
+_REQUESTS_IN_A_TURN = 8
+_CROWD = 64
 # A connection this young may have a request in that has not been read yet.
 _GRACE_SECONDS = 0.25
 _CLOSED_AT_ONCE = 32
@@ -50,9 +56,11 @@ class Connections:
         queue.max_requests = min(queue.max_requests, max(self.limit * 3 // 4, self.limit - 32))
         if is_tls:
             # asyncio gives each a buffer of 256 KiB, before its handshake.
-            asyncio.sslproto.SSLProtocol.max_size = _READ_BYTES
+            asyncio.sslproto.SSLProtocol.max_size = _TLS_READ_BYTES
         self._accepted: dict[int, tuple[socket.socket, float]] = {}
         self._protocols: dict[int, _Connection] = {}
+        self._answers = itertools.count(1)
+        self._turnstile = _Turnstile()
         self._unparsed = _Few()
         """Those with more than a usual head in: an unfinished one, or requests sent ahead."""
         self._unread = _Few()
@@ -74,6 +82,11 @@ class Connections:
         connection, address = listener.accept()
         self._accepted[connection.fileno()] = (connection, time.monotonic())
         return connection, address
+
+    def _count_answer(self) -> None:
+        """What many connections keep lies scattered over the pages that answers have freed."""
+        if len(self._protocols) > _CROWD and not next(self._answers) % _CROWD:
+            trim_heap()
 
     def _make_room(self) -> None:
         settled = time.monotonic() - _GRACE_SECONDS
@@ -108,15 +121,44 @@ class _Few(dict["_Connection", None]):
             oldest.transport.abort()
 
 
+class _Turnstile:
+    """Lets a few requests begin in each turn of the event loop.
+
+    Otherwise every connection could have one under way before the first is answered or refused.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: deque[_Connection] = deque()
+        self._num_passed = 0
+
+    def pass_or_wait(self, connection: _Connection) -> bool:
+        """One that waits has its `take_turn` called later."""
+        if self._num_passed == _REQUESTS_IN_A_TURN:
+            self._waiting.append(connection)
+            return False
+        if not self._num_passed:
+            connection.loop.call_soon(self._next_turn)
+        self._num_passed += 1
+        return True
+
+    def _next_turn(self) -> None:
+        self._num_passed = 0
+        while self._waiting and self._num_passed < _REQUESTS_IN_A_TURN:
+            self._waiting.popleft().take_turn()
+
+
 class _Flow(FlowControl):
     """uvicorn reads on for every request that it takes, however many have been sent ahead."""
+
+    awaits_turn = False
 
     def __init__(self, transport: asyncio.Transport, parser: h11.Connection) -> None:
         super().__init__(transport)
         self._parser = parser
 
     def resume_reading(self) -> None:
-        if self._parser.their_state is not h11.DONE or not _holds_much(self._parser):
+        is_ahead = self._parser.their_state is h11.DONE and _holds_much(self._parser)
+        if not (is_ahead or self.awaits_turn):
             super().resume_reading()
 
 
@@ -142,11 +184,10 @@ class _Connection(H11Protocol):
     _write_deadline: asyncio.TimerHandle | None = None
     _header_deadline: asyncio.TimerHandle | None = None
     _idle_since = 0.0
+    _received_bytes = 0
+    flow: _Flow
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        # asyncio reads 256 KiB from every ready socket before any request can be refused.
-        if hasattr(transport, "max_size"):
-            transport.max_size = _READ_BYTES
         # Any byte that the kernel will not take starts the deadline in `pause_writing`.
         transport.set_write_buffer_limits(high=1, low=0)
         super().connection_made(transport)
@@ -165,8 +206,25 @@ class _Connection(H11Protocol):
         self._all._unread.mark(self, False)
         super().connection_lost(exc)
 
+    def data_received(self, data: bytes) -> None:
+        self._count_received(self._received_bytes + len(data))
+        super().data_received(data)
+
+    def take_turn(self) -> None:
+        self.flow.awaits_turn = False
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
+            self.handle_events()
+
     def handle_events(self) -> None:
+        may_begin = self._is_idle() and self.conn.trailing_data[0]
+        if self.flow.awaits_turn or (may_begin and not self._all._turnstile.pass_or_wait(self)):
+            self.flow.awaits_turn = True
+            self.flow.pause_reading()
+            return
         super().handle_events()
+        if self.cycle is not None and self.cycle.body and self.cycle.more_body:
+            self.flow.pause_reading()  # Until the route has taken this piece, and counted it.
         if self.headers and len(self.headers) > _MAX_HEADERS:
             # Parsed, they take forty times their size, and nothing has counted them yet.
             self.transport.write(_TOO_MANY_HEADERS)
@@ -190,6 +248,7 @@ class _Connection(H11Protocol):
         self.cycle.body, self.headers = bytearray(), []
         self._await_headers()
         self._all._unread.mark(self, self.flow.write_paused)
+        self._all._count_answer()
         super().on_response_complete()
         self.flow.resume_reading()
 
@@ -223,7 +282,14 @@ class _Connection(H11Protocol):
     def _is_idle(self) -> bool:
         return self.cycle is None or self.cycle.response_complete
 
+    def _count_received(self, num_bytes: int) -> None:
+        """Left alone, asyncio reads 256 KiB from every ready socket."""
+        self._received_bytes = num_bytes
+        if hasattr(self.transport, "max_size"):
+            self.transport.max_size = min(max(_LEAST_READ_BYTES, num_bytes // 8), _MOST_READ_BYTES)
+
     def _await_headers(self) -> None:
+        self._count_received(0)
         self._idle_since = time.monotonic()
         if self._header_deadline is not None:
             self._header_deadline.cancel()

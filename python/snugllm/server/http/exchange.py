@@ -17,6 +17,8 @@ from snugllm.server.api.route import Events, NamedEvents, Reply
 from snugllm.server.documents import encode
 from snugllm.server.failures import ApiError
 
+_Piece = bytes | bytearray | memoryview
+
 TICKET = "snugllm.ticket"
 """Its key in a request's scope."""
 # The transport buffers whatever it is given, unseen by the queue, so it gets little at a time.
@@ -35,11 +37,11 @@ class Exchange(Response):
 
     def __init__(
         self,
-        answer: Callable[[], Awaitable[Reply | bytes]],
+        answer: Callable[[], Awaitable[Reply | memoryview]],
         ticket: Ticket,
         quiet_seconds: float = 0,
     ) -> None:
-        """An answer in bytes is JSON. A stream that is silent for `quiet_seconds` gets a comment,
+        """A view of bytes is JSON. A stream that is silent for `quiet_seconds` gets a comment,
         unless that is 0."""
         super().__init__()
         self._quiet_seconds = quiet_seconds or None
@@ -54,9 +56,10 @@ class Exchange(Response):
 
     async def _reply(self, send: Send) -> None:
         reply = await self._answer()
+        pieces: list[_Piece]
         if isinstance(reply, dict):
             kind, pieces = "application/json", list(encode(reply))
-        elif isinstance(reply, bytes):
+        elif isinstance(reply, memoryview):
             kind, pieces = "application/json", [reply]
         elif isinstance(reply, str):
             kind, pieces = "text/plain; charset=utf-8", [reply.encode()]
@@ -157,7 +160,7 @@ async def _start(send: Send, headers: Mapping[str, str]) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": raw})
 
 
-async def _write(send: Send, pieces: Iterable[bytes | bytearray], last: bool) -> None:
+async def _write(send: Send, pieces: Iterable[_Piece], last: bool) -> None:
     buffer = bytearray()
     for piece in pieces:
         for start in range(0, len(piece), _WRITE_BYTES):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from typing import Any
 
@@ -49,9 +50,9 @@ def add_status_routes(app: FastAPI, service: Service) -> None:
         """It may be as large as a request, so it has a place in the queue while it is sent."""
         ticket = service.queue.admit()
 
-        async def read() -> bytes:
+        async def read() -> memoryview:
             document = stored_response(service, response_id)
-            ticket.reserve(len(document))
+            ticket.reserve(sys.getsizeof(document.obj))  # The store may drop it meanwhile.
             return document
 
         return Exchange(read, ticket)

@@ -32,10 +32,10 @@ def save(service: Service, items: Sequence[Item], response: dict[str, Any]) -> N
     response["store"] = service.responses.put(response["id"], record)
 
 
-def stored_response(service: Service, response_id: str) -> bytes:
-    """As JSON."""
+def stored_response(service: Service, response_id: str) -> memoryview:
+    """As JSON, which its readers share."""
     record = _record(service, response_id, "response_id")
-    return record[: record.index(b"\n")]
+    return memoryview(record)[: record.index(b"\n")]
 
 
 def delete_response(service: Service, response_id: str) -> dict[str, Any]:

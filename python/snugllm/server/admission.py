@@ -140,6 +140,11 @@ class Ticket:
         queue._sweep()
         self._take(num_bytes, queue.max_bytes * (5 if uploading else 4) // 16, not uploading)
 
+    def hold_work(self, num_bytes: int) -> None:
+        """For a worker thread's passing needs, which may use the room that is kept for results."""
+        self._take(num_bytes, headroom_bytes=0, insists=True)
+        self.queue._unswept_bytes += max(0, -num_bytes - _SMALL_BYTES)
+
     def require_room(self, num_bytes: int) -> None:
         """Refuses a request whose passing needs would not fit even in an empty queue."""
         if (needed_bytes := self._claim.held_bytes + num_bytes) > self.queue.max_bytes:

@@ -15,6 +15,7 @@ from snugllm.config import EngineArgs
 from snugllm.engine.async_llm import AsyncLLM, async_engine_of
 from snugllm.engine.request import Delta, Request
 from snugllm.errors import EngineError
+from snugllm.holding import hold
 from snugllm.server.adapters import NamedAdapters
 from snugllm.server.admission import RequestQueue, Ticket
 from snugllm.server.failures import ApiError
@@ -82,6 +83,7 @@ class Service:
                 from snugllm.media.fetch import on_hold
 
                 on_hold.set(ticket.reserve)
+            hold.set(ticket.hold_work)
             with ticket.working():
                 return work()
 
@@ -91,6 +93,13 @@ class Service:
         self, requests: Sequence[Request], ticket: Ticket
     ) -> AsyncGenerator[tuple[int, Delta], None]:
         """Each delta with its request's position. Closing the generator stops the work."""
+        if not self.settings.trust_request_priority and any(each.priority < 0 for each in requests):
+            raise ApiError(
+                400,
+                "A priority below 0 could stop other clients' streams, so the server takes one only "
+                "if it was started with --scheduling-policy priority. Leave it out.",
+                "priority",
+            )
         if ticket.adapter:
             requests = [dataclasses.replace(each, adapter=ticket.adapter) for each in requests]
         timers = [RequestTimer(self.metrics, each, ticket.arrival_time) for each in requests]

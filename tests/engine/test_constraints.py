@@ -12,7 +12,7 @@ from snugllm.errors import RequestError
 from snugllm.text import grammar
 
 WORDS = SamplingParams(
-    n=4, seed=0, max_tokens=80, structured_outputs={"regex": r"(\w{1,9} ){5}[.!]"}
+    n=4, seed=0, max_tokens=80, structured_outputs={"regex": r"([a-zé]{1,7} ){5}[.!]"}
 )
 
 

@@ -96,8 +96,8 @@ class Service:
         if not self.settings.trust_request_priority and any(each.priority < 0 for each in requests):
             raise ApiError(
                 400,
-                "A priority below 0 could stop other clients' streams, so the server takes one only "
-                "if it was started with --scheduling-policy priority. Leave it out.",
+                "A priority below 0 could stop other clients' streams, so the server takes one "
+                "only if it was started with --scheduling-policy priority. Leave it out.",
                 "priority",
             )
         if ticket.adapter:

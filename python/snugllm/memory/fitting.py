@@ -233,6 +233,9 @@ class Fitter:
         if not self.costs.chunks_prompts and args.max_num_batched_tokens:
             longest = min(longest, args.max_num_batched_tokens)
         shortest = max(2, block) if given == -1 or self.ceiling.setting else _SHORTEST_LENGTH
+        if given is None and self.costs.config.hf.get("is_encoder_decoder"):
+            # A transcript has no place to say that words are missing, and its context is small.
+            shortest = longest
         return _Lengths(min(shortest, longest), longest, block)
 
     def _explain_small_cache(self, sizes: Sizes) -> str:

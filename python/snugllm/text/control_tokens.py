@@ -23,6 +23,10 @@ Change = Callable[[str], str]
 _OPENING, _CLOSING = "<[", ">]"
 _NO_BRACKETS = str.maketrans(dict.fromkeys(_OPENING + _CLOSING, "?"))
 _MAX_GUARDED_BRACKETS = 1 << 16
+# Of a text while a template runs: its parts joined, the template's piece, and the whole.
+_COPIES = 3
+_SPELLING_BYTES = 80
+_ASTRAL = re.compile("[\U00010000-\U0010ffff]")
 
 
 class Spliced(str):
@@ -59,6 +63,28 @@ def sparing(marks: Iterable[str], change: Change) -> Change:
     """The same change, but not to these marks."""
     pattern = re.compile(f"({_any_of(marks)})")
     return lambda text: change_text(Spliced.of(pattern.split(text)), change)
+
+
+def rendering_bytes(supplied: Any, spellings: frozenset[str]) -> int:
+    """What `render_guarded` may take for this JSON-like data, beyond two copies of it as ASCII."""
+    pattern = _pattern(spellings)
+    num_chars = num_spellings = 0
+    width, num_copies = 1, _COPIES
+
+    def measure(text: str) -> str:
+        nonlocal num_chars, num_spellings, width, num_copies
+        num_chars += len(text)
+        # One emoji makes Python store the whole prompt at four bytes a character.
+        if not text.isascii():
+            width = max(width, 4 if _ASTRAL.search(text) else 2)
+        if any(each in text for each in _OPENING + _CLOSING):
+            num_copies = _COPIES + 2
+            num_spellings += sum(1 for _ in pattern.finditer(text))
+        return text
+
+    change_text(supplied, measure)
+    width = max(width, 2 if num_spellings else 1)
+    return num_chars * (width * num_copies - 2) + num_spellings * _SPELLING_BYTES
 
 
 def render_guarded(render: Callable[[Change], str], spellings: frozenset[str]) -> str:

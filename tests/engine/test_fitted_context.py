@@ -58,6 +58,13 @@ def test_every_protocol_names_it(model):
         assert message["stop_reason"] == "model_context_window_exceeded"
 
 
+def test_the_context_of_a_transcript_is_never_fitted(tiny):
+    model = tiny("whisper", decoder_layers=8, d_model=256)
+    plan = snugllm.plan(model, device="cpu", memory_budget=least(model))
+    assert (plan.fits, plan.max_model_len) == (True, 448)
+    assert least(model, max_model_len=128) < plan.peak_bytes
+
+
 def test_generate_fails_and_names_a_budget_that_finishes_the_answer(model, caplog, capsys):
     budget = least(model, num_threads=1)
     length = snugllm.plan(model, device="cpu", num_threads=1, memory_budget=budget).max_model_len

@@ -94,7 +94,7 @@ def add_api_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def settings_from(kind: type[_Settings], options: argparse.Namespace) -> _Settings:
-    given = {field.name: getattr(options, field.name) for field in dataclasses.fields(kind)}
+    given = {field.name: getattr(options, field.name, None) for field in dataclasses.fields(kind)}
     given = {name: tuple(each) if isinstance(each, list) else each for name, each in given.items()}
     return kind(**{name: each for name, each in given.items() if each is not None})
 

@@ -76,6 +76,8 @@ def _report(path: Path, answer: Iterable[Delta] | RequestError, as_json: bool) -
     text = "".join(each.text for each in deltas).strip()
     if as_json:
         record = {"image": str(path), "text": text, "finish_reason": deltas[-1].finish_reason}
+        if deltas[-1].stop_reason is not None:
+            record["stop_reason"] = str(deltas[-1].stop_reason)
         print(json.dumps(record), flush=True)
     else:
         name = str(path) if str(path).isprintable() else ascii(str(path))

@@ -100,6 +100,7 @@ def run(options: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     from snugllm.server.http.launch import serve
 
+    options.trust_request_priority = options.scheduling_policy is not None
     return serve(args, settings_from(ApiSettings, options), http)
 
 

@@ -29,18 +29,20 @@ from benches.fields import field_requests
 from benches.hostile import (
     CHAT,
     COMPLETIONS,
+    MIB,
     ORDINARY,
+    PAUSE_SECONDS,
     STALLED,
     Bystander,
     Server,
     costly_requests,
+    get_bytes,
 )
 
-MIB = 1 << 20
 ROUNDS = 10
 GROWTH_BYTES = 6 * MIB
-PAUSE_SECONDS = 2
 CONNECTIONS, DESCRIPTORS = 1500, 1024
+_AHEAD = get_bytes("/openapi.json") * 4
 
 
 class Trial:
@@ -81,6 +83,8 @@ class Trial:
         yield "large bodies whose clients hang up", self._hang_up
         for name, data in STALLED.items():
             yield f"{CONNECTIONS:,} connections: {name}", partial(self._crowd, data)
+        yield "a stored response that nobody reads", lambda: self._unread(self._stored())
+        yield "requests sent ahead and never read", partial(self._unread, _AHEAD)
         yield "every field", self._every_field
 
     def _status(self, path: str, body: Any) -> int:
@@ -102,6 +106,13 @@ class Trial:
         with contextlib.ExitStack() as stack:
             for _ in range(CONNECTIONS):
                 stack.enter_context(self.server.open(data))
+            return self._answers()
+
+    def _stored(self) -> bytes:
+        return get_bytes(self.server.stored_path(self.body_bytes // 2))
+
+    def _unread(self, data: bytes) -> int:
+        with self.server.unread(data, CONNECTIONS // 3):
             return self._answers()
 
     def _every_field(self) -> object:

@@ -43,7 +43,7 @@ class RequestOutputKind(Enum):
 
 @dataclass
 class StructuredOutputsParams:
-    """A constraint on the output. Exactly one of the first five fields must be set."""
+    """A constraint on the output. Exactly one of the first five fields, or the last, is set."""
 
     json: str | dict[str, Any] | None = None
     """A JSON schema."""
@@ -53,13 +53,15 @@ class StructuredOutputsParams:
     json_object: bool | None = None
     disable_any_whitespace: bool = False
     whitespace_pattern: str | None = None
+    structural_tag: str | None = None
+    """The JSON of `structures` and `triggers`."""
 
     def __post_init__(self) -> None:
         constraints = (self.json, self.regex, self.choice, self.grammar, self.json_object or None)
-        if sum(each is not None for each in constraints) != 1:
+        if sum(each is not None for each in (*constraints, self.structural_tag)) != 1:
             raise RequestError(
-                "structured_outputs takes exactly one of json, regex, choice, grammar and "
-                "json_object.",
+                "structured_outputs takes exactly one of json, regex, choice, grammar, json_object "
+                "and structural_tag.",
                 "structured_outputs",
             )
 

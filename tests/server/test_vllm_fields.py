@@ -102,7 +102,8 @@ def test_the_flags_that_shape_a_reply(flagged):
     assert "weather" not in prompts[0]
     top = {each.token for each in choice.logprobs.content[0].top_logprobs}
     assert top == {"token_id:7", "token_id:50", "token_id:90"}
-    assert all(chunk.usage for chunk in flagged.chat(stream=True))
+    counts = [chunk.usage.completion_tokens for chunk in flagged.chat(stream=True)]
+    assert (counts[0], counts[-1]) == (0, 8)
 
 
 def test_a_budget_ends_the_reasoning_in_each_protocol(flagged):
@@ -145,3 +146,20 @@ def test_a_background_response_can_be_polled_cancelled_or_deleted(flagged):
     assert_error(flagged.http.post(f"/v1/responses/{kept.id}/cancel"), 400)
     assert_error(flagged.http.get(f"/v1/responses/{deleted.id}"), 404)
     flagged.wait_until_idle()
+
+
+@pytest.mark.parametrize("is_special", [False, True])
+def test_a_structural_tags_trigger_leads_into_its_structure(server, is_special):
+    tokenizer = server.service.tokenizer
+    other = max(tokenizer.special_ids - set(server.service.engine.preparer.eos_token_ids))
+    trigger = tokenizer.id_to_token(other) if is_special else "<"
+    structure = {"begin": f"{trigger}f=", "schema": {"const": 7}, "end": ";"}
+    form = {"type": "structural_tag", "structures": [structure], "triggers": [trigger]}
+    asked = {"response_format": form, "skip_special_tokens": False, "max_tokens": 12}
+    eager = {"logit_bias": {tokenizer.token_to_id(trigger): 100}}
+    assert (
+        server.complete(extra=asked | eager).choices[0].text.startswith(f"{trigger}f=7;{trigger}")
+    )
+    for bad in ({"triggers": ["x"]}, {"structures": None}, {"triggers": [trigger, ""]}):
+        body = SHORT | {"response_format": form | bad}
+        assert_error(server.http.post(CHAT, json=body), 400, saying="A structural tag is")

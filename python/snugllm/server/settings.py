@@ -17,6 +17,8 @@ class ApiSettings:
     reasoning_parser: str | None = None
     default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     trust_request_chat_template: bool = False
+    trust_request_priority: bool = True
+    """Whether a request may go ahead of those that name no priority."""
     chat_template_content_format: str = "auto"
     response_role: str = "assistant"
     return_tokens_as_token_ids: bool = False

@@ -33,6 +33,7 @@ _NUMBER_BYTES = {"float": 32, "base64": 11, "kept": 4}
 _WRITING_BYTES = 80
 _Chat = Annotated[list[Message], Field(min_length=1, fail_fast=True)]
 _Chats = Annotated[list[_Chat], Field(fail_fast=True)]
+_TokenLists = Annotated[list[TokenIds], Field(fail_fast=True)]
 _OTHER_NAMES = {
     **dict.fromkeys(("text_1", "data_1"), "queries"),
     **dict.fromkeys(("text_2", "data_2", "items"), "documents"),
@@ -72,7 +73,7 @@ class _Paired(_Pooled):
 
 
 class ClassifyRequest(_Pooled):
-    input: str | Strings | TokenIds | list[TokenIds] | _Chat | _Chats | None = Field(
+    input: str | Strings | TokenIds | _TokenLists | _Chat | _Chats | None = Field(
         None, union_mode="left_to_right"
     )
     messages: _Chat | _Chats | None = Field(None, union_mode="left_to_right")

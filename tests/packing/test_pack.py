@@ -10,7 +10,7 @@ from snugllm.graph.weights import WeightFormat, WeightSpec
 from snugllm.weights.gguf.blocks import LAYOUTS
 from snugllm.weights.precision import METHODS
 from snugllm.weights.sources.dummy import DummyReader
-from tests.packing.asking import answers_from
+from tests.packing.asking import PROMPTS, answers, answers_from, budget, started
 from tests.weights.decoding import read_weights, trace
 
 HERE = Path(__file__).parent
@@ -43,18 +43,17 @@ def test_a_packed_model_is_its_source_on_both_backends(mixture, tmp_path, flags)
         assert answers_from(tmp_path / "packed", backend="torch") == on_torch
 
 
-def test_the_programs_name_every_weight_of_the_text_model(mixture, tmp_path):
-    assert pack(mixture, tmp_path / "packed") == 0
-    programs, manifest = (
-        json.loads((tmp_path / "packed" / f"{name}.json").read_text())
-        for name in ("programs", "packed")
-    )
-    assert {*programs["matrices"], *programs["vectors"]} == manifest["ranks"][0]["weights"].keys()
-    assert programs["matrices"][programs["decoder"]["ops"][0]["embed"]["matrix"]].endswith(
-        "tokens.weight"
-    )
-    (rotary,) = programs["rotaries"].values()
-    assert len(rotary["inverse_frequencies"]) == programs["kv_groups"][0]["head_size"] // 2
+@pytest.mark.parametrize("is_paged", [False, True])
+def test_version_1_still_loads(is_paged):
+    """The folder stands for users' stored data. Never write it anew."""
+    folder, arguments = HERE / "packed_v1", {"skip_tokenizer_init": True}
+    if is_paged:
+        arguments["memory_budget"] = budget(folder, 0, **arguments)
+    with started(folder, **arguments) as llm:
+        assert bool(llm.memory_plan.paged_bytes) == is_paged
+        (found,) = answers(llm, PROMPTS[1:2])
+    expected = json.loads((HERE / "packed_v1_answer.json").read_text())
+    np.testing.assert_allclose(found[:2], expected, atol=0.05)
 
 
 def test_a_budget_that_packing_would_pass_is_refused(mixture, tmp_path, capsys):

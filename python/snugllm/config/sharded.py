@@ -8,6 +8,7 @@ from snugllm.config.files import read_json
 from snugllm.errors import ModelError
 
 PACKED, PROGRAMS = "packed.json", "programs.json"
+PROGRAMS_TOKENIZER = "programs.tokenizer.json"
 MANIFEST = "sharded_state.json"
 """That of sharded state in its first format, which is only read."""
 MARKER = "snugllm_sharded_state"

@@ -1,22 +1,22 @@
 """Writes a complete model in the kernels' layout: one rank after another, with no backend."""
 
-import json
 import logging
 import os
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-
-from snugllm.backends.cpu.lowering import Lowered
 from snugllm.config import EngineArgs, ModelConfig, load_model_config
-from snugllm.config.sharded import PACKED, PROGRAMS
+from snugllm.config.sharded import PACKED
 from snugllm.config.sizes import format_size, parse_size
-from snugllm.errors import ConfigError
-from snugllm.graph.model import Model, Shard
-from snugllm.heap import resident_bytes
+from snugllm.engine.programs import describe_text, write_programs
+from snugllm.errors import ConfigError, ModelError, RequestError
+from snugllm.graph.model import Shard
+from snugllm.heap import resident_bytes, trim_heap
+from snugllm.memory.pricing.tokenizer import reserve_for_tokenizer
 from snugllm.models import build_model
+from snugllm.text.tokenizer import load_tokenizer
 from snugllm.weights import find_source, open_weights
 from snugllm.weights.packed.folder import copy_small_files, staged
 from snugllm.weights.packed.manifest import Manifest
@@ -26,8 +26,6 @@ from snugllm.weights.tied_head import untie_trained_head
 
 logger = logging.getLogger(__name__)
 
-PROGRAMS_VERSION = 1
-"""Unlike the weights' format, that of the programs may change with any release."""
 # Every encoder is saved, whatever the limits of the engine that saves it.
 _MODALITIES = frozenset({"image", "video", "audio"})
 
@@ -56,14 +54,18 @@ def pack_model(
     shards = [Shard(rank, size, alignment, by_expert) for rank in range(size)]
     models = [build_model(config, shard, _MODALITIES) for shard in shards]
     # Beside the staging buffer are the manifest, and the hub's client.
-    needed_bytes = resident_bytes() + 3 * STAGING_BYTES
+    reserve = reserve_for_tokenizer(args, config, models[0].vocab_size)
+    has_programs = size == 1 and not (config.pooling or config.hf.get("is_encoder_decoder"))
+    parsing_bytes = STAGING_BYTES + reserve.loading_bytes * has_programs
+    needed_bytes = resident_bytes() + max(3 * STAGING_BYTES, parsing_bytes)
     if budget_bytes is not None and budget_bytes < needed_bytes:
         raise ConfigError(
             f"Packing takes {format_size(needed_bytes)}, and memory_budget is "
             f"{format_size(budget_bytes)}. Raise it, or leave it out."
         )
     with staged(target, overwrite) as folder:
-        ranks = []
+        ranks, text = [], _describe_text(folder, config, args) if has_programs else None
+        trim_heap()
         for rank, model in enumerate(models):
             logger.info("Writing rank %d of %d.", rank, size)
             with (
@@ -74,8 +76,9 @@ def pack_model(
                 writer.add_matrices(model, reader.formats, panels_from(reader))
                 ranks.append(writer.finish())
         copy_small_files(folder, config, args)
-        if size == 1:
-            _write_programs(folder / PROGRAMS, build_model(config))
+        if text:
+            model = build_model(replace(config, predicts_ahead=False))
+            write_programs(folder, config, model, ranks[0], text, reserve)
         manifest = Manifest(
             config.name, config.dtype, source.quantization, alignment, by_expert, ranks
         )
@@ -94,26 +97,11 @@ def _file_limit(max_file_size: int | str | None) -> int:
     return limit
 
 
-def _write_programs(path: Path, model: Model) -> None:
-    """The text model, for a reader that has no model code. Weights are numbered as listed."""
-    names: dict[bool, list[str]] = {False: [], True: []}
-    ids = {}
-    for name, spec in model.weights.items():
-        ids[name] = len(listed := names[spec.role == "vector"])
-        listed.append(name)
-    programs = {
-        name: {"inputs": [list(each.float_inputs), list(each.index_inputs)]}
-        | json.loads(Lowered(each, ids).json)
-        for name, each in (("decoder", model.decoder), ("head", model.head))
-    }
-    content = {
-        "version": PROGRAMS_VERSION,
-        "vocab_size": model.vocab_size,
-        "hidden_size": model.hidden_size,
-        "matrices": names[False],
-        "vectors": names[True],
-        "kv_groups": list(map(asdict, model.kv_groups)),
-        "rotaries": {name: vars(each) for name, each in model.rotaries.items()},
-    }
-    text = json.dumps(content | programs, separators=(",", ":"), default=np.ndarray.tolist)
-    path.write_text(text + "\n", encoding="utf-8")
+def _describe_text(folder: Path, config: ModelConfig, args: EngineArgs) -> dict[str, Any]:
+    """It comes first, so that the tokenizer's memory is free again for the weights."""
+    try:
+        tokenizer = None if args.skip_tokenizer_init else load_tokenizer(args, config)
+        return describe_text(folder, config, tokenizer)
+    except (ModelError, RequestError) as error:
+        logger.warning("Rust programs must give this model token ids: %s", error)
+        return describe_text(folder, config, None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +13,7 @@ from pathlib import Path
 from snugllm.config.sharded import PACKED
 from snugllm.config.sizes import format_size
 from snugllm.graph.extents import ALIGNMENT, Group, Paging
+from snugllm.graph.model import Model
 from snugllm.memory.estimate import Sizes
 from snugllm.memory.fitting import Fitter
 from snugllm.memory.pricing.costs import Costs
@@ -26,6 +27,16 @@ _CONTEXT_SHARE = 1 / 4
 # Enough that reads run ahead of the products.
 _STREAMING_SLOTS = 8
 _WEIGHT_FILES = (".weights", ".safetensors", ".gguf")
+
+
+def may_be_paged(group: Group, streams: bool = False) -> bool:
+    is_large_table = group.use == "table" and group.num_bytes >= LARGE_TABLE_BYTES
+    return group.use == "expert" or is_large_table or (streams and group.use != "fixed")
+
+
+def least_slots(model: Model, paged: Sequence[Group]) -> int:
+    streams = any(each.use == "dense" for each in paged)
+    return max([_STREAMING_SLOTS if streams else 2, *(op.top_k for op in model.mixtures)])
 
 
 class PagingFitter(Fitter):
@@ -122,13 +133,7 @@ class PagingFitter(Fitter):
             or not isinstance(footprint, NativeFootprint)
         ):
             return []
-        return [
-            each
-            for each in footprint.groups
-            if each.use == "expert"
-            or (each.use == "table" and each.num_bytes >= LARGE_TABLE_BYTES)
-            or (each.use in ("dense", "table") and args.weight_paging == "all")
-        ]
+        return [it for it in footprint.groups if may_be_paged(it, args.weight_paging == "all")]
 
     @cached_property
     def _least_paging(self) -> Paging | None:
@@ -145,9 +150,7 @@ class PagingFitter(Fitter):
                 room_bytes -= each.num_bytes + ALIGNMENT
         # Something is always paged, since it does not all fit.
         paged = [each for each in groups if each.name not in kept] or groups[-1:]
-        mixtures = self.costs.model.mixtures
-        streams = any(each.use == "dense" for each in groups)
-        fewest = max([_STREAMING_SLOTS if streams else 2, *(op.top_k for op in mixtures)])
+        fewest = least_slots(self.costs.model, groups)
         slot_bytes = max(each.slot_bytes for each in groups)
         num_experts = sum(each.use == "expert" for each in paged)
         num_slots = fewest + min(room_bytes // slot_bytes, num_experts)

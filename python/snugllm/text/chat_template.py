@@ -135,6 +135,19 @@ class ChatTemplate:
             raise RequestError(unguarded(str(error)), error.param) from None
         return well_formed(text)
 
+    def describe(self) -> dict[str, Any] | None:
+        """What a renderer elsewhere needs for plain chats. None if there is no template."""
+        if (source := self.source()) is None:
+            return None
+        dialect = self.dialect(source, with_tools=False)
+        return {
+            "template": source,
+            "takes_parts": dialect.takes_parts,
+            "variables": dict(self._special_tokens),
+            "control_tokens": sorted(self.control_tokens(dialect)),
+            "reply_marks": sorted(self._reply_marks),
+        }
+
     def render_plain(self, text: str) -> str:
         """For a model that has no template, and takes a conversation's text as it is."""
         return render_guarded(lambda change: change(text), self.control_tokens(None))

@@ -138,6 +138,11 @@ class Tokenizer:
         ids = {i for text in texts for i in self.encode(text, add_special_tokens=False)}
         return {str(self.id_to_token(i)): i for i in sorted(ids & self.special_ids)}
 
+    def guarded_json(self) -> str:
+        """As a tokenizer.json, with the step that drops a chat's guards."""
+        self._unguarding.decoder = self.backend.decoder
+        return str(self._unguarding.to_str())
+
     def get_vocab(self) -> dict[str, int]:
         return dict(self.backend.get_vocab())
 

@@ -32,12 +32,7 @@ impl FormatFields {
         let format = Format {
             kind: Kind::named(&self.kind).ok_or_else(unknown)?,
             group_size: self.group_size,
-            scale_type: match self.scale_type.as_str() {
-                "float32" => ScaleType::F32,
-                "float16" => ScaleType::F16,
-                "exponent" => ScaleType::Exponent,
-                _ => return Err(unknown()),
-            },
+            scale_type: ScaleType::named(&self.scale_type).ok_or_else(unknown)?,
             has_zeros: self.has_zeros,
             has_offsets: self.has_offsets,
             subgroup_size: self.subgroup_size,

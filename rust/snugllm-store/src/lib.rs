@@ -16,7 +16,7 @@ mod store;
 pub use error::{Error, Result};
 pub use file::{ALIGNMENT, Extent};
 pub use pager::{Pager, Traffic};
-pub use pages::Pages;
+pub use pages::{Pages, trim_heap};
 pub use reading::Reading;
 pub use slots::Slots;
 pub use store::{Home, Store};

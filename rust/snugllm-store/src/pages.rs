@@ -97,3 +97,12 @@ pub(crate) fn page_bytes() -> usize {
     // SAFETY: `sysconf` has no preconditions.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
+
+/// Gives the allocator's free pages back to the operating system, where it would keep them.
+pub fn trim_heap() {
+    #[cfg(all(target_os = "linux", target_env = "gnu", not(miri)))]
+    // SAFETY: it touches only memory that has been freed.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

@@ -6,14 +6,17 @@ use crate::{Error, Result};
 
 /// One kind of rotary embedding.
 #[derive(Debug, Clone, PartialEq)]
+#[cfg_attr(feature = "engine", derive(serde::Deserialize))]
 pub struct Rotary {
     /// The angle, in radians, by which each pair turns from one position to the next.
     pub inverse_frequencies: Vec<f32>,
     /// Multiplies the whole table.
     pub amplitude: f64,
     /// With several position axes: which one drives each frequency. Otherwise empty.
+    #[cfg_attr(feature = "engine", serde(default))]
     pub axes: Vec<usize>,
     /// The frequencies for positions from [`LONG_POSITIONS`] on, or none.
+    #[cfg_attr(feature = "engine", serde(default))]
     pub long_frequencies: Vec<f32>,
     /// With `(rate, period)`, a row grows by `1 + rate * ln(1 + floor(position / period))`.
     pub growth: Option<(f64, u32)>,

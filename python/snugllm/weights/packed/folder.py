@@ -12,7 +12,14 @@ from pathlib import Path
 from snugllm.config import EngineArgs, ModelConfig
 from snugllm.config.files import VOCABULARIES
 from snugllm.config.gguf.model import GgufFile
-from snugllm.config.sharded import MANIFEST, MARKER, PACKED, PROGRAMS, VOCABULARY
+from snugllm.config.sharded import (
+    MANIFEST,
+    MARKER,
+    PACKED,
+    PROGRAMS,
+    PROGRAMS_TOKENIZER,
+    VOCABULARY,
+)
 from snugllm.errors import ConfigError
 
 _MODEL_FILES = (
@@ -34,6 +41,7 @@ _SHARD = re.compile(r"rank-\d+-part-\d+\.(weights|safetensors)")
 _OURS = {
     PACKED,
     PROGRAMS,
+    PROGRAMS_TOKENIZER,
     MANIFEST,
     VOCABULARY,
     "config.json",

@@ -84,6 +84,18 @@ pub enum ScaleType {
     Exponent,
 }
 
+impl ScaleType {
+    /// As Python and stored manifests spell it.
+    pub fn named(name: &str) -> Option<Self> {
+        match name {
+            "float32" => Some(Self::F32),
+            "float16" => Some(Self::F16),
+            "exponent" => Some(Self::Exponent),
+            _ => None,
+        }
+    }
+}
+
 /// A quantized weight is `level * (scale * multiplier) + offset * offset's multiplier`.
 ///
 /// The level is `e4m3(code)` for fp8 and `table[code]` for a table. For integers it is the code

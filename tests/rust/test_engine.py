@@ -42,7 +42,7 @@ def assert_same(examples, folder, prompts, **options):
     job = {"prompts": prompts, "sampling": SAMPLING | {"logprobs": True}, "options": options}
     output = subprocess.check_output([examples / "batch", folder], input=json.dumps(job).encode())
     params = SamplingParams(**SAMPLING, logprobs=0)
-    with LLM(folder, device="cpu", max_model_len=400, language_model_only=True) as llm:
+    with LLM(folder, device="cpu", language_model_only=True) as llm:
         for prompt, ours in zip(prompts, json.loads(output), strict=True):
             if isinstance(prompt, str):
                 (expected,) = llm.generate(prompt, params)[0].outputs

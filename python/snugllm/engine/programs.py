@@ -75,7 +75,8 @@ def write_programs(
         ],
         "state_floats": model.state_floats,
         "rotaries": {
-            name: {key: value for key, value in vars(each).items() if value is not None}
+            # In text, every axis has the same position.
+            name: {key: it for key, it in vars(each).items() if it is not None and key != "axes"}
             for name, each in model.rotaries.items()
         },
         "decoder": _traced(model.decoder, ids),

@@ -7,7 +7,12 @@ DEMO := .venv-demo
 DEV ?= .venv
 UV_INSTALL := $(DEV)/bin/uv pip install --quiet --system-certs
 LOWEST := .venv-lowest
-LOWEST_TESTS := tests/lowest
+LOWEST_TESTS := tests/config tests/gguf tests/cli/test_commands.py tests/cli/test_terminal.py \
+	tests/engine/test_llm.py tests/text/test_schemas.py tests/models/test_sentencepiece.py \
+	$(patsubst %,tests/media/test_%.py,audio images video) \
+	$(patsubst %,tests/server/test_%.py,batch generation media_requests status_routes structured) \
+	$(patsubst %,tests/torch_backend/test_%.py,ahead_of_time rehearsal sampler) \
+	tests/distributed/test_ray.py::test_ranks_on_ray_give_the_logits_of_one
 SOURCES := Cargo.toml Cargo.lock pyproject.toml \
 	$(shell find rust python -name '*.rs' -o -name '*.py' -o -name Cargo.toml)
 
@@ -40,7 +45,7 @@ test: build
 	cargo test --workspace --locked
 	$(DEV)/bin/pytest
 
-# The oldest releases that pyproject.toml allows, under the tests that need no newer oracle.
+# The oldest releases that pyproject.toml allows, under some tests of each dependency.
 test-lowest: build $(LOWEST)/installed
 	PYTHONPATH=$(abspath python) $(LOWEST)/bin/pytest $(LOWEST_TESTS)
 

@@ -74,9 +74,18 @@ impl Chunk<'_> {
             ($r:literal, $p:literal) => {
                 // SAFETY: the lengths were checked above, and `R` divides the rows.
                 unsafe {
-                    self.score::<S, E, $r, $p>(s, rows, scores);
+                    // A wide tile would spend half of itself on a few keys or a short head.
+                    if const { $r >= 4 && $p == 4 } && matches!(self.num_tiles(), 1 | 2 | 5 | 6) {
+                        self.score::<S, E, $r, 2>(s, rows, scores);
+                    } else {
+                        self.score::<S, E, $r, $p>(s, rows, scores);
+                    }
                     self.soften::<S, E>(s, rows, scores, partials);
-                    self.weigh::<S, E, $r, $p>(s, rows, scores, partials);
+                    if const { $r >= 4 && $p == 4 } && self.head_size <= 2 * LANES {
+                        self.weigh::<S, E, $r, 2>(s, rows, scores, partials);
+                    } else {
+                        self.weigh::<S, E, $r, $p>(s, rows, scores, partials);
+                    }
                 }
             };
         }

@@ -7,10 +7,21 @@ use crate::simd::LANES;
 
 impl Matrix {
     pub fn read_row(&self, row: usize, factor: f32, out: &mut [f32]) {
+        // An encoder reads three rows a token, so the usual kinds get loops of their own.
+        match self.format.kind {
+            Kind::F32 => self.read_row_of(Kind::F32, row, factor, out),
+            Kind::F16 => self.read_row_of(Kind::F16, row, factor, out),
+            Kind::Int8 => self.read_row_of(Kind::Int8, row, factor, out),
+            kind => self.read_row_of(kind, row, factor, out),
+        }
+    }
+
+    #[inline(always)]
+    fn read_row_of(&self, kind: Kind, row: usize, factor: f32, out: &mut [f32]) {
         // SAFETY: the panel lies within the matrix, and writing it needs `&mut self`.
         let panel =
             unsafe { std::slice::from_raw_parts(self.panel(row / LANES), self.panel_bytes) };
-        let (format, lane) = (self.format, row % LANES);
+        let (format, lane) = (Format { kind, ..self.format }, row % LANES);
         let group_bytes = format.header_bytes() + self.group_len * format.bytes_per_input();
         let run = if format.subgroup_size > 0 { format.subgroup_size } else { self.group_len };
         for (group, stored) in panel.chunks(group_bytes).enumerate() {
@@ -72,7 +83,7 @@ fn grid(format: Format, header: &[u8], lane: usize, subgroup: usize) -> Grid {
 fn level(format: Format, codes: &[u8], lane: usize, k: usize) -> f32 {
     match format.kind {
         Kind::F32 => f32::from_ne_bytes(unit(codes, k, lane)),
-        Kind::F16 => f16::from_ne_bytes(unit(codes, k, lane)).to_f32(),
+        Kind::F16 => f16::from_ne_bytes(unit(codes, k, lane)).to_f32_const(),
         Kind::Bf16 => {
             let pair = u32::from_le_bytes(unit(codes, k / 2, lane));
             bf16::from_bits((pair >> (k % 2 * 16)) as u16).to_f32()

@@ -53,6 +53,7 @@ def main():
     parser.add_argument("--quantization", nargs="+", default=["none", "int8", "int4"])
     parser.add_argument("--load-format", default="auto", help="`dummy` starts sooner.")
     parser.add_argument("--tokens", type=int, default=32, help="To decode. Prefill has 4 times.")
+    parser.add_argument("--no-prefill", action="store_true")
     parser.add_argument("--repeats", type=int, default=7)
     options = parser.parse_args()
     print("| Weights | Work | Tokens/s without | With | Slower by |")
@@ -67,7 +68,7 @@ def main():
         ):
             adapter = write_adapter(Path(folder), adapted.memory_plan.model().adapters)
             sides = [(bare, None), (adapted, adapter)]
-            for work in (decode, prefill):
+            for work in (decode,) if options.no_prefill else (decode, prefill):
                 runs = [
                     [work(*side, options.tokens) for side in sides[::order]][::order]
                     for order in [1, *((-1) ** repeat for repeat in range(options.repeats))]

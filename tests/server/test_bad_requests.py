@@ -36,7 +36,7 @@ TOOLS = [{"type": "function", "function": {"name": "f"}}]
         (COMPLETE, {"stop": ["a"] * 65}, "stop", "64"),
         (COMPLETE, {"suffix": "the end"}, "suffix", "does not implement"),
         (COMPLETE, {"best_of": 3}, "best_of", "does not implement"),
-        (COMPLETE, {"best_of": 3}, "best_of", "does not implement"),
+        (COMPLETE, {"use_beam_search": True, "stop": "a"}, "use_beam_search", "cannot apply"),
         (COMPLETE, {"allowed_token_ids": [70], "guided_choice": ["🙂"]}, None, "every token"),
         (CHAT, {"messages": []}, "messages", ""),
         (CHAT, {"messages": [{"content": "Hi"}]}, "messages", "messages.0.role"),

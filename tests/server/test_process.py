@@ -9,7 +9,9 @@ import psutil
 import pytest
 
 from snugllm.cli import main
+from snugllm.server.http import launch
 from tests.server.servers import (
+    HELLO,
     ProcessServer,
     ThreadServer,
     answer_on,
@@ -34,6 +36,22 @@ def test_safe_defaults_are_logged_and_sigterm_exits_cleanly(tiny, tmp_path):
         assert sum(1 for _ in stream) == 1499
         assert server.process.wait(120) == 0
         assert "secret" not in server.log and "Traceback" not in server.log
+
+
+@pytest.mark.parametrize("flags", [[], ["--scheduling-policy=priority"]])
+def test_a_client_goes_ahead_of_others_only_if_the_operator_says_so(tiny, monkeypatch, flags):
+    given = []
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(launch, "serve", lambda args, api, http: given.append(api) or 0)
+    assert main(["serve", str(tiny("llama")), *flags]) == 0
+    api = {"trust_request_priority": given[0].trust_request_priority}
+    with closing(ThreadServer(tiny("llama"), api=api)) as server:
+        assert server.complete(extra={"priority": 1}).choices
+        for path in ("/v1/chat/completions", "/v1/messages"):
+            body = {"messages": HELLO, "max_tokens": 1, "priority": "-1", "stream": True}
+            response = server.http.post(path, json=body)
+            assert response.status_code == (200 if flags else 400)
+            assert flags or "--scheduling-policy priority" in response.text
 
 
 def test_public_metrics_opens_nothing_else(tiny):

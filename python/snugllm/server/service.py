@@ -15,6 +15,7 @@ from snugllm.config import EngineArgs
 from snugllm.engine.async_llm import AsyncLLM, async_engine_of
 from snugllm.engine.request import Delta, Request
 from snugllm.errors import EngineError
+from snugllm.holding import hold
 from snugllm.server.adapters import NamedAdapters
 from snugllm.server.admission import RequestQueue, Ticket
 from snugllm.server.failures import ApiError
@@ -27,7 +28,7 @@ _Result = TypeVar("_Result")
 
 _PROMPT_TOKEN_BYTES = 8
 _COMPLETION_BYTES = 2 << 10
-_MEMORY_WAIT_SECONDS = 2
+_MEMORY_WAIT_SECONDS, _MEMORY_READERS = 2, 8
 # How long one request may word its deltas before the others get the event loop.
 _TURN_SECONDS = 0.02
 _SHAPING = (
@@ -51,6 +52,7 @@ class Service:
         self.metrics = Metrics(self.async_engine, self.queue, self.names[0])
         self.fingerprint = _fingerprint(settings, self.engine.args)
         self._engine_memory: dict[str, int] = {}
+        self._memory_readers = asyncio.Semaphore(_MEMORY_READERS)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -81,6 +83,7 @@ class Service:
                 from snugllm.media.fetch import on_hold
 
                 on_hold.set(ticket.reserve)
+            hold.set(ticket.hold_work)
             with ticket.working():
                 return work()
 
@@ -90,6 +93,13 @@ class Service:
         self, requests: Sequence[Request], ticket: Ticket
     ) -> AsyncGenerator[tuple[int, Delta], None]:
         """Each delta with its request's position. Closing the generator stops the work."""
+        if not self.settings.trust_request_priority and any(each.priority < 0 for each in requests):
+            raise ApiError(
+                400,
+                "A priority below 0 could stop other clients' streams, so the server takes one "
+                "only if it was started with --scheduling-policy priority. Leave it out.",
+                "priority",
+            )
         if ticket.adapter:
             requests = [dataclasses.replace(each, adapter=ticket.adapter) for each in requests]
         timers = [RequestTimer(self.metrics, each, ticket.arrival_time) for each in requests]
@@ -112,10 +122,13 @@ class Service:
                 timer.end(unfinished_reason)
 
     async def memory_usage(self) -> dict[str, int]:
-        """Live bytes by category. The engine's figures are its last ones if a step runs long."""
-        with contextlib.suppress(asyncio.TimeoutError, EngineError):
-            reading = self._llm.memory_usage()
-            self._engine_memory = await asyncio.wait_for(reading, _MEMORY_WAIT_SECONDS)
+        """Live bytes by category. The engine's figures are its last ones if a step runs long, or
+        if many wait for them."""
+        if not self._memory_readers.locked():
+            async with self._memory_readers:
+                with contextlib.suppress(asyncio.TimeoutError, EngineError):
+                    reading = self._llm.memory_usage()
+                    self._engine_memory = await asyncio.wait_for(reading, _MEMORY_WAIT_SECONDS)
         held = {"queue_bytes": self.queue.used_bytes, "responses_bytes": self.responses.used_bytes}
         return self._engine_memory | held
 

@@ -26,6 +26,7 @@ from snugllm.config.sizes import format_size
 from snugllm.errors import RequestError
 from snugllm.sampling_params import StructuredOutputsParams
 from snugllm.scope import caller
+from snugllm.text.structural_tag import tag_grammar
 from snugllm.worker import Worker, WorkerDied
 
 if TYPE_CHECKING:
@@ -116,7 +117,7 @@ class Grammars:
     ) -> None:
         """Of the worker's `data_bytes`, `room_bytes` are for the constraints themselves."""
         self._vocabulary = vocabulary = _Vocabulary(tokenizer, vocab_size, eos_token_ids)
-        self._room_bytes = room_bytes
+        self._tokenizer, self._room_bytes = tokenizer, room_bytes
         self.worker = Worker(
             "snugllm.text.matching.matchers:Matchers",
             # The other half is for the one that is being compiled or is growing.
@@ -146,6 +147,8 @@ class Grammars:
         elif params.whitespace_pattern is not None:
             whitespace = {"whitespace_pattern": params.whitespace_pattern}
         fields = {name: getattr(params, name) for name in ("json", "regex", "choice", "grammar")}
+        if params.structural_tag is not None:
+            fields["grammar"] = tag_grammar(params.structural_tag, self._tokenizer, whitespace)
         try:
             source = json.dumps(fields | {"whitespace": whitespace}, ensure_ascii=False).encode()
         except (ValueError, TypeError, RecursionError) as error:

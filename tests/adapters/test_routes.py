@@ -10,7 +10,7 @@ import pytest
 from snugllm import AsyncLLM
 from snugllm.cli import main
 from tests.adapters.asking import GREEDY, PROMPT, answer, logprobs, start
-from tests.server.servers import MODEL, ThreadServer, assert_error
+from tests.server.servers import HELLO, MODEL, ThreadServer, assert_error
 
 BODY = {"prompt": PROMPT["prompt_token_ids"], "max_tokens": 6, "temperature": 0}
 BODY |= {"logprobs": 0, "ignore_eos": True}
@@ -48,6 +48,18 @@ def test_a_request_names_an_adapter_as_its_model(server, expected):
     assert logprobs_in(ask(server, MODEL).json()) == expected[2]
     assert server.chat(model="first").choices[0].message != server.chat().choices[0].message
     assert {it.id: it.parent for it in server.openai.models.list()} == {MODEL: None, "first": MODEL}
+
+
+def test_the_responses_and_messages_apis_use_the_adapter(server):
+    for model in ("first", MODEL):
+        shared = {"model": model, "temperature": 0}
+        body = shared | {"messages": HELLO, "max_tokens": 16}
+        chat = server.http.post("/v1/chat/completions", json=body).json()
+        message = server.http.post("/v1/messages", json=body).json()
+        response = server.openai.responses.create(input=HELLO, max_output_tokens=16, **shared)
+        expected = chat["choices"][0]["message"]["content"]
+        assert (message["model"], message["content"][0]["text"]) == (model, expected)
+        assert (response.model, response.output_text) == (model, expected)
 
 
 def test_loading_and_unloading_need_the_opt_in(server, adapters, expected, monkeypatch):

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import shutil
 from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
@@ -75,9 +74,6 @@ def pack_model(
                 writer.add_matrices(model, reader.formats, panels_from(reader))
                 ranks.append(writer.finish())
         copy_small_files(folder, config, args)
-        for name in config.pooling.files if config.pooling else ():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(config.files.fetch([name])[0], folder / name)
         if size == 1:
             _write_programs(folder / PROGRAMS, build_model(config))
         manifest = Manifest(

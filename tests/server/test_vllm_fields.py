@@ -53,6 +53,11 @@ def test_a_stream_tells_of_its_prompt_once_at_the_top(server):
     assert not any("prompt_token_ids" in each for each in rest)
 
 
+def test_the_actual_token_leads_its_top_logprobs(server):
+    logprobs = server.complete(echo=True, logprobs=2, max_tokens=0).choices[0].logprobs
+    assert [next(iter(each)) for each in logprobs.top_logprobs[1:]] == logprobs.tokens[1:]
+
+
 def test_beams_are_choices_and_one_beam_is_the_greedy_answer(server):
     beams = {"use_beam_search": True, "ignore_eos": True}
     greedy = server.complete(logprobs=1, extra={"ignore_eos": True}).choices[0]

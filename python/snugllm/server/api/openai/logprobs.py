@@ -37,19 +37,22 @@ class LogprobWriter:
         for token_id, step in zip(token_ids, steps, strict=True):
             tokens.append(self._name(token_id))
             values.append(None if step is None else _finite(step[token_id]))
-            tops.append(None if step is None else self._by_name(step))
+            tops.append(None if step is None else self._by_name(step, tokens[-1]))
             offsets.append(offset)
             # Each character has one byte that is no continuation byte, even if tokens split it.
             offset += sum(byte & 0xC0 != 0x80 for byte in self._bytes(token_id))
         columns = {"tokens": tokens, "token_logprobs": values, "top_logprobs": tops}
         return columns | {"text_offset": offsets}, offset
 
-    def _by_name(self, step: Logprobs) -> dict[str, float]:
-        """Parts of characters all read as U+FFFD. The likeliest keeps the name."""
+    def _by_name(self, step: Logprobs, own: str) -> dict[str, float]:
+        """The actual token's `own` name is first, as in vLLM.
+
+        Parts of characters all read as U+FFFD. The likeliest keeps the name.
+        """
         named: dict[str, float] = {}
         for each, logprob in sorted(step.items(), key=lambda item: _order(item[1])):
             named.setdefault(self._name(each), _finite(logprob))
-        return named
+        return {own: named[own]} | named
 
     def _chat_entry(self, token_id: int, logprob: Logprob) -> dict[str, Any]:
         data = list(self._bytes(token_id))

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import time
 
 import pytest
 
@@ -53,6 +54,21 @@ def test_a_worker_that_is_killed_or_has_no_room_changes_no_token(start, monkeypa
     assert worker.pid is None
     monkeypatch.setattr(worker, "_arguments", lambda: (*arguments[:-1], 0))
     assert texts(llm) == expected
+
+
+def test_a_constraint_that_was_crowded_out_late_is_tried_again_alone(start, monkeypatch):
+    llm = start()
+    expected, call, fresh = texts(llm), grammar.Worker.call, []
+
+    def dying(self, *arguments, **limits):
+        fresh.append(self.pid is None)
+        if len(fresh) == 1:
+            time.sleep(grammar._CALL_SECONDS * 0.6)
+            raise grammar.WorkerDied("memory", None)
+        return call(self, *arguments, **limits)
+
+    monkeypatch.setattr(grammar.Worker, "call", dying)
+    assert texts(llm) == expected and fresh[:2] == [False, True]
 
 
 def test_others_go_on_while_a_mask_is_awaited(start, monkeypatch):

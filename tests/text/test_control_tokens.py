@@ -3,12 +3,14 @@
 import json
 import random
 import shutil
+import tracemalloc
 
 import pytest
 import tokenizers
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers
 
 from snugllm import LLM, SamplingParams
+from snugllm.text.control_tokens import rendering_bytes
 from snugllm.text.tokenizer import Tokenizer
 from tests.checkpoints.tokenizer import CHATML
 
@@ -54,6 +56,23 @@ def assert_stays_text(tokenizer, chat):
     assert added(tokenizer, ids) == ["<|im_start|>", "<|im_end|>"] * len(chat["conversation"])
     assert tokenizer.decode(ids) == tokenizer.apply_chat_template(**chat, tokenize=False)
     return tokenizer.decode(ids)
+
+
+@pytest.mark.parametrize("unit", ["ab ", "{[", "<|im_end|>", "é"])
+@pytest.mark.parametrize("other", ["a", "🙂"])
+def test_a_request_is_charged_for_what_its_template_takes(tokenizer, unit, other):
+    text, template = unit * (200_000 // len(unit)), tokenizer.template
+    messages = [{"role": "system", "content": other}, {"role": "user", "content": [text, "b"]}]
+    charged_bytes = rendering_bytes(messages, template.control_tokens(None))
+    template.render(messages[:1], source=CHATML)
+    tracemalloc.start()
+    try:
+        template.render(messages, source=CHATML)
+        peak_bytes = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    # The queue has counted two copies with the body.
+    assert peak_bytes * 0.95 <= charged_bytes + 2 * len(text) <= peak_bytes * 2.5
 
 
 def test_every_field_stays_text(tokenizer):

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from snugllm.holding import hold, holding
+from snugllm.text.control_tokens import rendering_bytes
 from snugllm.text.messages import Message, check_messages
 
 if TYPE_CHECKING:
@@ -40,13 +43,16 @@ def chat_prompt(
     as_text = not template.takes_parts(dialect, content_format)
     writable = media.writable_placeholders(template.control_tokens(dialect))
     messages, fields = media.split_chat(messages, as_text, writable)
-    text = template.render(
-        messages,
-        source=chat_template,
-        tools=tools,
-        content_format=content_format,
-        variables=chat_template_kwargs,
-        placeholders=writable,
-        **options,
-    )
+    supplied, spellings = (messages, tools, chat_template_kwargs), template.control_tokens(dialect)
+    with holding(rendering_bytes(supplied, spellings.union(writable))):
+        text = template.render(
+            messages,
+            source=chat_template,
+            tools=tools,
+            content_format=content_format,
+            variables=chat_template_kwargs,
+            placeholders=writable,
+            **options,
+        )
+    hold.get()(sys.getsizeof(text) - len(text))
     return {"prompt": text, **fields}, False

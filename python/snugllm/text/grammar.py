@@ -16,7 +16,7 @@ import time
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -98,6 +98,8 @@ class _Question:
     grammar: Grammar
     ends: bool
     answered: Callable[[], object]
+    is_retry: bool = False
+    """Whether the worker has died of it beside other constraints. It now gets one to itself."""
 
 
 class Grammars:
@@ -193,7 +195,17 @@ class Grammars:
             if grammar._is_closed:
                 continue
             is_new = grammar._num_sent is None
-            mask, grammar.error, grammar._seconds = self._answer(question)
+            reply = self._answer(question)
+            if reply is None:
+                question = replace(question, is_retry=True)
+                if is_new and time.monotonic() - started > _CALL_SECONDS / 2:
+                    # The others have waited long enough, and go on before it is tried again.
+                    self._new_after = 2 * time.monotonic() - started
+                    self._new.appendleft(question)
+                    continue
+                reply = self._answer(question)
+            assert reply is not None
+            mask, grammar.error, grammar._seconds = reply
             grammar._num_sent = len(grammar._token_ids)
             grammar.finished = mask is None
             if mask is not None:
@@ -218,14 +230,16 @@ class Grammars:
             self._thread = None
             return None
 
-    def _answer(self, question: _Question) -> Reply:
+    def _answer(self, question: _Question) -> Reply | None:
+        """None if what the others held may have left it too little memory."""
+        if question.is_retry:
+            self.worker.close()
         is_alone = self.worker.pid is None
         try:
             return self._call(question)
         except WorkerDied as death:
-            # What the others held may have left it too little.
             if death.cause in ("memory", "unknown") and not is_alone:
-                return self._answer(question)
+                return None
             return None, self._explain(death), 0.0
         except Exception as error:
             logger.error("The worker of structured outputs has failed.", exc_info=error)

@@ -18,8 +18,8 @@ _INTERPRETER_BYTES = 52 * MIB
 # A local worker shares library pages with its driver, and adds the buffers of its collectives.
 _WORKER_BYTES = 28 * MIB
 _THREAD_BYTES = 128 << 10
-# FastAPI, pydantic, uvicorn and Prometheus, with connections and worker threads.
-SERVER_BYTES = 38 * MIB
+# FastAPI, pydantic, uvicorn and Prometheus, with a crowd of connections and the worker threads.
+SERVER_BYTES = 44 * MIB
 # The worker of structured outputs: the pages of llguidance and the schemas' validator; its own
 # interpreter and stack; the vocabulary's trie, and how much more that takes while it is built.
 _GRAMMAR_LIBRARY_BYTES, _GRAMMAR_PROCESS_BYTES = 11 * MIB, 11 * MIB

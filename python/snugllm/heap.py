@@ -5,6 +5,9 @@ import mmap
 import sys
 from pathlib import Path
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_LARGE_BLOCK_BYTES = 512 << 10
+
 
 def resident_bytes() -> int:
     if sys.platform == "linux":
@@ -33,3 +36,11 @@ def trim_heap() -> None:
     """glibc keeps freed pages that lie below a live block until it is asked for them."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
+
+
+def keep_heap_tight() -> None:
+    """For a process that is ours. Once a large block has been freed, glibc would otherwise leave up
+    to twice its size at the end of each thread's heap, which `trim_heap` does not reach."""
+    if sys.platform == "linux" and (tune := getattr(ctypes.CDLL(None), "mallopt", None)):
+        for setting in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+            tune(setting, _LARGE_BLOCK_BYTES)

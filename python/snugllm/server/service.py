@@ -15,6 +15,7 @@ from snugllm.config import EngineArgs
 from snugllm.engine.async_llm import AsyncLLM, async_engine_of
 from snugllm.engine.request import Delta, Request
 from snugllm.errors import EngineError
+from snugllm.heap import keep_heap_tight
 from snugllm.holding import hold
 from snugllm.server.adapters import NamedAdapters
 from snugllm.server.admission import RequestQueue, Ticket
@@ -39,6 +40,7 @@ _SHAPING = (
 
 class Service:
     def __init__(self, llm: AsyncLLM, settings: ApiSettings) -> None:
+        keep_heap_tight()
         self._llm = llm  # Its engine lives only as long as it does.
         self.async_engine = async_engine_of(llm)
         self.engine = self.async_engine.engine

@@ -53,8 +53,10 @@ def one_request(server, rng):
 
 def test_soak(tiny, tmp_path):
     model = tiny("llama")
-    budget = snugllm.plan(model, serving=True, device="cpu", num_threads=1, **ARGS).peak_bytes
-    flags = [f"--{name}={value}" for name, value in (ARGS | {"memory_budget": budget}).items()]
+    plan = snugllm.plan(model, serving=True, device="cpu", num_threads=1, **ARGS)
+    # Only the server's own process is watched here, so the worker's share comes on top.
+    budget, whole = plan.peak_bytes, plan.peak_bytes + plan.structured_outputs_bytes
+    flags = [f"--{name}={value}" for name, value in (ARGS | {"memory_budget": whole}).items()]
     outcomes, peaks = Counter(), []
 
     def client(seed):

@@ -68,7 +68,8 @@ class Exchange(Response):
             async with contextlib.aclosing(events):
                 return await _stream(reply, self._ticket, send, self._quiet_seconds)
         await _start(send, {"content-type": kind, "content-length": str(sum(map(len, pieces)))})
-        await _write(send, pieces, last=True)
+        await _write(send, pieces)
+        await _end(send, self._ticket)
 
 
 async def _hang_up(receive: Receive) -> None:
@@ -139,9 +140,9 @@ async def _stream(
             more.clear()
             pieces = [backlog.popleft() for _ in range(len(backlog))]
             num_bytes, backlog_bytes = backlog_bytes, 0
-            await _write(send, pieces, last=pieces[-1] is end)
+            await _write(send, pieces)
             if pieces[-1] is end:
-                return
+                return await _end(send, ticket)
             ticket.hold_result(-num_bytes)
 
     await _first_of(deliver(), produce())
@@ -160,7 +161,7 @@ async def _start(send: Send, headers: Mapping[str, str]) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": raw})
 
 
-async def _write(send: Send, pieces: Iterable[_Piece], last: bool) -> None:
+async def _write(send: Send, pieces: Iterable[_Piece]) -> None:
     buffer = bytearray()
     for piece in pieces:
         for start in range(0, len(piece), _WRITE_BYTES):
@@ -169,6 +170,9 @@ async def _write(send: Send, pieces: Iterable[_Piece], last: bool) -> None:
                 buffer.clear()
             buffer += piece[start : start + _WRITE_BYTES]
     await send({"type": "http.response.body", "body": bytes(buffer), "more_body": True})
-    if last:
-        # This waits until the kernel has the rest, so the ticket stays open for as long.
-        await send({"type": "http.response.body"})
+
+
+async def _end(send: Send, ticket: Ticket) -> None:
+    """The ticket lasts until the kernel has the rest, and is gone before the client asks again."""
+    await send({"type": "http.response.body"})
+    ticket.close()

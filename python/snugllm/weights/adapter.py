@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -123,7 +123,7 @@ class Adapter:
         halves: dict[str, dict[str, StoredTensor]] = {}
         for name, tensor in file.tensors.items():
             match = _FACTOR.fullmatch(name)
-            adapted = published_name(f"{match[1]}.weight", model.renames) if match else ""
+            adapted = _base_tensor(match[1], model, shapes) if match else ""
             if match and adapted in shapes:
                 halves.setdefault(match[1], {})[match[2]] = tensor
             elif not (match and _never_runs(adapted, model)):
@@ -137,7 +137,7 @@ class Adapter:
         for module, pair in halves.items():
             if len(pair) != 2 or any(each.dtype not in FLOAT_TYPES for each in pair.values()):
                 raise self._refusal(f"lacks a float lora_A or lora_B for {module}. Save it again.")
-            down, up, name = pair["A"], pair["B"], published_name(f"{module}.weight", model.renames)
+            down, up, name = pair["A"], pair["B"], _base_tensor(module, model, shapes)
             (outputs, inputs), rank = shapes[name], max((*down.shape[:1], 1))
             if (down.shape, up.shape) != ((rank, inputs), (outputs, rank)):
                 raise self._refusal(
@@ -159,6 +159,13 @@ class Adapter:
 def _room(model: Model) -> AdapterRoom:
     assert model.adapters is not None
     return model.adapters
+
+
+def _base_tensor(module: str, model: Model, sites: Container[str]) -> str:
+    """An adapter may have been trained on a vision model's decoder alone, under its own names."""
+    names = (module, re.sub(r"^model\.", "model.language_model.", module))
+    own, within = (published_name(f"{each}.weight", model.renames) for each in names)
+    return within if own not in sites and within in sites else own
 
 
 def _never_runs(tensor: str, model: Model) -> bool:

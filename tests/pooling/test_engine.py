@@ -120,11 +120,6 @@ def test_a_budget_shortens_the_context_or_gives_advice(plain, tmp_path):
     assert any("max_model_len" in each.args for each in short.advice)
 
 
-def test_a_copy_that_would_lose_the_pooling_files_is_refused(llm, tmp_path):
-    with pytest.raises(ConfigError, match="pooling"):
-        llm.save_sharded_state(tmp_path / "state")
-
-
 def test_sleep_and_a_failed_step_lose_nothing(llm):
     before = embed(llm)
     llm.sleep()

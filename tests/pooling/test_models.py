@@ -136,6 +136,18 @@ def test_a_vector_has_the_same_bits_however_it_is_packed(plain, architecture, qu
         assert np.array_equal(embed(llm), together)
 
 
+def test_a_packed_embedder_keeps_its_stages(plain, embedder, tmp_path):
+    prompts = {"prompts": {"query": "Look for: "}, "default_prompt_name": "query"}
+    folder, _ = embedder(plain("BertModel"), "cls", Dense(64, 40), Normalize(), **prompts)
+    with start(folder, quantization="int8") as llm:
+        expected = embed(llm)
+        for overwrite in (False, True):
+            llm.save_sharded_state(tmp_path / "packed", overwrite=overwrite)
+    shutil.rmtree(folder)
+    with start(tmp_path / "packed") as llm:
+        assert np.array_equal(embed(llm), expected)
+
+
 def test_two_ranks_give_the_scores_of_one(plain):
     folder = plain("BertForSequenceClassification", num_labels=1)
     with start(folder) as one, start(folder, tensor_parallel_size=2) as two:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -76,6 +77,9 @@ def pack_model(
                 writer.add_matrices(model, reader.formats, panels_from(reader))
                 ranks.append(writer.finish())
         copy_small_files(folder, config, args)
+        for name in config.pooling.files if config.pooling else ():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(config.files.fetch([name])[0], folder / name)
         if text:
             model = build_model(replace(config, predicts_ahead=False))
             write_programs(folder, config, model, ranks[0], text, reserve)

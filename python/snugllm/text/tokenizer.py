@@ -290,7 +290,7 @@ def _load_backend(files: ModelFiles) -> tokenizers.Tokenizer:
     path = files.first("tokenizer.json", "tokenizer.model")
     if path is None:
         raise ModelError(
-            f"{files.name} has no tokenizer.json, tokenizer.model, tekken.json or vocab.json. "
+            f"{files.name} has no tokenizer.json, tokenizer.model, tekken.json or vocab file. "
             f"{files.missing_file_advice()} To take one from elsewhere, set tokenizer; to work "
             "with token ids alone, set skip_tokenizer_init=True."
         )

@@ -37,7 +37,8 @@ _TOKENIZER_FILES = (
     "chat_template.json",
 )
 _TEMPLATES = "additional_chat_templates"
-_SHARD = re.compile(r"rank-\d+-part-\d+\.(weights|safetensors)")
+# A file of weights, or the folder of a pooling model's stage.
+_PART = re.compile(r"rank-\d+-part-\d+\.(weights|safetensors)|\d+_(Pooling|Dense|LogitScore)")
 _OURS = {
     PACKED,
     PROGRAMS,
@@ -50,6 +51,7 @@ _OURS = {
     *VOCABULARIES,
     "merges.txt",
     _TEMPLATES,
+    *("modules.json", "config_sentence_transformers.json", "sentence_bert_config.json"),
 }
 
 
@@ -118,7 +120,7 @@ def _require_replaceable(target: Path, overwrite: bool) -> None:
             f"step. Give a folder inside it, such as {target / 'model'}."
         )
     names = sorted(os.listdir(target))
-    foreign = [name for name in names if name not in _OURS and not _SHARD.fullmatch(name)]
+    foreign = [name for name in names if name not in _OURS and not _PART.fullmatch(name)]
     if names and (foreign or not {PACKED, MANIFEST} & {*names}):
         raise ConfigError(
             f"{target} already exists and holds {(foreign or names)[0]}, which is not part of a "

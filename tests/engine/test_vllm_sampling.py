@@ -72,6 +72,14 @@ def test_reasoning_is_closed_at_its_budget_and_the_answer_then_is_free(llm, budg
     assert own == forced + answer(llm, prompt + forced, max_tokens=30 - len(forced)).token_ids
 
 
+def test_speculation_changes_none_of_these(tiny, llm):
+    looping = {"allowed_token_ids": [50], "logprob_token_ids": [7], "max_tokens": 40}
+    cases = [looping | {"repetition_detection": RepetitionDetectionParams(1, 1, 20)}, looping]
+    with LLM(tiny("llama"), speculative_config={"method": "ngram"}, **SMALL) as own:
+        for params in cases:
+            assert answer(own, [50] * 30, **params) == answer(llm, [50] * 30, **params)
+
+
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_either_side_of_a_prompt_can_be_cut(llm, side):
     text = "".join(f"word{index} " for index in range(9000))

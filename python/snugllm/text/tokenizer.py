@@ -138,6 +138,11 @@ class Tokenizer:
         ids = {i for text in texts for i in self.encode(text, add_special_tokens=False)}
         return {str(self.id_to_token(i)): i for i in sorted(ids & self.special_ids)}
 
+    def guarded_json(self) -> str:
+        """As a tokenizer.json, with the step that drops a chat's guards."""
+        self._unguarding.decoder = self.backend.decoder
+        return str(self._unguarding.to_str())
+
     def get_vocab(self) -> dict[str, int]:
         return dict(self.backend.get_vocab())
 
@@ -285,7 +290,7 @@ def _load_backend(files: ModelFiles) -> tokenizers.Tokenizer:
     path = files.first("tokenizer.json", "tokenizer.model")
     if path is None:
         raise ModelError(
-            f"{files.name} has no tokenizer.json, tokenizer.model, tekken.json or vocab.json. "
+            f"{files.name} has no tokenizer.json, tokenizer.model, tekken.json or vocab file. "
             f"{files.missing_file_advice()} To take one from elsewhere, set tokenizer; to work "
             "with token ids alone, set skip_tokenizer_init=True."
         )

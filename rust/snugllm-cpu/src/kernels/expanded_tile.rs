@@ -6,13 +6,13 @@
 
 use std::mem::MaybeUninit;
 
+use super::lone_row;
+use super::plane_codes::{CHUNK_INPUTS, for_planes, level_bytes, read_quad, write_grids};
 use super::prepare::{BlockHeader, HEADER_BYTES, Recipe, Rows};
 use super::tile::{EvenRuns, NARROW_INTEGER_ROWS, Pair, for_shape};
-use crate::matrix::{Format, INPUT_STEP, Kind, Matrix, Plane};
+use crate::matrix::{INPUT_STEP, Matrix};
 use crate::simd::{LANES, Simd, vectorized};
 use crate::view::Scratch;
-
-const CHUNK_INPUTS: usize = 256;
 
 /// One row's sums for a pair of panels.
 pub(super) type Totals = [[f32; LANES]; 2];
@@ -64,6 +64,11 @@ pub(super) unsafe fn multiply<S: Simd>(
     out: Scratch,
 ) {
     assert!(tiles.get(tiles.count - 1).end * size_of::<Totals>() <= out.len);
+    if tiles.get(0) == (0..1) {
+        let (x, totals) = (Rows::new(recipe, data, 0..1), out.as_ptr().cast::<Totals>());
+        // SAFETY: the room was checked, and is ours.
+        return unsafe { totals.write(lone_row::multiply(s, matrix, pair, x)) };
+    }
     let mut room = MaybeUninit::<Chunk>::uninit();
     let (format, chunk, block_len) = (matrix.format, room.as_mut_ptr(), recipe.block_len);
     let panels = pair.map(|panel| matrix.panel(panel));
@@ -74,15 +79,7 @@ pub(super) unsafe fn multiply<S: Simd>(
         let walk = &mut cursor;
         // SAFETY: the cursor has come this far in order, and the chunk is ours.
         unsafe {
-            match format.kind {
-                Kind::Table4 => expand::<S, 4, true>(s, matrix, &recipe, walk, num_inputs, chunk),
-                Kind::Int2 => expand::<S, 2, false>(s, matrix, &recipe, walk, num_inputs, chunk),
-                Kind::Int3 => expand::<S, 3, false>(s, matrix, &recipe, walk, num_inputs, chunk),
-                Kind::Int4 => expand::<S, 4, false>(s, matrix, &recipe, walk, num_inputs, chunk),
-                Kind::Int5 => expand::<S, 5, false>(s, matrix, &recipe, walk, num_inputs, chunk),
-                Kind::Int6 => expand::<S, 6, false>(s, matrix, &recipe, walk, num_inputs, chunk),
-                _ => unreachable!("only codes in planes are expanded"),
-            }
+            for_planes!(format.kind, BITS, TABLE => expand::<S, BITS, TABLE>(s, matrix, &recipe, walk, num_inputs, chunk))
         }
         // The tiles share the fetching of as many bytes as were just read.
         let share = (cursor.at - start).div_ceil(tiles.count);
@@ -123,15 +120,9 @@ unsafe fn expand<S: Simd, const BITS: usize, const TABLE: bool>(
     chunk: *mut Chunk,
 ) {
     let (format, group_len, block_len) = (matrix.format, matrix.group_len, recipe.block_len);
-    let centre = recipe.centre.unwrap_or(S::SIGNED_CENTRE);
     // SAFETY: the walk follows the panels' layout, and writes no more than the chunk holds.
     vectorized!(s, unsafe {
-        let table = if TABLE {
-            let levels = format.table.map(|level| (level as u8).wrapping_add(centre));
-            s.load_int([levels; 4].as_ptr().cast())
-        } else {
-            s.splat_int(0)
-        };
+        let table = level_bytes(s, format, recipe);
         let Cursor { panels, mut at, mut header, mut within } = *cursor;
         let mut codes = (&raw mut (*chunk).codes).cast::<S::I>();
         let mut grids = (&raw mut (*chunk).grids).cast::<[S::F; 2]>();
@@ -160,86 +151,6 @@ unsafe fn expand<S: Simd, const BITS: usize, const TABLE: bool>(
         }
         *cursor = Cursor { panels, at, header, within };
     })
-}
-
-/// One of the eight quads whose planes start at `lines`.
-#[inline(always)]
-unsafe fn read_quad<S: Simd, const BITS: usize>(s: S, lines: *const u8, quad: usize) -> S::I {
-    let [low, high] = Plane::of(BITS);
-    let (line, bit) = low.place(quad);
-    // SAFETY: the caller has `BITS` lines.
-    let code = s.shift_right(unsafe { s.load_int(lines.add(64 * line)) }, bit as i32);
-    let code = s.and(code, s.splat_int(low.mask() as i32));
-    if high.bits == 0 {
-        return code;
-    }
-    let (line, bit) = high.place(quad);
-    // SAFETY: as above.
-    let top = unsafe { s.load_int(lines.add(64 * line)) };
-    let top = match high.below.checked_sub(bit) {
-        Some(up) => s.shift_left(top, up as i32),
-        None => s.shift_right(top, (bit - high.below) as i32),
-    };
-    s.or(code, s.and(top, s.splat_int((high.mask() << high.below) as i32)))
-}
-
-/// Writes every other one of `out`, for `count` blocks from input `within` of a group.
-#[inline(always)]
-unsafe fn write_grids<S: Simd>(
-    s: S,
-    format: Format,
-    header: *const u8,
-    within: usize,
-    count: usize,
-    out: *mut [S::F; 2],
-) {
-    let coding = format.kind.coding();
-    // SAFETY: the blocks lie in the header's group, and the caller has room for them.
-    unsafe {
-        let scale = format.scales(s, header);
-        // The tile's levels are centred, and those of a format with offsets are not.
-        let (centring, offset) = if format.has_offsets {
-            let negated = s.sub(s.splat(0.0), format.offsets(s, header));
-            (s.splat(-f32::from(coding.middle_code)), negated)
-        } else {
-            let step = s.splat(1.0 / f32::from(coding.zero_steps));
-            (s.mul(format.zero_offsets(s, header), step), s.splat(0.0))
-        };
-        let multipliers = header.add(format.multipliers_start());
-        macro_rules! each_block {
-            (|$block:ident| $factors:expr) => {
-                for $block in 0..count {
-                    let (scale, offset): (S::F, S::F) = $factors;
-                    out.add(2 * $block).write([scale, s.fma(centring, scale, offset)]);
-                }
-            };
-        }
-        macro_rules! line {
-            ($index:expr) => {
-                s.load_i8(multipliers.add(LANES * $index).cast())
-            };
-        }
-        macro_rules! times {
-            ($factor:expr, $bits:expr, $mask:expr) => {
-                s.mul($factor, s.to_float(s.and($bits, s.splat_int($mask))))
-            };
-        }
-        match (format.subgroup_size, format.has_offsets) {
-            (0, _) => each_block!(|block| (scale, offset)),
-            (size, false) => {
-                let first = if size == 16 { within / 16 } else { within / 32 };
-                each_block!(|block| (s.mul(scale, s.to_float(line!(first + block))), offset))
-            }
-            (16, true) => each_block!(|block| {
-                let both = line!(within / 16 + block);
-                (times!(scale, both, 15), times!(offset, s.shift_right(both, 4), 15))
-            }),
-            (_, true) => each_block!(|block| {
-                let index = within / 16 + 2 * block;
-                (times!(scale, line!(index), 255), times!(offset, line!(index + 1), 255))
-            }),
-        }
-    }
 }
 
 /// Adds the products of `R` rows and `P` of the chunk's panels, from number `half`.

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import codecs
 import gzip
+import io
+import select
 import sys
 import zlib
 from collections.abc import Generator, Iterator
@@ -32,12 +34,22 @@ class Entry:
     """Its JSON. One that is too long is cut off just past the limit."""
 
 
+class _InterruptibleFile(io.FileIO):
+    """Waits in short spells, since a signal just before a blocking read would not wake it."""
+
+    def readinto(self, buffer: Any) -> int | None:
+        while sys.platform != "win32" and not select.select([self], [], [], 0.25)[0]:
+            pass
+        return super().readinto(buffer)
+
+
 def read_entries(source: str, encoding: str | None, max_bytes: int) -> Generator[Entry, None, None]:
     """An entry is a line, or an indented object that spans several. They may sit in an array."""
     target = sys.stdin.fileno() if source == "-" else Path(source).expanduser()
     try:
         with ExitStack() as stack:
-            file: Any = stack.enter_context(open(target, "rb", closefd=source != "-"))
+            raw = _InterruptibleFile(target, closefd=source != "-")
+            file: Any = stack.enter_context(io.BufferedReader(raw))
             if file.peek(2).startswith(b"\x1f\x8b"):
                 file = gzip.GzipFile(fileobj=file)
             text = stack.enter_context(open_text(file, encoding, "snugllm.spoil"))

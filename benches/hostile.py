@@ -151,6 +151,10 @@ class Server:
         """The worst of a kind is the largest that is let in."""
         for divisor in (1, 2, 4, 12):
             status, text = self.post(path, make(body_bytes // divisor))
+            if status == 429:
+                # A thread may still be at work on the request before, whose bytes count until then.
+                time.sleep(1)
+                status, text = self.post(path, make(body_bytes // divisor))
             if status != 413:
                 break
         return status, text

@@ -182,8 +182,6 @@ def test_every_field_of_every_route_at_the_body_limit(tight, tiny, tmp_path):
                 assert status < 500 and status != 429, (path, place, text[:500])
                 assert_within_budget(server, (path, place))
                 statuses[status] += 1
-                if place == ".background":
-                    wait_until_empty(server)
                 seen.add((path, place))
             assert min(statuses[200], statuses[400]) > 2 * len(served) > 0
             wait_until_empty(server)

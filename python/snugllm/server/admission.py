@@ -80,6 +80,14 @@ class RequestQueue:
                 "(--max-queued-requests). Try again shortly.",
             )
 
+    def _full(self) -> ApiError:
+        self.num_refused += 1
+        return ApiError(
+            429,
+            f"Other requests fill the server's {format_size(self.max_bytes)} queue "
+            "(--max-queued-bytes). Try again shortly.",
+        )
+
     def _evict(self, insists: bool) -> bool:
         """Ends the request whose client is the most overdue.
 
@@ -98,9 +106,10 @@ class RequestQueue:
         if not chosen:
             return False
         ticket = min(chosen, key=lambda each: waiting[each].due)
-        evicted = waiting[ticket].evicted
+        wait = waiting[ticket]
+        ticket._was_crowded_out = wait.due > now
         ticket.close()
-        evicted()
+        wait.evicted()
         return True
 
     def _sweep(self) -> None:
@@ -124,6 +133,7 @@ class Ticket:
         self._result_bytes = 0
         self._is_placed = False
         self._open = True
+        self._was_crowded_out = False
         self._num_holders = 1
 
     def place(self) -> None:
@@ -210,8 +220,14 @@ class Ticket:
                 queue._num_placed -= self._is_placed
                 queue.num_requests -= 1
 
+    def require_kept(self) -> None:
+        """A client that had to give way before it was overdue is told to try again."""
+        if self._was_crowded_out:
+            raise self.queue._full()
+
     def _require_open(self) -> None:
         if not self._open:
+            self.require_kept()
             # This is what stops a worker's download once the client has gone.
             raise ApiError(408, "The request has already ended.")
 
@@ -226,12 +242,7 @@ class Ticket:
                 if not shortage.is_passing:
                     raise _too_large(shortage.needed_bytes, shortage.limit_bytes)
                 if not queue._evict(insists):
-                    queue.num_refused += 1
-                    raise ApiError(
-                        429,
-                        f"Other requests fill the server's {format_size(queue.max_bytes)} queue "
-                        "(--max-queued-bytes). Try again shortly.",
-                    )
+                    raise queue._full()
                 self._require_open()
 
 

@@ -77,6 +77,7 @@ class _QueuedRequest(Request):
         finally:
             self.ticket.stop_waiting()
             is_late = receiving.cancel() or receiving.cancelled()
+        self.ticket.require_kept()
         if is_late:
             raise ApiError(408, "The request's body took too long to arrive. Send it again.")
         if (message := receiving.result())["type"] == "http.disconnect":

@@ -71,8 +71,8 @@ def _row_matmul(
     chunks = tl.minimum(tl.program_id(1) * 32 + lanes, NUM_INPUTS // 32 - 1)
     first = tl.minimum(tl.program_id(0) * OUTPUTS, num_outputs - OUTPUTS).to(tl.int64)
 
-    inputs = ()
-    sums = ()
+    inputs = ()  # type: tuple[tl.tensor, ...]
+    sums = ()  # type: tuple[tl.tensor, ...]
     for run in tl.static_range(32 // RUN):
         total = tl.zeros((32,), tl.float32)
         for quad in tl.static_range(run * RUN // 4, (run + 1) * RUN // 4):
@@ -86,7 +86,7 @@ def _row_matmul(
     source = codes + (first * (NUM_INPUTS // 32) + chunks) * LOADS
     results = tl.zeros((32,), tl.float32)
     for output in tl.static_range(OUTPUTS):
-        words = ()
+        words = ()  # type: tuple[tl.tensor, ...]
         for index in tl.static_range(LOADS):
             loaded = tl.load(source + (output * (NUM_INPUTS // 32) * LOADS + index))
             words = words + (loaded.to(tl.uint32),)  # noqa: RUF005

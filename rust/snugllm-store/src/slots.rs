@@ -6,10 +6,10 @@
 
 use std::ops::Range;
 
-/// What remains of each count after a token: they halve in 4 and in 64.
-const FADING: [f32; 2] = [0.8409, 0.9892];
+/// What remains of each count after a token: they halve in 2 and in 64.
+const FADING: [f32; 2] = [std::f32::consts::FRAC_1_SQRT_2, 0.9892];
 /// What a use adds to each.
-const GAINS: [f32; 2] = [1.0, 0.1];
+const GAINS: [f32; 2] = [1.0, 0.07];
 
 /// A pool of slots of one size. It knows no bytes, only who holds what.
 pub struct Slots {

@@ -11,7 +11,7 @@ struct Packed(PathBuf, Extent);
 
 impl Packed {
     fn new(name: &str, piece_bytes: usize, is_paged: bool) -> Self {
-        let path = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(name);
+        let path = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(format!("store-{name}"));
         let mut bytes: Vec<_> = (0..PIECES).flat_map(|n| vec![n as u8; piece_bytes]).collect();
         let (len, checksums) =
             (bytes.len(), bytes.chunks(piece_bytes).map(crc32fast::hash).collect());
@@ -114,13 +114,14 @@ fn an_extent_outside_its_file_is_refused() {
 
 #[test]
 fn fewer_slots_than_a_token_uses_still_hit() {
-    let (mut slots, mut hits) = (Slots::new(10, 40), 0);
-    for layer in (0..40).step_by(2).cycle().take(20 * 50) {
+    let (mut slots, mut hits) = (Slots::new(10, 40), [0; 50]);
+    for (step, layer) in (0..40).step_by(2).cycle().take(20 * 50).enumerate() {
         slots.count(layer..layer + 2, [(layer, 1.0 + layer as f32)].into_iter());
         match slots.slot_of(layer) {
-            Some(_) => hits += 1,
+            Some(_) => hits[step / 20] += 1,
             None => _ = slots.place(layer, |_| true),
         }
     }
-    assert!(hits >= 9 * 48, "{hits}");
+    // Once it has settled, all slots hit but the one that the misses pass through.
+    assert!(hits[3..].iter().all(|&each| each == 9), "{hits:?}");
 }

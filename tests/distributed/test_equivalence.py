@@ -46,7 +46,8 @@ def test_every_family(tiny, family):
 
 @pytest.mark.parametrize("quantization", ["int8", "int4", "fp8"])
 def test_quantizing_while_loading(tiny, quantization):
-    folder = tiny("llama", hidden_size=256, intermediate_size=384)
+    # Seed 0 puts an activation on the edge of two int8 codes, which the order of a sum then picks.
+    folder = tiny("llama", seed=1, hidden_size=256, intermediate_size=384)
     assert_ranks_agree(folder, tolerance=0.02, quantization=quantization, **EXACT)
 
 

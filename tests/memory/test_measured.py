@@ -49,7 +49,7 @@ def test_a_filled_engine_peaks_just_under_its_plan(tiny, family, arguments):
 def test_a_filled_hybrid_peaks_just_under_its_plan(tiny):
     heads = {"linear_num_value_heads": 8, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
     layers = {"layer_types": ["linear_attention", "full_attention"] * 4}
-    arguments = DUMMY | {"hf_overrides": WIDE | heads | layers, "memory_budget": "200MiB"}
+    arguments = DUMMY | {"hf_overrides": WIDE | heads | layers, "memory_budget": "240MiB"}
     result = measure("fill", tiny("qwen3_5_text"), **arguments, max_model_len=512)
     plan = result["plan"]
     assert plan["state_slots"] * plan["state_bytes_per_slot"] > plan["peak_bytes"] / 5

@@ -127,7 +127,7 @@ def answers(llm, n=12, **constraint):
 def test_pydantic_accepts_the_answers_to_its_schema(llm, kind):
     adapter = pydantic.TypeAdapter(kind)
     schema = adapter.json_schema()
-    texts = answers(llm, json=schema, disable_any_whitespace=True)
+    texts = answers(llm, n=24, json=schema, disable_any_whitespace=True)
     assert len(set(texts)) > 1
     for text in texts:
         adapter.validate_json(text)

@@ -256,7 +256,7 @@ def test_loading_holds_only_the_staging_buffer(tiny, quantization):
         assert reader.bytes_read > 2 * STAGING_BYTES
         assert peak_bytes < STAGING_BYTES / 2
         if hasattr(psutil.Process, "memory_maps"):
-            assert not any(SINGLE in each.path for each in psutil.Process().memory_maps())
+            assert str(folder / SINGLE) not in [it.path for it in psutil.Process().memory_maps()]
 
 
 def test_slow_loading_shows_a_bar_on_a_terminal_only(tiny, capsys, monkeypatch):

@@ -154,8 +154,8 @@ def _read(
     match = _ARCHITECTURE.fullmatch(architecture)
     family, ending = match.groups() if match else (architecture, "")
     asked = args.runner == "pooling" or args.convert in ("embed", "classify")
-    # InternVL's name ends like an embedder's.
-    named = ending in _TASKS and not family.endswith("Chat")
+    # InternVL's name, and GPT-2's, end like an embedder's.
+    named = ending in _TASKS and not family.endswith(("Chat", "LMHead"))
     if args.runner == "generate" and (named or asked):
         cause = f"convert is {args.convert!r}" if asked else f"{args.model} is a {architecture}"
         raise ConfigError(f"runner is 'generate', but {cause}. Leave runner unset.")

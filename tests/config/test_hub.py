@@ -83,6 +83,8 @@ def hub(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "ENDPOINT", endpoint)
     template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    # Releases before 1.0 keep a copy.
+    monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
     resolve = socket.getaddrinfo
 
     def only_the_mock(host, port, *rest, **options):

@@ -10,7 +10,6 @@ Each run is a process of its own, whose files were dropped from the page cache. 
 
 import argparse
 import json
-import mmap
 import os
 import random
 import resource
@@ -32,24 +31,35 @@ MIB = 1 << 20
 
 def best_disk_rate(path):
     """The best of several depths and sizes of direct reads, at random places."""
+    from snugllm.memory.speed import read_buffer
+
     descriptor, size = os.open(path, os.O_RDONLY | os.O_DIRECT), path.stat().st_size
 
     def rate(readers, length):
-        def read(seed):
-            rng, buffer = random.Random(seed + length + readers), mmap.mmap(-1, length)
-            starts = (rng.randrange((size - length) // 4096) * 4096 for _ in range(count))
-            return sum(os.preadv(descriptor, [buffer], start) for start in starts)
+        def read(buffer):
+            starts = (random.randrange((size - length) // 4096) * 4096 for _ in range(count))
+            return sum(os.preadv(descriptor, [memoryview(buffer)[:length]], at) for at in starts)
 
-        count, started = 256 * MIB // readers // length, time.perf_counter()
+        buffers = [read_buffer(4 * MIB) for _ in range(readers)]
+        count, started = 512 * MIB // readers // length, time.perf_counter()
         with ThreadPoolExecutor(readers) as pool:
-            return sum(pool.map(read, range(readers))) / (time.perf_counter() - started)
+            return sum(pool.map(read, buffers)) / (time.perf_counter() - started)
 
-    return max(rate(readers, length * MIB) for readers in (1, 2, 4, 8) for length in (1, 4))
+    return max(rate(readers, length * MIB) for readers in (2, 4, 8) for length in (1, 2, 4))
 
 
 def weight_files():
     links = (os.path.realpath(each) for each in Path("/proc/self/fd").iterdir())
     return [Path(each) for each in links if each.endswith(".weights")]
+
+
+def wait_until_idle():
+    """Mapped weights move to huge pages, from a second after the start."""
+    time.sleep(1.5)
+    used = 0
+    while (now := time.process_time()) - used > 0.02:
+        used = now
+        time.sleep(0.5)
 
 
 def work(kind, model, arguments, first_token=0, steps=0):
@@ -67,6 +77,7 @@ def work(kind, model, arguments, first_token=0, steps=0):
     for path in files:
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    wait_until_idle()
     if kind == "prefill":
         prompts = [{"prompt_token_ids": random.choices(range(9, 40000), k=500)} for _ in range(3)]
         started = time.monotonic()

@@ -17,17 +17,12 @@ from snugllm.backends.interface import Backend
 from snugllm.config import EngineArgs, ModelConfig, load_model_config
 from snugllm.engine.adapters import AdapterFinder, AdapterSlots
 from snugllm.engine.defaults import load_sampling_defaults
-from snugllm.engine.pooling.inputs import InputReader
-from snugllm.engine.pooling.loop import PoolingLoop, idle_scheduler
-from snugllm.engine.pooling.pooler import Pooler
-from snugllm.engine.pooling.request import PoolingRequest
 from snugllm.engine.preparer import Preparer
 from snugllm.engine.request import Delta, Request
 from snugllm.engine.stats import EngineStats, StatsLog
 from snugllm.engine.step.backlog import Backlog
 from snugllm.engine.step.completion import Completion
 from snugllm.engine.step.loop import StepLoop
-from snugllm.engine.transcriber import SpeechPreparer, Transcriber
 from snugllm.engine.weight_keeper import WeightKeeper
 from snugllm.errors import ConfigError, EngineError, RequestError
 from snugllm.heap import resident_bytes, trim_heap
@@ -40,6 +35,9 @@ from snugllm.weights.tied_head import untie_trained_head
 
 if TYPE_CHECKING:
     from snugllm._native import Released
+    from snugllm.engine.pooling.inputs import InputReader
+    from snugllm.engine.pooling.loop import PoolingLoop
+    from snugllm.engine.pooling.request import PoolingRequest
     from snugllm.engine.speculation.draft_model import DraftModel
     from snugllm.engine.speculation.speculator import Speculator
 
@@ -84,11 +82,19 @@ class Engine:
         self.media = Media(args, config, plan, self.tokenizer, serving=serving)
         defaults = self.media.sampling_defaults | self.defaults.values
         self.defaults = dataclasses.replace(self.defaults, values=defaults)
-        preparer = SpeechPreparer if self.media.required else Preparer
+        preparer, completion = Preparer, Completion
+        if self.media.required:
+            from snugllm.engine.transcriber import SpeechPreparer, Transcriber
+
+            preparer, completion = SpeechPreparer, Transcriber
         self.preparer = preparer(args, config, plan, self.tokenizer, self.media)
         self.adapters = AdapterFinder(args, plan.model())
         self._reader = pooler = None
         if config.pooling:
+            from snugllm.engine.pooling.inputs import InputReader
+            from snugllm.engine.pooling.loop import PoolingLoop, idle_scheduler
+            from snugllm.engine.pooling.pooler import Pooler
+
             sizes = plan.max_model_len, plan.model().hidden_size
             self._reader = InputReader(config, config.pooling, self.preparer, *sizes)
             pooler = Pooler(config, config.pooling, plan.model(), args.load_format == "dummy")
@@ -104,7 +110,7 @@ class Engine:
         self.ledger = plan.ledger()
         self._backlog = Backlog(2 * plan.max_num_seqs, self.ledger.claim("sequences"))
         new_completion = functools.partial(
-            Transcriber if self.media.required else Completion,
+            completion,
             tokenizer=self.tokenizer,
             eos_token_id=None if self.tokenizer is None else self.tokenizer.eos_token_id,
         )
@@ -208,7 +214,7 @@ class Engine:
 
     def stats(self) -> EngineStats:
         scheduler, media = self._scheduler.stats(), self.media.stats()
-        pooling = self._loop if isinstance(self._loop, PoolingLoop) else None
+        pooling = None if isinstance(self._loop, StepLoop) else self._loop
         traffic = self._backend.traffic() if isinstance(self._backend, CpuBackend) else (0, 0, 0, 0)
         return EngineStats(
             num_requests_running=pooling.num_open if pooling else scheduler.num_running,

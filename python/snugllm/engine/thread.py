@@ -7,13 +7,15 @@ import queue
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from snugllm.engine.engine import Engine
-from snugllm.engine.pooling.request import PoolingRequest
 from snugllm.engine.request import Delta, Request
 from snugllm.errors import EngineError, RequestError
 from snugllm.heap import trim_heap
+
+if TYPE_CHECKING:
+    from snugllm.engine.pooling.request import PoolingRequest
 
 logger = logging.getLogger(__name__)
 

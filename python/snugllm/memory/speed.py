@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import mmap
 import os
@@ -98,6 +99,15 @@ def _locality(chosen_share: float) -> float:
     return 0.2 + 1.6 * chosen_share
 
 
+def read_buffer(num_bytes: int) -> mmap.mmap:
+    """On huge pages, as slots are. Small ones split a read, which can halve a fast disk's rate."""
+    buffer = mmap.mmap(-1, num_bytes, access=mmap.ACCESS_COPY)
+    with contextlib.suppress(AttributeError, OSError):
+        buffer.madvise(mmap.MADV_HUGEPAGE)
+    buffer.write(bytes(num_bytes))
+    return buffer
+
+
 def measure_disk(path: Path) -> float | None:
     """Bytes a second that a file's disk reads, around the page cache. None if it cannot be told."""
     try:
@@ -105,17 +115,15 @@ def measure_disk(path: Path) -> float | None:
     except OSError:
         return None
 
-    def read(start: int) -> int:
-        with mmap.mmap(-1, _DISK_READ_BYTES) as buffer:
-            offsets = range(start, size, _DISK_READERS * _DISK_READ_BYTES)
-            return sum(os.preadv(descriptor, [buffer], offset) for offset in offsets)
+    def read(reader: int) -> int:
+        offsets = range(reader * _DISK_READ_BYTES, size, _DISK_READERS * _DISK_READ_BYTES)
+        return sum(os.preadv(descriptor, [buffers[reader]], offset) for offset in offsets)
 
     try:
+        buffers = [read_buffer(_DISK_READ_BYTES) for _ in range(_DISK_READERS)]
         size, started = min(os.fstat(descriptor).st_size, _PROBE_BYTES), time.perf_counter()
         with ThreadPoolExecutor(_DISK_READERS) as pool:
-            total = sum(
-                pool.map(read, range(0, _DISK_READERS * _DISK_READ_BYTES, _DISK_READ_BYTES))
-            )
+            total = sum(pool.map(read, range(_DISK_READERS)))
         return total / (time.perf_counter() - started) if total >= _PROBE_BYTES // 8 else None
     except OSError:
         return None

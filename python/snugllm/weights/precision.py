@@ -79,19 +79,20 @@ def _size(spec: WeightSpec) -> int:
 
 def _by_need(model: Model) -> Iterator[WeightSpec]:
     """Matrices for a further bit, by what it buys for its bytes. Experts keep one size."""
-    products = [op for op in model.decoder.ops if op.matrices and not op.matrices[0].bank]
-    products = [op for op in products if op.matrices[0].name not in _drafting(model)]
-    joint = [op.matrices for op in products if len(op.matrices) == 3]
+    drafting, found = _drafting(model), ((op, op.matrices) for op in model.decoder.ops)
+    kept = [(op, it) for op, it in found if it and not it[0].bank and it[0].name not in drafting]
+    products = [matrices for _, matrices in kept]
+    joint = [matrices for matrices in products if len(matrices) == 3]
     shared = [(keys, values) for queries, keys, values in joint if _size(values) < _size(queries)]
     yield from (values for _, _, values in joint)
     yield from (keys for keys, _ in shared)
     # No later layer makes up for errors in the last two products.
-    yield from [op.matrices[-1] for op in products[-2:]] * 2
+    yield from [matrices[-1] for matrices in products[-2:]] * 2
     yield from (values for _, values in shared)
-    singles = [op.matrices[0] for op in products if len(op.matrices) == 1]
+    singles = [matrices[0] for matrices in products if len(matrices) == 1]
     outputs = [spec for spec in singles if whole_shape(spec)[0] == model.hidden_size]
     yield from sorted(_from_the_ends(outputs), key=_size)
-    yield from _from_the_ends([op.up.weight for op in products if isinstance(op, ops.GatedLinear)])
+    yield from _from_the_ends([op.up.weight for op, _ in kept if isinstance(op, ops.GatedLinear)])
 
 
 def _from_the_ends(specs: list[WeightSpec]) -> list[WeightSpec]:

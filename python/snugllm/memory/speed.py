@@ -30,8 +30,9 @@ _PROBE_THREADS = 16
 _DISK_READERS, _DISK_READ_BYTES = 4, 2 << 20
 TYPICAL_DISK_BANDWIDTH = 1e9
 """For a disk that has no file of the model to be timed on."""
-# A layer's reads begin only once its router has run, so reading and computing overlap in part.
-_UNHIDDEN_SHARE = 0.7
+# Each product starts with cold caches and ends by joining its threads, which takes about as long
+# as reading this much. It weighs on small matrices, such as experts.
+_MATRIX_START_BYTES = 160 << 10
 
 
 @dataclass(frozen=True)
@@ -45,21 +46,20 @@ class Reads:
     """Recurrent state is read and written back whole."""
     disk_bytes: int = 0
     """The part of the weights that is expected to come from disk."""
+    num_matrices: float = 0
 
     @classmethod
     def of(cls, costs: Costs, rank: int) -> Reads:
         """Encoders, the embedding's other rows and the experts that are not chosen stay unread."""
         model, formats = costs.footprints[rank].model, costs.footprints[rank].formats
         idle = model.idle_shares()
-        weights = sum(
-            (1 - idle.get(spec.name, 0)) * weight_bytes(spec, formats.get(spec.name))
-            for op in (*model.decoder.ops, *model.head.ops)
-            for spec in op.matrices
-        )
-        kv_groups = zip(model.kv_groups, costs.kv_bytes_per_token[rank], strict=True)
-        return cls(
-            int(weights), tuple(kv_groups), 2 * costs.state_bytes[rank], _disk_bytes(costs, idle)
-        )
+        specs = [spec for op in (*model.decoder.ops, *model.head.ops) for spec in op.matrices]
+        shares = [1 - idle.get(spec.name, 0) for spec in specs]
+        sizes = (weight_bytes(spec, formats.get(spec.name)) for spec in specs)
+        weights = int(sum(share * size for share, size in zip(shares, sizes, strict=True)))
+        kv_groups = tuple(zip(model.kv_groups, costs.kv_bytes_per_token[rank], strict=True))
+        state_bytes = 2 * costs.state_bytes[rank]
+        return cls(weights, kv_groups, state_bytes, _disk_bytes(costs, idle), sum(shares))
 
     def total_bytes(self, num_context_tokens: int) -> int:
         fixed = self.weights_bytes + self.state_bytes
@@ -71,10 +71,10 @@ class Reads:
     def tokens_per_second(
         self, num_context_tokens: int, bandwidth: float, disk_bandwidth: float = math.inf
     ) -> float:
-        shorter, longer = sorted(
-            (self.total_bytes(num_context_tokens) / bandwidth, self.disk_bytes / disk_bandwidth)
-        )
-        return 1 / (longer + _UNHIDDEN_SHARE * shorter)
+        memory_bytes = self.total_bytes(num_context_tokens)
+        memory_bytes += round(self.num_matrices * _MATRIX_START_BYTES)
+        # What overlap saves, a layer's few reads lose by not filling the disk's queue.
+        return 1 / (memory_bytes / bandwidth + self.disk_bytes / disk_bandwidth)
 
 
 def _disk_bytes(costs: Costs, idle: Mapping[str, float]) -> int:

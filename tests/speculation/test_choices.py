@@ -93,6 +93,15 @@ def test_drafting_comes_back_when_it_pays_again(monkeypatch):
     assert machine.gain(0.9) > 1.8
 
 
+def test_a_slow_spell_is_forgotten(monkeypatch):
+    machine = Machine(monkeypatch, 1, 8, 0.05)
+    machine.free_rows = 1
+    machine.gain(0.8, 20)
+    machine.free_rows = 8
+    machine.gain(0.8, 200)
+    assert machine.gain(0.8) > 0.9 * machine.best_fixed_gain(0.8)
+
+
 def drafted(prompt, *outputs, lookup=range(2, 5)):
     track = Track(0, SamplerSettings(np.array(prompt), seed=0), 99, None)
     drafter = NgramDrafter(lookup)

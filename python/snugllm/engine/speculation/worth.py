@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left, insort
+from collections import deque
 from collections.abc import Sequence
 
 from snugllm.engine.speculation.track import Track
@@ -17,6 +18,8 @@ _SHARPNESS = 3
 # One step may be slow for reasons of its own.
 _MOST_SURPRISE = 1.5
 _LEAST_SHAPE_RATE, _LEVEL_RATE = 0.1, 0.3
+# A count that was timed in a slow spell would never be chosen again, so unused ones are forgotten.
+_STALE_STEPS = 48
 
 # A guess counts as this many drafts that were seen.
 _GUESS_WEIGHT = 3.0
@@ -38,6 +41,7 @@ class StepCosts:
         self._shape: dict[int, tuple[float, int]] = {}
         """With the number of steps behind each."""
         self._least_row_seconds = math.inf
+        self._recent: deque[int] = deque(maxlen=_STALE_STEPS)
 
     @property
     def row_seconds(self) -> float:
@@ -72,6 +76,11 @@ class StepCosts:
         surprise, rate = min(seconds / expected, _MOST_SURPRISE), max(1 / count, _LEAST_SHAPE_RATE)
         self._shape[num_rows] = expected / self._level * surprise**rate, count
         self._level *= surprise ** ((1 - rate) * _LEVEL_RATE)
+        oldest = self._recent[0] if self._recent else num_rows
+        self._recent.append(num_rows)
+        if oldest not in self._recent and oldest != self._seen[0]:
+            self._seen.remove(oldest)
+            del self._shape[oldest]
 
 
 class Acceptance:

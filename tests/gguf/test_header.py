@@ -80,7 +80,8 @@ def mutated(data, draw):
 
 def test_any_change_gives_a_model_or_a_message_in_little_memory(data, tmp_path):
     path, outcomes = tmp_path / "model.gguf", set()
-    for seed in range(SEEDS):
+    # Seed 657 stretches a string over the tensors.
+    for seed in (657, *range(SEEDS)):
         path.write_bytes(changed := mutated(data, random.Random(seed)))
         tracemalloc.start()
         try:

@@ -24,6 +24,9 @@ _NUMBERS = dict(enumerate(("u1", "i1", "<u2", "<i2", "<u4", "<i4", "<f4", "?")))
     12: "<f8",
 }
 _LENGTH = struct.Struct("<Q")
+# A token may be part of a character. A string this long that is no text has a wrong length, and
+# mending it would take eight times its bytes.
+_LONG = 4096
 
 
 class BlockType(NamedTuple):
@@ -197,7 +200,9 @@ class _Parser:
                     raise self._overrun()
                 text = read(length)
                 if not skip:
-                    strings.append(text.decode(errors="replace"))
+                    strings.append(text.decode(errors="replace" if length < _LONG else "strict"))
+        except UnicodeDecodeError:
+            raise self._damaged("a long string is not UTF-8") from None
         except struct.error:
             raise self._overrun() from None
         return strings

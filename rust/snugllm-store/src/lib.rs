@@ -3,6 +3,7 @@
 //! A packed file is a run of extents that start on multiples of [`ALIGNMENT`]. Each is cut into
 //! pieces with a CRC-32 of their own, and no piece is used before it has been checked.
 
+mod background;
 mod error;
 mod file;
 #[cfg(target_os = "linux")]

@@ -3,11 +3,11 @@
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
-use std::sync::atomic::AtomicBool;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use crate::background::Background;
 use crate::file::PackedFile;
 use crate::pages::HUGE_PAGE_BYTES;
 use crate::{Error, Pages, Result};
@@ -50,24 +50,18 @@ pub(crate) fn has_huge_pages() -> bool {
     setting.is_ok_and(|setting| !setting.contains("[never]"))
 }
 
-/// Moves the ranges on a thread of its own, which ends early if their pages are dropped.
-pub(crate) fn move_behind(ranges: Vec<(Weak<Pages>, Range<usize>)>) -> Arc<AtomicBool> {
-    let is_settled = Arc::new(AtomicBool::new(false));
-    let done = is_settled.clone();
-    let work = move || {
-        std::thread::sleep(MOVE_DELAY);
+/// Moves the ranges on a thread of its own. Without one, the weights only stay on small pages.
+pub(crate) fn move_behind(ranges: Vec<(Arc<Pages>, Range<usize>)>) -> Option<Background> {
+    Background::start("snugllm-move", move |stop| {
+        std::thread::park_timeout(MOVE_DELAY);
         let _ = ranges.iter().try_for_each(|(pages, bytes)| {
             let end = bytes.end - bytes.end % HUGE_PAGE_BYTES;
             (bytes.start.next_multiple_of(HUGE_PAGE_BYTES)..end)
                 .step_by(MOVED_BYTES)
-                .try_for_each(|at| replace(&*pages.upgrade()?, at, MOVED_BYTES.min(end - at)))
+                .take_while(|_| !stop.load(Relaxed))
+                .try_for_each(|at| replace(pages, at, MOVED_BYTES.min(end - at)))
         });
-        done.store(true, Relaxed);
-    };
-    // Without the thread, the weights only stay on small pages.
-    let started = std::thread::Builder::new().name("snugllm-move".into()).spawn(work);
-    is_settled.fetch_or(started.is_err(), Relaxed);
-    is_settled
+    })
 }
 
 fn replace(pages: &Pages, start: usize, len: usize) -> Option<()> {

@@ -3,9 +3,10 @@
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 
+use crate::background::Background;
 use crate::file::{ALIGNMENT, PackedFile, Piece};
 use crate::{Error, Extent, Pager, Pages, Result};
 
@@ -30,7 +31,7 @@ pub enum Home {
 pub struct Store {
     pub extents: Vec<(Extent, Home)>,
     pub pager: Option<Pager>,
-    is_settled: Arc<AtomicBool>,
+    mover: Option<Background>,
 }
 
 impl Store {
@@ -84,7 +85,7 @@ impl Store {
         })?;
         verify(&files, &extents, num_threads, |_, _| Ok(()))?;
         let pager = is_paged.then(|| Pager::new(files, paged, pool_bytes)).transpose()?;
-        Ok(Self { extents, pager, is_settled: Arc::new(true.into()) })
+        Ok(Self { extents, pager, mover: None })
     }
 
     #[cfg(target_os = "linux")]
@@ -110,18 +111,15 @@ impl Store {
             homed.push((extent, Home::Memory { pages, start }));
         }
         verify(files, &homed, num_threads, mapping::populate)?;
-        let is_settled = if stay_shared || !mapping::has_huge_pages() {
-            Arc::new(true.into())
-        } else {
-            let weak = |(file, run): (usize, _)| (Arc::downgrade(&maps[file]), run);
-            mapping::move_behind(runs.into_iter().map(weak).collect())
-        };
-        Ok(Self { extents: homed, pager: None, is_settled })
+        let runs = runs.into_iter().map(|(file, run)| (maps[file].clone(), run));
+        let moves = !stay_shared && mapping::has_huge_pages();
+        let mover = moves.then(|| mapping::move_behind(runs.collect())).flatten();
+        Ok(Self { extents: homed, pager: None, mover })
     }
 
     /// Whether the weights have finished moving to huge pages, or never will.
     pub fn is_settled(&self) -> bool {
-        self.is_settled.load(Relaxed)
+        self.mover.as_ref().is_none_or(Background::is_finished)
     }
 }
 

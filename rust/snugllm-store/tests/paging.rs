@@ -1,4 +1,5 @@
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use snugllm_store::{ALIGNMENT, Error, Extent, Home, Slots, Store};
 
@@ -103,6 +104,15 @@ fn mapped_bytes_are_checked_and_never_change_as_they_move() {
     drop(store);
     packed.spoil(23);
     assert!(matches!(packed.open(0), Err(Error::Damaged { .. })));
+}
+
+#[test]
+fn a_store_that_is_dropped_in_mid_move_keeps_no_pages() {
+    let packed = Packed::new("dropped", 700_001, false);
+    let store = packed.open(0).unwrap();
+    let Home::Memory { pages, .. } = store.extents[0].1.clone() else { panic!("it is on disk") };
+    drop(store);
+    assert_eq!((Arc::strong_count(&pages), Arc::weak_count(&pages)), (1, 0));
 }
 
 #[test]

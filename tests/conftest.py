@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 
 import pytest
@@ -18,6 +19,13 @@ def own_weight_cache(tmp_path_factory):
         patch.setenv("SNUGLLM_CACHE", str(tmp_path_factory.mktemp("weight_cache")))
         patch.setenv("SNUGLLM_CACHE_SIZE", "2GiB")
         yield
+
+
+@pytest.fixture(autouse=True)
+def disk_with_room(monkeypatch):
+    """Plans for large models would otherwise depend on what is free on this machine."""
+    real = shutil.disk_usage
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: real(path)._replace(free=1 << 40))
 
 
 @pytest.fixture(scope="session")

@@ -4,14 +4,19 @@ import pytest
 
 import snugllm
 from snugllm.cli import main
+from snugllm.weights.packed.cache import WeightCache
 from tests.checkpoints import FULL_SIZE
 from tests.memory.machines import GIB, plan_for
 
 LLAMA = FULL_SIZE / "Llama-3.1-8B-Instruct"
 
 
-@pytest.mark.parametrize("given", [{}, {"max_model_len": 8192}, {"serving": True}])
-def test_to_start_is_the_smallest_budget_that_fits(given):
+@pytest.mark.parametrize("disk_bytes", [0, 100 * GIB])
+@pytest.mark.parametrize(
+    "given", [{}, {"max_model_len": 8192}, {"serving": True}, {"weight_cache": False}]
+)
+def test_to_start_is_the_smallest_budget_that_fits(given, disk_bytes, monkeypatch):
+    monkeypatch.setattr(WeightCache, "room_bytes", lambda _: disk_bytes)
     least = plan_for(LLAMA, **given).start_bytes
     assert plan_for(LLAMA, memory_budget=least, **given).fits
     assert not plan_for(LLAMA, memory_budget=least - 1, **given).fits

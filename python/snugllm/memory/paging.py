@@ -44,10 +44,9 @@ class PagingFitter(Fitter):
 
     def __init__(self, costs: Costs) -> None:
         super().__init__(costs)
-        self._obstacle: str | None = None
-        if self._needed(self.least()) > costs.target.limit_bytes and self._least_paging:
-            self._obstacle = self._find_obstacle()
-            costs.paging = None if self._obstacle else self._least_paging
+        self._must_page = self._needed(self.least()) > costs.target.limit_bytes
+        if self._must_page and not self._obstacle:
+            costs.paging = self._least_paging
 
     def start_bytes(self) -> int:
         """The smallest budget that runs, with whatever paging is allowed."""
@@ -75,7 +74,7 @@ class PagingFitter(Fitter):
 
     def problem(self, sizes: Sizes) -> str | None:
         problem = super().problem(sizes)
-        return f"{problem} {self._obstacle}" if problem and self._obstacle else problem
+        return f"{problem} {self._obstacle}" if problem and self._must_page and self._obstacle else problem
 
     def disk_bytes(self) -> tuple[int, int]:
         """What is yet to be downloaded, and the packed copy that paging reads."""
@@ -166,8 +165,11 @@ class PagingFitter(Fitter):
             and bool(costs.config.files.path(PACKED))
         )
 
-    def _find_obstacle(self) -> str | None:
-        """Why the weights cannot be paged on this machine."""
+    @cached_property
+    def _obstacle(self) -> str | None:
+        """Why weights that could be paged cannot be on this machine."""
+        if self._least_paging is None:
+            return None
         costs, cache, cannot = self.costs, WeightCache(), "Its weights cannot be paged"
         files, cure = costs.config.files, "run `snugllm pack` and load that folder"
         if not costs.args.weight_cache and not self._is_packed:

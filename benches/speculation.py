@@ -69,15 +69,15 @@ def cases(method, options):
     for temperature in (0, 0.7):
         if method == "draft":
             yield f"varied {temperature}", alone, {"temperature": temperature, **length}
-        # The drafters know nothing of a bias, so the text goes where they cannot follow.
-        bias = {each: random.Random(each).uniform(0, 30) for each in range(1000, 40000, 7)}
-        wild = {"logit_bias": bias, "presence_penalty": 2, "ignore_eos": True}
+        # The drafters know nothing of a bias, and the penalty keeps the text from repeating.
+        bias = {each: random.Random(each).uniform(60, 90) for each in range(1000, 40000, 7)}
+        wild = {"logit_bias": bias, "repetition_penalty": 10, "ignore_eos": True}
         yield (
             f"unpredictable {temperature}",
             alone[::2],
             {"temperature": temperature, **length, **wild},
         )
-        crowd = [((CHAT + CODE) * 3)[:CROWD]] * 3
+        crowd = [((CHAT + CODE) * 3)[:CROWD]] * 5
         settings = {"temperature": temperature, "max_tokens": options.tokens // 2}
         yield f"crowd {temperature}", crowd, settings
 

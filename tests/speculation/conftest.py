@@ -12,6 +12,9 @@ class FreeRows:
     def __call__(self, num_rows):
         return 1e9
 
+    def with_drafts(self, num_rows, num_drafts):
+        return 1e9
+
     def record(self, *step):
         pass
 

@@ -11,6 +11,7 @@ from snugllm.config.speculation import parse_speculation
 from snugllm.engine.speculation import speculator
 from snugllm.engine.speculation.ngram import NgramDrafter
 from snugllm.engine.speculation.track import Track
+from snugllm.engine.speculation.worth import StepCosts
 
 CEILING = 8
 
@@ -85,6 +86,13 @@ def test_it_is_near_the_best_fixed_length(monkeypatch, free_rows, right):
 @pytest.mark.parametrize("right", [0.1, 0.7, 0.95])
 def test_a_full_batch_is_left_alone(monkeypatch, right):
     assert Machine(monkeypatch, 32, 4, 0.1).gain(right, 100) > 0.97
+
+
+def test_a_lucky_timing_makes_no_row_of_a_full_batch_free():
+    costs = StepCosts()
+    costs.record(32, 32, 0.12)
+    costs.record(36, 36, 0.11)
+    assert costs(36) < costs(32) < costs.with_drafts(32, 4) / 1.1
 
 
 def test_drafting_comes_back_when_it_pays_again(monkeypatch):

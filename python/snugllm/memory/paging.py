@@ -74,7 +74,11 @@ class PagingFitter(Fitter):
 
     def problem(self, sizes: Sizes) -> str | None:
         problem = super().problem(sizes)
-        return f"{problem} {self._obstacle}" if problem and self._must_page and self._obstacle else problem
+        return (
+            f"{problem} {self._obstacle}"
+            if problem and self._must_page and self._obstacle
+            else problem
+        )
 
     def disk_bytes(self) -> tuple[int, int]:
         """What is yet to be downloaded, and the packed copy that paging reads."""

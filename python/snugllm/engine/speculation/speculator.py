@@ -138,12 +138,12 @@ class Speculator:
         rows, tokens = self._num_rows, float(self._num_rows)
         if not (plain := self._costs(rows)):
             return 0.0, 2.0  # The first step shows what one costs.
-        best, least, best_rows = _MARGIN * tokens / (plain + spent), 2.0, rows
-        for reach in sorted(reaches, reverse=True):
-            rows, tokens = rows + 1, tokens + reach
-            if (rate := tokens / (max(plain, self._costs(rows)) + spent)) > best:
-                best, least, best_rows = rate, reach, rows
-            elif rows - best_rows >= _PATIENCE:
+        best, least, best_count = _MARGIN * tokens / (plain + spent), 2.0, 0
+        for count, reach in enumerate(sorted(reaches, reverse=True), 1):
+            tokens += reach
+            if (rate := tokens / (self._costs.with_drafts(rows, count) + spent)) > best:
+                best, least, best_count = rate, reach, count
+            elif count - best_count >= _PATIENCE:
                 break
         return best, least
 

@@ -64,6 +64,13 @@ class StepCosts:
         waiting = max(0.0, seconds**_SHARPNESS - (nearest * row) ** _SHARPNESS)
         return float((waiting + (num_rows * row) ** _SHARPNESS) ** (1 / _SHARPNESS))
 
+    def with_drafts(self, num_rows: int, num_drafts: int) -> float:
+        """Once a step is mostly arithmetic no row is free, whatever a lucky timing has shown."""
+        least, row = self(num_rows), self.row_seconds
+        if 2 * num_rows * row > least:
+            least += num_drafts * row
+        return max(least, self(num_rows + num_drafts))
+
     def record(self, num_rows: int, num_samples: int, seconds: float) -> None:
         if num_rows >= _MANY_ROWS:
             self._least_row_seconds = min(self._least_row_seconds, seconds / num_rows)

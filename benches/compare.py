@@ -31,7 +31,7 @@ def workloads(case):
     if dense:
         labels = {"prefill": "prefill 4,096", "decode": "decode at 4,096"}
         yield Workload("long", 1, 4096, 64 if small else 16, labels)
-    yield Workload("start", 1, 0, 1, {"seconds": "launch to first token, s", "peak": "peak MiB"})
+    yield Workload("start", 1, 0, 1, {"peak": "peak MiB"})
 
 
 def alternate(ours, peer, workload, repeats):

@@ -49,6 +49,10 @@ class Case:
     def quantization(self):
         return None if self.weights == "16-bit" else self.weights
 
+    @property
+    def flags(self):
+        return ["--quantization", self.quantization] if self.quantization else []
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -67,6 +71,11 @@ class Workload:
 def cpu_info(key):
     found = re.search(rf"^(?:{key})\s*:\s*(.*)", Path("/proc/cpuinfo").read_text(), re.M)
     return found[1] if found else "unknown"
+
+
+def generate_command(case):
+    command = [sys.executable, "-m", "snugllm", "generate", case.model, "--device", "cpu"]
+    return [*command, "--prompt", PROMPT, "--max-tokens", "1", "--temperature", "0", *case.flags]
 
 
 def time_launch(command, environment=None):
@@ -152,10 +161,7 @@ class Snugllm:
         return self._ask("time", work.sequences, work.prompt_tokens, work.output_tokens)
 
     def launch(self):
-        command = [sys.executable, "-m", "snugllm", "generate", self._case.model, "--device", "cpu"]
-        command += ["--prompt", PROMPT, "--max-tokens", "1", "--temperature", "0"]
-        command += ["--quantization", self._case.quantization] if self._case.quantization else []
-        return time_launch(command, self._environment)
+        return time_launch(generate_command(self._case), self._environment)
 
 
 class Worker:

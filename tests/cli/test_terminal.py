@@ -40,7 +40,7 @@ class Chat:
         return ESCAPES.sub("", seen.decode(errors="replace"))
 
     def context(self, keys):
-        return int(re.findall(r"context (\d+) of", self.type(keys))[-1])
+        return int(re.findall(r"context ([\d,]+) of", self.type(keys))[-1].replace(",", ""))
 
     def close(self):
         self.process.kill()

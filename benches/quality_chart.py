@@ -25,6 +25,7 @@ def main():
                 )
             for mib, kl, name in points if colour != ORANGE else ():
                 side = {"xytext": (-4, -9), "ha": "right"} if colour == BLUE else {"xytext": (4, 2)}
+                side |= {"xytext": (2, -9)} if name == "IQ4_XS" else {}
                 axes.annotate(
                     name, (mib, kl), textcoords="offset points", color=colour, size=7, **side
                 )

@@ -6,7 +6,7 @@
 
 use std::mem::MaybeUninit;
 
-use super::lone_row;
+use super::lone_tile;
 use super::plane_codes::{CHUNK_INPUTS, for_planes, level_bytes, read_quad, write_grids};
 use super::prepare::{BlockHeader, HEADER_BYTES, Recipe, Rows};
 use super::tile::{EvenRuns, NARROW_INTEGER_ROWS, Pair, for_shape};
@@ -64,10 +64,11 @@ pub(super) unsafe fn multiply<S: Simd>(
     out: Scratch,
 ) {
     assert!(tiles.get(tiles.count - 1).end * size_of::<Totals>() <= out.len);
-    if tiles.get(0) == (0..1) {
-        let (x, totals) = (Rows::new(recipe, data, 0..1), out.as_ptr().cast::<Totals>());
+    if tiles.count == 1 && tiles.get(0).len() <= lone_tile::most_rows::<S>() {
+        let x = Rows::new(recipe, data, tiles.get(0));
         // SAFETY: the room was checked, and is ours.
-        return unsafe { totals.write(lone_row::multiply(s, matrix, pair, x)) };
+        let totals = unsafe { std::slice::from_raw_parts_mut(out.as_ptr().cast(), x.count) };
+        return lone_tile::multiply(s, matrix, pair, x, totals);
     }
     let mut room = MaybeUninit::<Chunk>::uninit();
     let (format, chunk, block_len) = (matrix.format, room.as_mut_ptr(), recipe.block_len);

@@ -10,7 +10,7 @@ pub(crate) mod experts;
 pub(crate) mod float_tile;
 mod integer_tile;
 pub(crate) mod linear;
-mod lone_row;
+mod lone_tile;
 pub(crate) mod low_rank;
 mod plane_codes;
 mod prepare;

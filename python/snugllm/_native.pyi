@@ -388,9 +388,6 @@ class Executor:
         stay_shared: bool,
     ) -> None:
         """Each extent comes with whether it is paged. The others are checked now."""
-    @property
-    def is_settled(self) -> bool:
-        """Whether mapped weights have finished moving to huge pages, or never will."""
     def traffic(self) -> tuple[int, int, int, int]:
         """Paged experts asked for, found in a slot, and foreseen; and the bytes read."""
     def panels(self, matrix: int) -> Panels: ...
@@ -453,7 +450,9 @@ class Stepper:
         head: Runner,
         logits_rows: int,
     ) -> Stepper: ...
-    def step(self, scheduler: Scheduler, now: float) -> Stepped | Batch | None:
+    def step(
+        self, scheduler: Scheduler, adapter_slots: dict[int, int], now: float
+    ) -> Stepped | Batch | None:
         """Schedules, runs and updates. None if idle. A batch that fails stays in flight.
 
         A batch with media or rows to score comes back unrun, for the caller to complete.

@@ -6,7 +6,7 @@ use half::f16;
 
 use crate::Result;
 use crate::error::ensure;
-use crate::simd::LANES;
+use crate::simd::{LANES, prefetch_outer};
 use snugllm_store::Pages;
 
 pub(crate) const HIGHEST_RANK: usize = 512;
@@ -64,6 +64,8 @@ impl Adapter {
     }
 
     pub(crate) fn site(&self, index: usize) -> Option<Site> {
+        // Sites are asked for in turn, and a step's weights have pushed them out of the caches.
+        prefetch_outer(self.sites.as_ptr().wrapping_add(index + 3).cast());
         *self.sites.get(index)?
     }
 

@@ -13,6 +13,8 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use snugllm_store::Crew;
+
 use crate::affinity::Pinned;
 use crate::error::ensure;
 use crate::simd::prefetch_outer;
@@ -182,6 +184,12 @@ impl Pool {
         let worker_panicked = shared.panicked.swap(false, Relaxed);
         outcome.unwrap_or_else(|panic| resume_unwind(panic));
         assert!(!worker_panicked, "a worker thread panicked");
+    }
+}
+
+impl Crew for Pool {
+    fn each(&mut self, count: usize, work: &(dyn Fn(usize) + Sync)) {
+        self.split(count, 1..usize::MAX, |_, items| items.for_each(work));
     }
 }
 

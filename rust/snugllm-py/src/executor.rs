@@ -230,11 +230,6 @@ impl Executor {
         })
     }
 
-    #[getter]
-    fn is_settled(&self) -> bool {
-        self.0.store().is_none_or(Store::is_settled)
-    }
-
     fn traffic(&self) -> (u64, u64, u64, u64) {
         let pager = self.0.store().and_then(|store| store.pager.as_ref());
         let traffic = pager.map(|pager| pager.traffic()).unwrap_or_default();

@@ -198,12 +198,13 @@ impl Stepper {
         &mut self,
         py: Python<'py>,
         scheduler: &mut Scheduler,
+        adapter_slots: HashMap<u64, i32>,
         now: f64,
     ) -> PyResult<Bound<'py, PyAny>> {
         let scheduler = &mut scheduler.0;
-        match self
-            .with_runtime(py, |model, runtime| snugllm::step(scheduler, model, runtime, now))?
-        {
+        match self.with_runtime(py, |model, runtime| {
+            snugllm::step(scheduler, model, runtime, &adapter_slots, now)
+        })? {
             Stepped::Idle => Ok(py.None().into_bound(py)),
             Stepped::Scheduled(batch) => Batch::new(py, batch)?.into_bound_py_any(py),
             Stepped::Done { batch, output, finished } => {

@@ -1,5 +1,6 @@
 //! Work on a thread that never outlives its owner.
 
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -14,12 +15,11 @@ pub(crate) struct Background {
 
 impl Background {
     /// `work` ends soon after its flag is set, and its thread is unparked then.
-    #[cfg_attr(not(target_os = "linux"), allow(dead_code))]
-    pub fn start(name: &str, work: impl FnOnce(&AtomicBool) + Send + 'static) -> Option<Self> {
+    pub fn start(name: &str, work: impl FnOnce(&AtomicBool) + Send + 'static) -> io::Result<Self> {
         let stop = Arc::new(AtomicBool::new(false));
         let flag = stop.clone();
-        let thread = thread::Builder::new().name(name.into()).spawn(move || work(&flag)).ok()?;
-        Some(Self { thread: Some(thread), stop, process: std::process::id() })
+        let thread = thread::Builder::new().name(name.into()).spawn(move || work(&flag))?;
+        Ok(Self { thread: Some(thread), stop, process: std::process::id() })
     }
 
     pub fn is_finished(&self) -> bool {

@@ -58,7 +58,7 @@ pub(crate) struct PackedFile {
     pub path: PathBuf,
     pub plain: File,
     pub len: u64,
-    direct: Option<File>,
+    pub direct: Option<File>,
 }
 
 impl PackedFile {
@@ -92,8 +92,8 @@ impl PackedFile {
         Ok(())
     }
 
-    pub fn verify(&self, piece: Piece, bytes: &[u8]) -> Result<()> {
-        if crc32fast::hash(bytes) == piece.checksum {
+    pub fn verify(&self, piece: Piece, checksum: u32) -> Result<()> {
+        if checksum == piece.checksum {
             return Ok(());
         }
         Err(Error::Damaged { path: self.path.clone(), offset: piece.offset })

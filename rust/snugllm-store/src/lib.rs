@@ -10,13 +10,14 @@ mod file;
 mod mapping;
 mod pager;
 mod pages;
+mod queue;
 mod reading;
 mod slots;
 mod store;
 
 pub use error::{Error, Result};
 pub use file::{ALIGNMENT, Extent};
-pub use pager::{Pager, Traffic};
+pub use pager::{Crew, Pager, Traffic};
 pub use pages::{Pages, trim_heap};
 pub use reading::Reading;
 pub use slots::Slots;

@@ -62,6 +62,7 @@ pub(crate) fn move_behind(ranges: Vec<(Arc<Pages>, Range<usize>)>) -> Option<Bac
                 .try_for_each(|at| replace(pages, at, MOVED_BYTES.min(end - at)))
         });
     })
+    .ok()
 }
 
 fn replace(pages: &Pages, start: usize, len: usize) -> Option<()> {

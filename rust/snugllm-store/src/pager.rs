@@ -1,14 +1,18 @@
-//! A pool of slots, and the threads that read pieces into it.
+//! A pool of slots, and the reads and checks that fill it.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::thread::{self, JoinHandle};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use crc32fast::Hasher;
 
 use crate::file::{PackedFile, Piece};
+use crate::queue::{self, MOST_IN_FLIGHT, Queue, Read};
 use crate::{Error, Pages, Result, Slots};
 
-/// Two large reads saturate most drives. The others cover the time that checksums take.
-const READERS: usize = 4;
+/// A piece is checked in parts of this size, so that threads can share it.
+const CHECKED_BYTES: usize = 128 << 10;
 
 /// What paging has done so far.
 #[derive(Clone, Copy, Debug, Default)]
@@ -24,12 +28,19 @@ pub struct Traffic {
     pub slot_bytes: usize,
 }
 
-#[derive(Clone, Copy, Default, PartialEq)]
+/// The threads that will compute on the pieces. They check them too, which warms their caches.
+pub trait Crew {
+    /// Calls `work` once for each number below `count`.
+    fn each(&mut self, count: usize, work: &(dyn Fn(usize) + Sync));
+}
+
+#[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
 pub(crate) enum Stage {
     #[default]
     Absent,
     Queued,
     Reading,
+    Unchecked,
     Ready,
 }
 
@@ -40,39 +51,30 @@ pub(crate) struct Status {
     pub is_pinned: bool,
     /// The op in hand will need it.
     pub is_wanted: bool,
-    /// It was fetched for an op to come.
+    /// The next op will probably need it.
+    pub is_expected: bool,
+    /// It was fetched for that reason.
     pub is_guess: bool,
 }
 
 pub(crate) struct State {
     pub slots: Slots,
-    pub pieces: Vec<Status>,
-    /// Reads that an op waits for, and guesses. The first kind go first.
-    pub queues: [VecDeque<usize>; 2],
+    pub statuses: Vec<Status>,
+    /// Reads that an op waits for, and guesses. None has begun.
+    pub queued: [VecDeque<usize>; 2],
+    pub in_flight: Vec<usize>,
     pub guesses: Vec<usize>,
-    /// Why a pinned piece is absent.
-    pub failure: Option<Error>,
     pub traffic: Traffic,
-    pub is_busy: bool,
-    stop: bool,
-}
-
-pub(crate) struct Shared {
-    files: Vec<PackedFile>,
-    pieces: Vec<Piece>,
+    /// Dropped before the memory that it writes to.
+    queue: Box<dyn Queue>,
     memory: Pages,
     slot_bytes: usize,
-    state: Mutex<State>,
-    pub queued: Condvar,
-    pub arrived: Condvar,
+    files: Vec<Arc<PackedFile>>,
+    pieces: Vec<Piece>,
 }
 
-/// Lends the paged pieces of a model, through a [`Reading`](crate::Reading) for each op.
-pub struct Pager {
-    pub(crate) shared: Arc<Shared>,
-    readers: Vec<JoinHandle<()>>,
-    process: u32,
-}
+/// Lends the paged pieces of a model, through a [`Reading`](crate::Reading) for each op in turn.
+pub struct Pager(Mutex<State>);
 
 impl Pager {
     /// As many slots as `pool_bytes` holds, each as long as the longest read.
@@ -86,95 +88,108 @@ impl Pager {
         if num_slots < pieces.len().min(2) {
             return Err(Error::Invalid(format!("{pool_bytes} bytes hold too few slots")));
         }
-        let state = State {
+        let files: Vec<_> = files.into_iter().map(Arc::new).collect();
+        Ok(Self(Mutex::new(State {
             slots: Slots::new(num_slots, pieces.len()),
-            pieces: vec![Status::default(); pieces.len()],
-            queues: Default::default(),
+            statuses: vec![Status::default(); pieces.len()],
+            queued: Default::default(),
+            in_flight: Vec::new(),
             guesses: Vec::new(),
-            failure: None,
             traffic: Traffic::default(),
-            is_busy: false,
-            stop: false,
-        };
-        let (memory, state) = (Pages::reserve(num_slots * slot_bytes)?, Mutex::new(state));
-        let [queued, arrived] = Default::default();
-        let shared = Arc::new(Shared { files, pieces, memory, slot_bytes, state, queued, arrived });
-        let mut pager = Self { shared, readers: Vec::new(), process: std::process::id() };
-        for _ in 0..READERS {
-            let shared = pager.shared.clone();
-            let reader =
-                thread::Builder::new().name("snugllm-read".into()).spawn(move || shared.serve());
-            pager
-                .readers
-                .push(reader.map_err(|source| Error::System { what: "a thread".into(), source })?);
-        }
-        Ok(pager)
+            queue: queue::open(&files)?,
+            memory: Pages::reserve(num_slots * slot_bytes)?,
+            slot_bytes,
+            files,
+            pieces,
+        })))
     }
 
     pub fn traffic(&self) -> Traffic {
-        self.shared.lock().traffic
+        self.lock().traffic
+    }
+
+    pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Shared {
-    pub fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+impl State {
+    fn slot_start(&self, piece: usize) -> usize {
+        self.slots.slot_of(piece).expect("the piece has a slot") * self.slot_bytes
     }
 
-    /// Where a piece starts once it is in this slot.
-    pub fn address(&self, piece: usize, slot: usize) -> *mut u8 {
-        self.memory.as_ptr().wrapping_add(slot * self.slot_bytes + self.pieces[piece].lead())
+    /// Where a piece that has a slot starts.
+    pub fn address(&self, piece: usize) -> *const u8 {
+        self.memory.as_ptr().wrapping_add(self.slot_start(piece) + self.pieces[piece].lead())
     }
 
-    fn serve(&self) {
-        let mut state = self.lock();
-        while !state.stop {
-            let Some(index) = state.queues.iter_mut().find_map(VecDeque::pop_front) else {
-                state = self.queued.wait(state).unwrap_or_else(PoisonError::into_inner);
-                continue;
-            };
-            let (piece, slot) = (self.pieces[index], state.slots.slot_of(index));
-            let slot = slot.expect("a queued piece has a slot");
-            state.pieces[index].stage = Stage::Reading;
-            state.traffic.bytes_read += piece.read_bytes() as u64;
-            state.traffic.slot_bytes = state.traffic.slot_bytes.max((slot + 1) * self.slot_bytes);
-            drop(state);
-            let outcome = self.read(piece, slot);
-            state = self.lock();
-            match outcome {
-                Ok(()) => state.pieces[index].stage = Stage::Ready,
-                Err(error) => {
-                    state.pieces[index].stage = Stage::Absent;
-                    state.slots.vacate(index);
-                    // A guess that failed is tried again if it proves to be needed.
-                    if state.pieces[index].is_pinned {
-                        state.failure = Some(error);
-                    }
+    pub fn forget(&mut self, piece: usize) {
+        self.statuses[piece].stage = Stage::Absent;
+        self.slots.vacate(piece);
+    }
+
+    /// Begins the queued reads whose turn has come.
+    ///
+    /// Some disks, virtual ones above all, answer only once all their reads are done. So the last
+    /// third of an op's are held back, to be read while the rest are computed on, and guesses wait
+    /// for all. A disk that answers one by one is topped up before it runs dry.
+    pub fn start_reads(&mut self) {
+        let awaited = self.in_flight.iter().filter(|&&it| self.statuses[it].is_wanted).count();
+        let (queue, count) = match self.queued[0].len() {
+            0 if awaited == 0 => (1, self.queued[1].len()),
+            held => (0, ((held + awaited) * 2 / 3).max(1).saturating_sub(awaited).min(held)),
+        };
+        let mut reads = Vec::new();
+        for _ in 0..count.min(MOST_IN_FLIGHT - self.in_flight.len()) {
+            let tag = self.queued[queue].pop_front().expect("so many are queued");
+            let (piece, start) = (self.pieces[tag], self.slot_start(tag));
+            self.statuses[tag].stage = Stage::Reading;
+            self.in_flight.push(tag);
+            self.traffic.bytes_read += piece.read_bytes() as u64;
+            self.traffic.slot_bytes = self.traffic.slot_bytes.max(start + self.slot_bytes);
+            let start = self.memory.as_ptr().wrapping_add(start);
+            reads.push(Read {
+                tag,
+                file: self.files[piece.file].clone(),
+                offset: piece.offset - piece.lead() as u64,
+                buffer: std::ptr::slice_from_raw_parts_mut(start, piece.read_bytes()),
+            });
+        }
+        if !reads.is_empty() {
+            // SAFETY: a slot whose piece is being read is neither lent nor given to another.
+            unsafe { self.queue.start(reads) };
+        }
+    }
+
+    /// Takes note of the reads that have ended. A guess that failed is tried again if it is needed.
+    pub fn end_reads(&mut self, wait: bool) -> Result<()> {
+        assert!(!wait || !self.in_flight.is_empty(), "no read could end this wait");
+        let mut result = Ok(());
+        for (piece, outcome) in self.queue.ended(wait) {
+            self.in_flight.retain(|&each| each != piece);
+            self.statuses[piece].stage = Stage::Unchecked;
+            if outcome.is_err() {
+                self.forget(piece);
+                if self.statuses[piece].is_pinned {
+                    result = outcome;
                 }
             }
-            self.arrived.notify_all();
         }
+        result
     }
 
-    fn read(&self, piece: Piece, slot: usize) -> Result<()> {
-        let (file, start) = (&self.files[piece.file], slot * self.slot_bytes);
-        // SAFETY: a slot whose piece is being read is neither lent nor given to another.
-        let buffer = unsafe {
-            std::slice::from_raw_parts_mut(self.memory.as_ptr().add(start), piece.read_bytes())
-        };
-        file.read(buffer, piece.offset - piece.lead() as u64)?;
-        file.verify(piece, &buffer[piece.lead()..][..piece.len])
-    }
-}
-
-impl Drop for Pager {
-    fn drop(&mut self) {
-        // A forked child has no readers to wait for.
-        if self.process != std::process::id() {
-            return self.readers.drain(..).for_each(std::mem::forget);
+    /// Makes a piece that has been read `Ready`, or forgets it.
+    pub fn check(&mut self, index: usize, crew: &mut dyn Crew) -> Result<()> {
+        let piece = self.pieces[index];
+        // SAFETY: its read has ended, and `&mut self` keeps others from beginning.
+        let bytes = unsafe { std::slice::from_raw_parts(self.address(index), piece.len) };
+        let parts: Vec<_> = bytes.chunks(CHECKED_BYTES).map(|it| (it, AtomicU32::new(0))).collect();
+        crew.each(parts.len(), &|at| parts[at].1.store(crc32fast::hash(parts[at].0), Relaxed));
+        let mut whole = Hasher::new();
+        for (part, sum) in parts {
+            whole.combine(&Hasher::new_with_initial_len(sum.into_inner(), part.len() as u64));
         }
-        self.shared.lock().stop = true;
-        self.shared.queued.notify_all();
-        self.readers.drain(..).for_each(|reader| _ = reader.join());
+        self.statuses[index].stage = Stage::Ready;
+        self.files[piece.file].verify(piece, whole.finalize()).inspect_err(|_| self.forget(index))
     }
 }

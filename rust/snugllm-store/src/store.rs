@@ -160,9 +160,8 @@ fn verify(
         let prepared = prepare(pages, start..start + piece.len);
         prepared.map_err(|source| Error::Read { path: file.path.clone(), source })?;
         // SAFETY: the piece lies within its extent, and so within the pages.
-        file.verify(piece, unsafe {
-            std::slice::from_raw_parts(pages.as_ptr().add(start), piece.len)
-        })
+        let bytes = unsafe { std::slice::from_raw_parts(pages.as_ptr().add(start), piece.len) };
+        file.verify(piece, crc32fast::hash(bytes))
     })
 }
 

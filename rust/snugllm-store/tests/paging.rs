@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use snugllm_store::{ALIGNMENT, Error, Extent, Home, Slots, Store};
+use snugllm_store::{ALIGNMENT, Crew, Error, Extent, Home, Slots, Store};
 
 const PIECES: usize = 24;
 /// No multiple of the alignment, so most pieces start inside a block.
@@ -33,6 +33,14 @@ impl Packed {
     }
 }
 
+struct Alone;
+
+impl Crew for Alone {
+    fn each(&mut self, count: usize, work: &(dyn Fn(usize) + Sync)) {
+        (0..count).rev().for_each(work);
+    }
+}
+
 fn holds(at: *const u8, len: usize, value: usize) -> bool {
     // SAFETY: the store has lent these bytes.
     unsafe { std::slice::from_raw_parts(at, len) }.iter().all(|&byte| usize::from(byte) == value)
@@ -54,14 +62,17 @@ fn every_piece_arrives_whole_with_any_slots_and_guesses() {
             let chosen: Vec<_> = pieces.iter().map(|&piece| (piece, 1.0)).collect();
             let mut reading = match round % 3 {
                 0 => pager.read_passing(pieces.clone(), &guesses),
-                _ => pager.read_experts(0..PIECES, &chosen, &guesses, 2),
+                _ => pager.read_experts(0..PIECES, &chosen),
             };
+            if round % 3 == 1 {
+                reading.guess(&guesses);
+            }
             // In waves, and sometimes given up half way.
             let places = Vec::from_iter(0..pieces.len() / (1 + draw(5) / 4));
             for wave in places.chunks(1 + draw(5)) {
                 let mut left = wave.to_vec();
                 while !left.is_empty() {
-                    for (place, at) in reading.any_of(&left).unwrap() {
+                    for (place, at) in reading.any_of(&left, &mut Alone).unwrap() {
                         assert!(holds(at, PIECE_BYTES, pieces[place]));
                         reading.done(place);
                         left.retain(|&each| each != place);
@@ -79,15 +90,34 @@ fn a_damaged_piece_fails_only_those_who_need_it() {
     let packed = Packed::new("damaged", PIECE_BYTES, true);
     let pager = packed.open(4).unwrap().pager.unwrap();
     packed.spoil(5);
-    assert!(holds(pager.read_passing(vec![4], &[5]).one(0).unwrap(), 0, 4));
-    let error = pager.read_passing(vec![5], &[]).one(0).unwrap_err();
+    assert!(holds(pager.read_passing(vec![4], &[5]).one(0, &mut Alone).unwrap(), 0, 4));
+    let error = pager.read_passing(vec![5], &[]).one(0, &mut Alone).unwrap_err();
     assert!(error.to_string().contains("damaged is damaged"), "{error}");
     packed.spoil(5);
     let mut reading = pager.read_passing(vec![5, 20], &[]);
-    assert!(holds(reading.one(0).unwrap(), PIECE_BYTES, 5));
+    assert!(holds(reading.one(0, &mut Alone).unwrap(), PIECE_BYTES, 5));
     drop(reading);
     std::fs::write(&packed.0, []).unwrap();
-    assert!(matches!(pager.read_passing(vec![9], &[]).one(0), Err(Error::Read { .. })));
+    assert!(matches!(pager.read_passing(vec![9], &[]).one(0, &mut Alone), Err(Error::Read { .. })));
+}
+
+#[test]
+fn a_piece_that_is_checked_in_parts_is_refused_wherever_it_is_damaged() {
+    let (packed, len) = (Packed::new("parts", 300_001, true), 300_001);
+    let mut bytes = std::fs::read(&packed.0).unwrap();
+    for (piece, at) in [(1, 0), (2, len / 2), (3, len - 1)] {
+        bytes[piece * len + at] ^= 1;
+    }
+    std::fs::write(&packed.0, bytes).unwrap();
+    let pager = packed.open(100).unwrap().pager.unwrap();
+    for piece in 0..5 {
+        // Each but the first has been read on a guess.
+        let outcome = pager.read_passing(vec![piece], &[piece + 1]).one(0, &mut Alone);
+        match piece {
+            1..=3 => assert!(matches!(outcome, Err(Error::Damaged { .. }))),
+            _ => assert!(holds(outcome.unwrap(), len, piece)),
+        }
+    }
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Schedule, run, update.
 
+use std::collections::HashMap;
 use std::time::Instant;
 
 use snugllm_core::{Batch, Finished, Scheduler};
@@ -27,12 +28,15 @@ pub enum Stepped {
 
 /// Takes every sequence that fits one step further. `now` is the time at its start.
 ///
+/// `adapter_slots` has the slot of each sequence that has an adapter.
+///
 /// # Errors
 /// If the batch fails it stays in flight, and [`Scheduler::roll_back`] takes it back.
 pub fn step(
     scheduler: &mut Scheduler,
     model: &mut Model,
     runtime: &mut Runtime,
+    adapter_slots: &HashMap<u64, i32>,
     now: f64,
 ) -> Result<Stepped> {
     let started = Instant::now();
@@ -46,6 +50,10 @@ pub fn step(
         .flat_map(|group| batch.sequences.iter().map(move |&sequence| (sequence, group)))
         .map(|(sequence, group)| scheduler.block_table(sequence, group))
         .collect();
+    let mut row_slots = Vec::new();
+    for (sequence, &end) in batch.sequences.iter().zip(&batch.query_starts[1..]) {
+        row_slots.resize(end as usize, adapter_slots.get(sequence).copied().unwrap_or(0));
+    }
     let work = Work {
         rows: Rows {
             token_ids: &batch.token_ids,
@@ -55,6 +63,7 @@ pub fn step(
             state_reads: &batch.state_reads,
             state_writes: &batch.state_writes,
             sample_rows: &batch.sample_rows,
+            adapter_slots: &row_slots,
             ..Rows::default()
         },
         batch: snugllm_cpu::Batch {

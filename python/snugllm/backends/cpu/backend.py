@@ -125,10 +125,12 @@ class CpuBackend:
         output = self._runners[program].run(inputs)
         return output if program.output else None
 
-    def step(self, scheduler: Scheduler, now: float) -> Stepped | Batch | None:
+    def step(
+        self, scheduler: Scheduler, adapter_slots: dict[int, int], now: float
+    ) -> Stepped | Batch | None:
         """Schedules, runs and updates in one call: see `Stepper.step`."""
         try:
-            return self._require_loaded().step(scheduler, now)
+            return self._require_loaded().step(scheduler, adapter_slots, now)
         except (ValueError, StoreError) as error:
             self._explain(error)
             raise

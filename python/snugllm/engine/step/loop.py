@@ -112,12 +112,12 @@ class StepLoop:
         overlap = backend.overlaps and not (is_masked or self._speculator)
         if not overlap:
             self._confirm()
-        needs_batch = overlap or is_masked or bool(self._adapter_slots)
+        needs_batch = overlap or is_masked
         if self._speculator:
             self._speculator.propose()
             needs_batch |= self._speculator.fills_batch
         if isinstance(backend, CpuBackend) and not needs_batch:
-            stepped = backend.step(self._scheduler, started)
+            stepped = backend.step(self._scheduler, self._adapter_slots, started)
         else:
             stepped = self._scheduler.schedule()
         if isinstance(stepped, tuple):

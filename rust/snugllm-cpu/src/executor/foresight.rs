@@ -13,34 +13,33 @@ const MOST_ROWS: usize = 4;
 /// A wrong guess delays a read that is needed, so guesses are followed only while this share holds.
 const LEAST_PRECISION: f32 = 0.6;
 const PRECISION_FADING: f32 = 0.98;
-/// The disk idles for about so many reads in each layer.
-const MOST_READS: usize = 2;
 
-/// What was last guessed, and how such guesses have turned out.
+/// A piece, and its place among a row's choices.
+type Guess = (usize, usize);
+
+/// What was last guessed, and how often the guess in each place has been right.
 #[derive(Default)]
 pub(crate) struct Foresight {
-    /// Pieces, the likeliest first.
-    pub guesses: Vec<usize>,
-    precision: f32,
+    guesses: Vec<Guess>,
+    precisions: Vec<f32>,
 }
 
 impl Foresight {
-    /// Scores the last guesses against the pieces that were then chosen.
-    pub fn learn(&mut self, chosen: &[(usize, f32)]) {
-        for guess in self.guesses.drain(..) {
-            let right = f32::from(chosen.iter().any(|each| each.0 == guess));
-            self.precision = right + (self.precision - right) * PRECISION_FADING;
+    /// Scores the last guesses against what was then chosen. Gives the new ones that are worth a read.
+    pub fn follow(&mut self, chosen: &[(usize, f32)], guesses: Vec<Guess>) -> Vec<usize> {
+        for (piece, place) in std::mem::replace(&mut self.guesses, guesses) {
+            self.precisions.resize(self.precisions.len().max(place + 1), 0.0);
+            let right = f32::from(chosen.iter().any(|each| each.0 == piece));
+            self.precisions[place] = right + (self.precisions[place] - right) * PRECISION_FADING;
         }
-    }
-
-    pub fn most_reads(&self) -> usize {
-        if self.precision >= LEAST_PRECISION { MOST_READS } else { 0 }
+        let pays = |place| self.precisions.get(place).is_some_and(|&it| it >= LEAST_PRECISION);
+        self.guesses.iter().filter(|guess| pays(guess.1)).map(|guess| guess.0).collect()
     }
 }
 
 impl Run<'_> {
-    /// The pieces that the next mixture after op `index` would choose for `x`.
-    pub(super) fn guess_experts(&mut self, checked: &Checked, index: usize, x: View) -> Vec<usize> {
+    /// The pieces that the next mixture after op `index` would choose for `x`, the likeliest first.
+    pub(super) fn guess_experts(&mut self, checked: &Checked, index: usize, x: View) -> Vec<Guess> {
         let (weights, mut ops) = (self.weights, checked.program.ops[index + 1..].windows(3));
         let found = ops.find_map(|ops| match ops {
             [
@@ -75,12 +74,12 @@ impl Run<'_> {
         for (logits, routes) in logits.chunks(matrix.outputs).zip(routes.chunks_mut(out.width)) {
             router.route(logits, routes);
         }
-        let by_rank =
-            (out.width / 2..out.width).flat_map(|at| routes[at..].iter().step_by(out.width));
-        let piece = |&number: &f32| {
-            let expert = experts.get((number as usize).checked_sub(first)?)?;
-            Some(weights.matrices[expert.gate.matrix].piece_of(0)?.0)
+        let top_k = out.width / 2;
+        let guess = |place: usize, routes: &[f32]| {
+            let expert = experts.get((routes[top_k + place] as usize).checked_sub(first)?)?;
+            Some((weights.matrices[expert.gate.matrix].piece_of(0)?.0, place))
         };
-        by_rank.filter_map(piece).collect()
+        let rows = || routes.chunks(out.width);
+        (0..top_k).flat_map(|place| rows().filter_map(move |row| guess(place, row))).collect()
     }
 }

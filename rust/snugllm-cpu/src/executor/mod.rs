@@ -1,5 +1,6 @@
 //! Owns one model's weights, KV cache, arena and threads, and runs its programs.
 
+mod adapting;
 mod batch;
 mod foresight;
 mod frame;

@@ -5,13 +5,14 @@ use std::ops::Range;
 use super::batch::runs;
 use super::foresight::Foresight;
 use super::{Hooks, Inputs};
+use crate::Result;
 use crate::attention::cache::KvCache;
 use crate::attention::packed::Packed;
 use crate::attention::{Attention, Visibility};
 use crate::error::ensure;
 use crate::kernels::experts::{self, Experts};
 use crate::kernels::linear::{self, Part};
-use crate::kernels::low_rank::{activate, low_rank};
+use crate::kernels::low_rank::activate;
 use crate::kernels::route::Router;
 use crate::kernels::rows::{self, for_each_row};
 use crate::kernels::{Context, streamed};
@@ -23,12 +24,13 @@ use crate::recurrent::slots::StateSlots;
 use crate::simd::dispatch;
 use crate::view::View;
 use crate::weights::Weights;
-use crate::{Error, Result};
 
 /// One run of a checked program.
 pub(super) struct Run<'a> {
     pub context: Context<'a>,
     pub weights: &'a Weights,
+    /// What the next op adds to its lone row, if the product before it has worked that out.
+    pub adapted: Option<Vec<f32>>,
     foresight: &'a mut Foresight,
     caches: &'a mut [KvCache],
     states: &'a mut StateSlots,
@@ -77,10 +79,20 @@ impl<'a> Run<'a> {
         foresight: &'a mut Foresight,
     ) -> Self {
         let visibilities = caches.iter().map(|_| None).collect();
-        Self { context, weights, foresight, caches, states, buffers, inputs, visibilities }
+        Self {
+            context,
+            weights,
+            adapted: None,
+            foresight,
+            caches,
+            states,
+            buffers,
+            inputs,
+            visibilities,
+        }
     }
 
-    fn views<const N: usize>(&self, values: [Value; N]) -> [View; N] {
+    pub fn views<const N: usize>(&self, values: [Value; N]) -> [View; N] {
         values.map(|value| self.buffers[value.buffer].slice_columns(value.start, value.width))
     }
 
@@ -92,7 +104,7 @@ impl<'a> Run<'a> {
         packed
     }
 
-    fn indices(&self, input: usize, allowed: Range<i32>) -> Result<&'a [i32]> {
+    pub fn indices(&self, input: usize, allowed: Range<i32>) -> Result<&'a [i32]> {
         let indices = self.inputs.indices[input];
         let stray = indices.iter().find(|index| !allowed.contains(index));
         ensure!(stray.is_none(), "index {} is outside {allowed:?}", stray.unwrap_or(&0));
@@ -118,8 +130,8 @@ impl<'a> Run<'a> {
             let next = self.next_pieces(checked, index);
             return streamed::linear(&mut self.context, pager, parts, [x, out], &next);
         }
-        linear::linear(&mut self.context, parts, x, out, weights.upcoming(checked, index));
-        Ok(())
+        let next = checked.program.ops.get(index + 1);
+        self.product(parts, [x, out], (next, weights.upcoming(checked, index)))
     }
 
     pub fn op(&mut self, checked: &Checked, index: usize, hooks: &mut dyn Hooks) -> Result<()> {
@@ -134,7 +146,14 @@ impl<'a> Run<'a> {
                 };
                 if let Some(pager) = weights.pager().filter(|_| matrix.is_paged()) {
                     let next = self.next_pieces(checked, index);
-                    return streamed::look_up(pager, matrix, &id, (scale, out), &next);
+                    return streamed::look_up(
+                        &mut self.context,
+                        pager,
+                        matrix,
+                        &id,
+                        (scale, out),
+                        &next,
+                    );
                 }
                 for_each_row(&mut self.context, out, &|row, out| match id(row) {
                     Some(id) => matrix.read_row(id, scale, out),
@@ -171,10 +190,9 @@ impl<'a> Run<'a> {
                 let mut reading = None;
                 if let Some((pager, (layer, chosen))) = weights.pager().zip(mixture.chosen_pieces())
                 {
-                    self.foresight.learn(&chosen);
-                    self.foresight.guesses = self.guess_experts(checked, index, x);
-                    let (guesses, most) = (&self.foresight.guesses, self.foresight.most_reads());
-                    reading = Some(pager.read_experts(layer, &chosen, guesses, most));
+                    let reading = reading.insert(pager.read_experts(layer, &chosen));
+                    let guesses = self.guess_experts(checked, index, x);
+                    reading.guess(&self.foresight.follow(&chosen, guesses));
                 }
                 mixture.run(&mut self.context, reading, weights.upcoming(checked, index))?;
             }
@@ -283,17 +301,7 @@ impl<'a> Run<'a> {
             }
             Op::LowRank { out, x, ref sites, slots, picks, activation } => {
                 let [out, x] = self.views([out, x]);
-                let slots = self.indices(slots, 0..weights.adapters.len().max(1) as i32)?;
-                let picks = picks.map(|it| self.indices(it, 0..slots.len() as i32)).transpose()?;
-                let slot = |row: usize| slots[picks.map_or(row, |picks| picks[row] as usize)];
-                let mut rows: Vec<_> = (0..x.rows).filter(|&row| slot(row) > 0).collect();
-                rows.sort_by_key(|&row| slot(row));
-                for rows in rows.chunk_by(|&a, &b| slot(a) == slot(b)) {
-                    let adapter = weights.adapters[slot(rows[0]) as usize].as_ref();
-                    let adapter =
-                        adapter.ok_or_else(|| Error::Invalid("a slot is empty".into()))?;
-                    low_rank(&mut self.context, adapter, sites, rows, x, out)?;
-                }
+                self.add_adapters(sites, (slots, picks), [x, out])?;
                 if let Some(activation) = activation {
                     activate(&mut self.context, activation, out);
                 }

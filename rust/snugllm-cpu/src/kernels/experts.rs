@@ -13,7 +13,7 @@ use super::linear::{self, Block, Clamp, Part, Product, Projection};
 use super::tile::EvenRuns;
 use super::{Context, rows};
 use crate::matrix::Matrix;
-use crate::simd::{LANES, Simd, dispatch, vectorized};
+use crate::simd::{LANES, dispatch};
 use crate::view::{Scratch, View};
 use crate::{Activation, Result};
 
@@ -193,7 +193,8 @@ impl<'a> Experts<'a> {
         reading: &mut Reading,
     ) -> Result<()> {
         while !jobs.is_empty() {
-            let ready = reading.any_of(&Vec::from_iter(jobs.iter().map(|job| job.place)))?;
+            let places = Vec::from_iter(jobs.iter().map(|job| job.place));
+            let ready = reading.any_of(&places, context.pool)?;
             let piece =
                 |job: &Job| ready.iter().find(|each| each.0 == job.place).map(|each| each.1);
             let now: Vec<_> = jobs.extract_if(.., |job| piece(job).is_some()).collect();
@@ -249,7 +250,12 @@ impl<'a> Experts<'a> {
             part: &job.gate_and_up,
             out: job.inner,
         });
-        linear::multiply(context, &products.collect::<Vec<_>>(), Some(first.down.main.matrix));
+        linear::multiply(
+            context,
+            &products.collect::<Vec<_>>(),
+            Some(first.down.main.matrix),
+            &|| {},
+        );
 
         let mut room = free;
         let blocks: Vec<_> =
@@ -260,7 +266,7 @@ impl<'a> Experts<'a> {
             part: &job.down,
             out: job.outer,
         });
-        linear::multiply(context, &products.collect::<Vec<_>>(), upcoming);
+        linear::multiply(context, &products.collect::<Vec<_>>(), upcoming, &|| {});
     }
 
     fn add_up(&self, context: &mut Context, wave: &[Job]) {
@@ -275,7 +281,7 @@ impl<'a> Experts<'a> {
                     // SAFETY: these columns belong to this thread.
                     let sums = unsafe { out.part_mut(choice.row, first, width) };
                     let terms = &job.outer.row(index)[first..][..sums.len()];
-                    dispatch!(isa, s => add_weighted(s, choice.weight, terms, sums));
+                    dispatch!(isa, s => rows::add_weighted(s, choice.weight, terms, sums));
                 }
             }
         });
@@ -305,12 +311,4 @@ fn take_rows(free: &mut Scratch, rows: usize, width: usize) -> View {
     let start = free.take(4 * rows * stride(width)).as_ptr().cast();
     // SAFETY: these bytes have just been split off the op's scratch.
     unsafe { View::new(start, rows, width, stride(width)) }
-}
-
-fn add_weighted<S: Simd>(s: S, weight: f32, terms: &[f32], sums: &mut [f32]) {
-    vectorized!(s, {
-        for (sums, terms) in sums.chunks_mut(LANES).zip(terms.chunks(LANES)) {
-            s.write(sums, s.fma(s.read(terms), s.splat(weight), s.read(sums)));
-        }
-    })
 }

@@ -101,6 +101,17 @@ pub(crate) fn linear(
     out: View,
     upcoming: Option<&Matrix>,
 ) {
+    linear_beside(context, parts, [x, out], upcoming, &|| {});
+}
+
+/// The same, and one thread runs a short `errand` for each block while the others go on.
+pub(crate) fn linear_beside(
+    context: &mut Context,
+    parts: &[Part],
+    [x, out]: [View; 2],
+    upcoming: Option<&Matrix>,
+    errand: &(dyn Fn() + Sync),
+) {
     let prepared_bytes = prepared_row_bytes(parts);
     let fitting = context.shared.len.checked_div(prepared_bytes).unwrap_or(usize::MAX);
     let most_rows = block_rows(prepared_bytes, x.width).min(fitting).max(1);
@@ -115,7 +126,7 @@ pub(crate) fn linear(
             column += out.width;
             Product { block: &block, part, out }
         });
-        multiply(context, &products.collect::<Vec<_>>(), upcoming);
+        multiply(context, &products.collect::<Vec<_>>(), upcoming, errand);
     }
 }
 
@@ -159,7 +170,12 @@ pub(super) fn prepare(
 }
 
 /// Shares out the panels of all the products at once. Their blocks must have been prepared.
-pub(super) fn multiply(context: &mut Context, products: &[Product], upcoming: Option<&Matrix>) {
+pub(super) fn multiply(
+    context: &mut Context,
+    products: &[Product],
+    upcoming: Option<&Matrix>,
+    errand: &(dyn Fn() + Sync),
+) {
     let counts = products.iter().map(|product| product.part.main.matrix.num_panels());
     let num_panels: usize = counts.clone().sum();
     let Some(Product { block, part, .. }) = products.last() else { return };
@@ -173,9 +189,12 @@ pub(super) fn multiply(context: &mut Context, products: &[Product], upcoming: Op
     }
     let private = context.private;
     context.pool.split(num_panels, fewest..most, |thread, run| {
-        for (index, panels) in pieces(counts.clone(), run) {
+        for (index, panels) in pieces(counts.clone(), run.clone()) {
             let Product { block, part, out } = products[index];
             block.multiply(part, panels, out, private.piece(thread, PRIVATE_BYTES));
+        }
+        if run.start == 0 {
+            errand();
         }
     });
 }

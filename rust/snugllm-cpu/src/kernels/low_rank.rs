@@ -10,7 +10,7 @@ use crate::error::ensure;
 use crate::simd::element::{Element, F16, F32};
 use crate::simd::{LANES, Simd, dispatch, vectorized};
 use crate::view::View;
-use crate::{Activation, Result};
+use crate::{Activation, Isa, Result};
 
 /// A rank of 16 is one panel. So that threads can share it, its inputs are summed in fixed pieces.
 const PIECES: usize = 4;
@@ -27,71 +27,104 @@ pub(crate) const MOST_PARTS: usize = 12;
 /// One matrix that the adapter changes.
 struct Part {
     site: Site,
-    out: View,
+    /// Its first, among the product's.
+    column: usize,
     /// Its panels among those of all the parts.
     down: Range<usize>,
     up: Range<usize>,
 }
 
-/// Adds to the given rows of `out`, whose columns `sites` divides: each a site and its width.
-pub(crate) fn low_rank(
-    context: &mut Context,
-    adapter: &Adapter,
-    sites: &[(usize, usize)],
-    rows: &[usize],
-    x: View,
-    out: View,
-) -> Result<()> {
-    let (mut parts, mut column, mut downs, mut ups) = (Vec::new(), 0, 0, 0);
-    for &(index, width) in sites {
-        if let Some(site) = adapter.site(index) {
-            ensure!((site.inputs, site.outputs) == (x.width, width), "site {index} does not fit");
-            let down = downs..downs + site.rank.div_ceil(LANES);
-            let up = ups..ups + width.div_ceil(LANES);
-            (downs, ups) = (down.end, up.end);
-            parts.push(Part { site, out: out.slice_columns(column, width), down, up });
-        }
-        column += width;
-    }
-    if parts.is_empty() {
-        return Ok(());
-    }
-    let (isa, width) = (context.isa, downs * PIECES * LANES);
-    let most_rows = context.shared.len / (4 * width);
-    // SAFETY: the scratch holds so many rows, and is this op's.
-    let sums = unsafe { View::new(context.shared.as_ptr().cast(), most_rows, width, width) };
-    let height = dispatch!(isa, s => tile_rows(s));
-    let num_runs = parts.iter().map(|it| it.down.len() * x.width + it.up.len() * it.site.rank);
-    let is_small = num_runs.sum::<usize>() <= MOST_UNSHARED_RUNS;
-    for rows in rows.chunks(most_rows) {
-        let (block, tiles) =
-            (Block { adapter, parts: &parts, rows, x, sums }, rows.len().div_ceil(height));
-        if is_small && tiles == 1 {
-            // In this order the factors are one stream.
-            for Part { down, up, .. } in &parts {
-                dispatch!(isa, s => block.run(s, Stage::Down, 0, down.start * PIECES..down.end * PIECES));
-                dispatch!(isa, s => block.run(s, Stage::Up, 0, up.clone()));
+/// What one adapter adds to the matrices of a product.
+pub(crate) struct LowRank<'a> {
+    adapter: &'a Adapter,
+    parts: Vec<Part>,
+    /// The panels of all the parts, in each stage.
+    downs: usize,
+    ups: usize,
+}
+
+impl<'a> LowRank<'a> {
+    /// `sites` divides the product's columns: each is a site and its width.
+    pub fn new(adapter: &'a Adapter, sites: &[(usize, usize)], inputs: usize) -> Result<Self> {
+        let (mut parts, mut column, mut downs, mut ups) = (Vec::new(), 0, 0, 0);
+        for &(index, width) in sites {
+            if let Some(site) = adapter.site(index) {
+                ensure!(
+                    (site.inputs, site.outputs) == (inputs, width),
+                    "site {index} does not fit"
+                );
+                let down = downs..downs + site.rank.div_ceil(LANES);
+                let up = ups..ups + width.div_ceil(LANES);
+                (downs, ups) = (down.end, up.end);
+                parts.push(Part { site, column, down, up });
             }
-            continue;
+            column += width;
         }
-        for (stage, units, depth) in [
-            (Stage::Down, downs * PIECES, x.width.div_ceil(PIECES)),
-            (Stage::Up, ups, parts[0].site.rank),
-        ] {
-            context.pool.split(
-                tiles * units,
-                SHORTEST_RUN.div_ceil(depth)..usize::MAX,
-                |_, run| {
-                    for tile in run.start / units..run.end.div_ceil(units) {
-                        let own = run.start.saturating_sub(tile * units)
-                            ..units.min(run.end - tile * units);
-                        dispatch!(isa, s => block.run(s, stage, tile * height, own));
-                    }
-                },
-            );
+        Ok(Self { adapter, parts, downs, ups })
+    }
+
+    /// Whether one thread should do a tile alone.
+    pub fn is_small(&self) -> bool {
+        let runs = |it: &Part| it.down.len() * it.site.inputs + it.up.len() * it.site.rank;
+        self.parts.iter().map(runs).sum::<usize>() <= MOST_UNSHARED_RUNS
+    }
+
+    /// What it adds to a lone row. One thread works that out while the others begin on `product`,
+    /// which must call its argument once.
+    pub fn beside(
+        &self,
+        isa: Isa,
+        (x, outputs): (View, usize),
+        product: impl FnOnce(&(dyn Fn() + Sync)),
+    ) -> Vec<f32> {
+        let width = self.downs * PIECES * LANES;
+        let mut floats = vec![0.0; outputs + width];
+        let start = floats.as_mut_ptr();
+        // SAFETY: the two rows make up the vector, which is not touched until the product is done.
+        let [out, sums] = [(0, outputs), (outputs, width)]
+            .map(|(first, len)| unsafe { View::new(start.add(first), 1, len, len) });
+        let block = Block { adapter: self.adapter, parts: &self.parts, rows: &[0], x, sums, out };
+        product(&|| block.run_alone(isa));
+        floats.truncate(outputs);
+        floats
+    }
+
+    /// Adds to the given rows of `out`.
+    pub fn add(&self, context: &mut Context, rows: &[usize], x: View, out: View) {
+        let Self { adapter, ref parts, downs, ups } = *self;
+        if parts.is_empty() {
+            return;
+        }
+        let (isa, width) = (context.isa, downs * PIECES * LANES);
+        let most_rows = context.shared.len / (4 * width);
+        // SAFETY: the scratch holds so many rows, and is this op's.
+        let sums = unsafe { View::new(context.shared.as_ptr().cast(), most_rows, width, width) };
+        let height = dispatch!(isa, s => tile_rows(s));
+        for rows in rows.chunks(most_rows) {
+            let (block, tiles) =
+                (Block { adapter, parts, rows, x, sums, out }, rows.len().div_ceil(height));
+            if self.is_small() && tiles == 1 {
+                block.run_alone(isa);
+                continue;
+            }
+            for (stage, units, depth) in [
+                (Stage::Down, downs * PIECES, x.width.div_ceil(PIECES)),
+                (Stage::Up, ups, parts[0].site.rank),
+            ] {
+                context.pool.split(
+                    tiles * units,
+                    SHORTEST_RUN.div_ceil(depth)..usize::MAX,
+                    |_, run| {
+                        for tile in run.start / units..run.end.div_ceil(units) {
+                            let own = run.start.saturating_sub(tile * units)
+                                ..units.min(run.end - tile * units);
+                            dispatch!(isa, s => block.run(s, stage, tile * height, own));
+                        }
+                    },
+                );
+            }
         }
     }
-    Ok(())
 }
 
 fn tile_rows<S: Simd>(_: S) -> usize {
@@ -124,9 +157,18 @@ struct Block<'a> {
     x: View,
     /// For each of `rows`: `[panel][piece][lane]`.
     sums: View,
+    out: View,
 }
 
 impl Block<'_> {
+    /// The first tile, in the order in which the factors are one stream.
+    fn run_alone(&self, isa: Isa) {
+        for Part { down, up, .. } in self.parts {
+            dispatch!(isa, s => self.run(s, Stage::Down, 0, down.start * PIECES..down.end * PIECES));
+            dispatch!(isa, s => self.run(s, Stage::Up, 0, up.clone()));
+        }
+    }
+
     /// Takes the tile that starts at row `first` through some units of a stage.
     fn run<S: Simd>(&self, s: S, stage: Stage, first: usize, own: Range<usize>) {
         macro_rules! with {
@@ -195,6 +237,7 @@ impl Block<'_> {
                         s.write(place, s.mul(sum, s.splat(scale)));
                     }
                 }
+                let columns = self.out.slice_columns(part.column, part.site.outputs);
                 let x = std::array::from_fn(|r| narrow[r].as_ptr());
                 for panel in own.start.max(part.up.start)..own.end.min(part.up.end) {
                     let panel = panel - part.up.start;
@@ -203,7 +246,7 @@ impl Block<'_> {
                     let sums = unsafe { dot::<S, E, R>(s, x, runs, rank) };
                     for (r, &row) in rows.iter().enumerate() {
                         // SAFETY: each panel of a tile goes to one thread, and no row comes twice.
-                        let out = unsafe { part.out.part_mut(row, panel * LANES, LANES) };
+                        let out = unsafe { columns.part_mut(row, panel * LANES, LANES) };
                         s.write(out, s.add(s.read(out), sums[r]));
                     }
                 }

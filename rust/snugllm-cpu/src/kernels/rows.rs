@@ -164,3 +164,11 @@ pub(crate) fn mean(x: View, indices: &[i32], out: &mut [f32]) {
     }
     out.iter_mut().for_each(|sum| *sum /= indices.len() as f32);
 }
+
+pub(crate) fn add_weighted<S: Simd>(s: S, weight: f32, terms: &[f32], sums: &mut [f32]) {
+    vectorized!(s, {
+        for (sums, terms) in sums.chunks_mut(LANES).zip(terms.chunks(LANES)) {
+            s.write(sums, s.fma(s.read(terms), s.splat(weight), s.read(sums)));
+        }
+    })
+}

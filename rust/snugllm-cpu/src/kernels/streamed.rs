@@ -42,7 +42,7 @@ pub(crate) fn linear(
     for (part, panels, column, places) in runs {
         let mut matrices = Vec::new();
         for (place, each) in places.iter().zip(part.projections()) {
-            let piece = place.map(|(place, _)| reading.one(place)).transpose()?;
+            let piece = place.map(|(place, _)| reading.one(place, context.pool)).transpose()?;
             // SAFETY: the piece stays until it is done, below.
             matrices.push(unsafe { each.matrix.view(panels.clone(), piece) });
         }
@@ -62,6 +62,7 @@ pub(crate) fn linear(
 
 /// Fills each row of `out` from the table's row that `ids` gives, or with zeros.
 pub(crate) fn look_up(
+    context: &mut Context,
     pager: &Pager,
     table: &Matrix,
     ids: &dyn Fn(usize) -> Option<usize>,
@@ -80,7 +81,7 @@ pub(crate) fn look_up(
     let by_piece = || needs.chunk_by(|a, b| a.0 == b.0);
     let mut reading = pager.read_passing(by_piece().map(|run| run[0].0).collect(), next);
     for (place, run) in by_piece().enumerate() {
-        let piece = Some(reading.one(place)?);
+        let piece = Some(reading.one(place, context.pool)?);
         for &(_, id, row) in run {
             // SAFETY: the piece stays until it is done, and only this thread is running.
             unsafe {

@@ -243,7 +243,8 @@ impl Engine {
         let (executor, sampler) = (&mut self.executor, Some(&mut self.sampler));
         let mut runtime = Runtime { executor, sampler, hooks: &mut (), head_hooks: &mut () };
         let now = self.opened.elapsed().as_secs_f64();
-        match crate::step(&mut self.scheduler, &mut self.model, &mut runtime, now) {
+        match crate::step(&mut self.scheduler, &mut self.model, &mut runtime, &HashMap::new(), now)
+        {
             Ok(Stepped::Done { batch, output, finished }) => {
                 for (id, sample) in batch.sample_sequences.into_iter().zip(output.samples) {
                     let reason = finished.iter().find(|it| it.sequence == id).map(|it| it.reason);

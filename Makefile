@@ -43,7 +43,7 @@ build: $(DEV)/installed
 
 test: build
 	cargo test --workspace --locked
-	$(DEV)/bin/pytest
+	$(DEV)/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # The oldest releases that pyproject.toml allows, under some tests of each dependency.
 test-lowest: build $(LOWEST)/installed

@@ -28,6 +28,15 @@ def disk_with_room(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: real(path)._replace(free=1 << 40))
 
 
+@pytest.fixture
+def most_of_the_memory(tmp_path_factory):
+    """Test files run side by side, and two models of this size would not fit."""
+    from filelock import FileLock
+
+    with FileLock(tmp_path_factory.getbasetemp().parent / "memory.lock"):
+        yield
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """`tiny(family, seed=0, **config)` is a checkpoint's folder. Copy it before changing it."""

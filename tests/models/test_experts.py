@@ -139,6 +139,7 @@ def test_the_same_bits_however_batched_chunked_cached_or_preempted(tiny, family,
     assert [scores(each) for each in together] == alone
 
 
+@pytest.mark.usefixtures("most_of_the_memory")
 def test_real_granite_moe_in_float32():
     name = "ibm-granite/granite-3.1-1b-a400m-instruct"
     with engine(name) as llm:

@@ -3,6 +3,8 @@
 import json
 from contextlib import closing
 
+import pytest
+
 from tests.models.oracle import (
     assert_agrees,
     engine,
@@ -21,6 +23,7 @@ WEATHER = {
 }
 
 
+@pytest.mark.usefixtures("most_of_the_memory")
 def test_smollm3_in_float32():
     """Each side takes 12 GiB, so they run in turn."""
     with engine(SMOLLM3) as llm:
@@ -31,6 +34,7 @@ def test_smollm3_in_float32():
     assert_agrees(output, expected)
 
 
+@pytest.mark.usefixtures("most_of_the_memory")
 def test_smollm3_reasons_and_calls_a_tool_through_the_server():
     messages = [
         {"role": "system", "content": "Think briefly."},

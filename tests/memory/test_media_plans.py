@@ -9,7 +9,9 @@ GEMMA = FULL_SIZE / "gemma-3-27b-it"
 
 def test_the_media_cache_is_4_gib_or_what_is_left():
     assert plan_for(QWEN).mm_processor_cache_bytes == 4 * GIB
-    roomy = plan_on(machine(available=10 * GIB), QWEN, max_model_len=4096, max_num_seqs=2)
+    roomy = plan_on(
+        machine(available=10 * GIB + (16 << 20)), QWEN, max_model_len=4096, max_num_seqs=2
+    )
     assert roomy.kv_cache_sequences == 2
     assert 2 * GIB < roomy.mm_processor_cache_bytes < 4 * GIB
     tight = plan_for(QWEN, memory_budget="8GiB")

@@ -1,6 +1,6 @@
 """The host memory that we do not place: the interpreter, its libraries and Python objects.
 
-These are reserves, measured on x86-64 Linux by `benches/memory.py` and rounded up.
+These are reserves: what `benches/reserve.py` and `memory.py` measure on x86-64 Linux, rounded up.
 """
 
 import importlib.util
@@ -13,7 +13,7 @@ from snugllm.memory.estimate import Sizes
 
 MIB = 1 << 20
 
-# Python, numpy, the extension and the traced model take 37; tqdm and jinja2 add 7 once used.
+# Python, numpy, the extension, the traced model, tqdm and jinja2.
 _INTERPRETER_BYTES = 52 * MIB
 # A local worker shares library pages with its driver, and adds the buffers of its collectives.
 _WORKER_BYTES = 28 * MIB

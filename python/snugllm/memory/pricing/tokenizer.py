@@ -63,7 +63,7 @@ def reserve_for_tokenizer(
     library_bytes = _LIBRARY_BYTES + (0 if path else _SENTENCEPIECE_BYTES)
     entries = max(0, strings - pairs)  # tokens and merges
     return TokenizerReserve(
-        library_bytes + 72 * entries + 150 * min(vocab_size, entries) + 12 * pairs,
+        library_bytes + 78 * entries + 150 * min(vocab_size, entries) + 12 * pairs,
         library_bytes + file_bytes + 212 * strings + 160 * pairs,
     )
 

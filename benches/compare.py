@@ -15,10 +15,9 @@ import statistics
 from pathlib import Path
 
 from compare_report import write_report
-from compare_sides import MODELS, Case, LlamaCpp, Snugllm, Workload
+from compare_sides import FORMATS, MODELS, Case, LlamaCpp, Snugllm, Workload
 
 RESULTS = Path(__file__).with_name("results.json")
-FORMATS = {"16-bit": "F16", "int8": "Q8_0", "int4": "Q4_0"}
 
 
 def workloads(case):

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 PROMPT = "The capital of France is"
+FORMATS = {"16-bit": "F16", "int8": "Q8_0", "int4": "Q4_0"}
+"""Our weights, and those of llama.cpp that they meet."""
 
 
 @dataclass(frozen=True)
@@ -184,7 +186,7 @@ class Worker:
         return {"snugllm": self._snugllm.__version__, "kernels": self._native.instruction_sets()[0]}
 
     def ceilings(self, threads):
-        return self._native.measure_ceilings(threads)
+        return self._native.read_bandwidth(threads, 1 << 30), self._native.fma_rate(threads)
 
     def time(self, sequences, prompt_tokens, output_tokens):
         ids = [self._random.choices(range(100, 40000), k=prompt_tokens) for _ in range(sequences)]

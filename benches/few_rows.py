@@ -7,39 +7,27 @@ Each round times every count, so that the host's moods touch all alike. Figures 
 
 import argparse
 import os
-import random
 import statistics
-import time
 
-from snugllm import LLM, SamplingParams
+from compare_sides import MODELS, Worker
+from paging import wait_until_idle
 
-MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 COUNTS, STEPS, PROMPT_TOKENS = range(1, 9), 3, 64
 
 
-def timed(llm, num_sequences, num_prompt_tokens, num_steps):
-    """Seconds to the first tokens, and for each later step."""
-    ids = (random.choices(range(100, 40000), k=num_prompt_tokens) for _ in range(num_sequences))
-    prompts = [{"prompt_token_ids": each} for each in ids]
-    params = SamplingParams(temperature=0, max_tokens=num_steps + 1, ignore_eos=True)
-    started = time.monotonic()
-    results = llm.generate(prompts, params, use_tqdm=False)
-    first = max(each.metrics.first_token_ts for each in results)
-    return first - started, (time.monotonic() - first) / max(num_steps, 1)
-
-
-def one_round(llm):
-    steps = [timed(llm, count, 1, STEPS)[1] for count in COUNTS]
-    row = timed(llm, 1, PROMPT_TOKENS, 0)[0] / PROMPT_TOKENS
+def one_round(worker):
+    steps = [count / worker.time(count, 1, STEPS)["decode"] for count in COUNTS]
+    row = 1 / worker.time(1, PROMPT_TOKENS, 0)["prefill"]
     return [(it, it / max(steps[0], count * row)) for count, it in zip(COUNTS, steps, strict=True)]
 
 
 def main(options):
     print(f"| Rows | {' | '.join(map(str, COUNTS))} |\n|---{'|--:' * len(COUNTS)}|")
     for weights in options.only:
-        method = None if weights == "16-bit" else weights
-        with LLM(MODEL, quantization=method, max_model_len=128, enable_prefix_caching=False) as llm:
-            _, *rounds = (one_round(llm) for _ in range(options.repeats + 1))
+        worker = Worker()
+        worker.load(MODELS["1.7B"].source, None if weights == "16-bit" else weights)
+        wait_until_idle()
+        _, *rounds = (one_round(worker) for _ in range(options.repeats + 1))
         medians = (
             map(statistics.median, zip(*it, strict=True)) for it in zip(*rounds, strict=True)
         )

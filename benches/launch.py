@@ -15,11 +15,10 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from compare_sides import PROMPT, Case, LlamaCpp, generate_command, time_launch
+from compare_sides import FORMATS, PROMPT, Case, LlamaCpp, generate_command, time_launch
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release/examples/generate"
-FORMATS = {"16-bit": "F16", "int4": "Q4_0"}
 
 
 def measure(case, folder, options):
@@ -46,9 +45,9 @@ def main(options):
     print("| Model | Weights | Python | Rust | llama.cpp | Rust's peak, MiB | Its weights |")
     print("|---|---" + "|--:" * 5 + "|")
     for size in options.sizes:
-        for weights, peer_weights in FORMATS.items():
+        for weights in ("16-bit", "int4"):
             with tempfile.TemporaryDirectory(dir=ROOT / "target") as folder:
-                figures = measure(Case(size, weights, peer_weights), Path(folder, "m"), options)
+                figures = measure(Case(size, weights, FORMATS[weights]), Path(folder, "m"), options)
             cells = [*(f"{it:.2f}" for it in figures[:3]), *(f"{it:,.0f}" for it in figures[3:])]
             print(f"| {size} | {weights} | {' | '.join(cells)} |", flush=True)
 

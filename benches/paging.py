@@ -6,6 +6,7 @@
 
 Each run is a process of its own, whose files were dropped from the page cache. The bound is
 1 / max(a resident token's time, the time that the best rate of the disk takes for the misses).
+A shared disk's rate changes by the second, so it is measured again after each answer.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import json
 import os
 import random
 import resource
+import statistics
 import subprocess
 import sys
 import time
@@ -33,7 +35,7 @@ def best_disk_rate(path):
     """The best of several depths and sizes of direct reads, at random places."""
     from snugllm.memory.speed import read_buffer
 
-    descriptor, size = os.open(path, os.O_RDONLY | os.O_DIRECT), path.stat().st_size
+    descriptor, size = os.open(path, os.O_RDONLY | os.O_DIRECT), os.path.getsize(path)
 
     def rate(readers, length):
         def read(buffer):
@@ -62,74 +64,110 @@ def wait_until_idle():
         time.sleep(0.5)
 
 
-def work(kind, model, arguments, first_token=0, steps=0):
-    """Runs in the child."""
-    from snugllm import LLM, SamplingParams
+def in_child(function, *arguments):
+    command = [sys.executable, __file__, "--child", json.dumps([function.__name__, *arguments])]
+    return json.loads(subprocess.check_output(command))
+
+
+def greedy(count):
+    from snugllm import SamplingParams
+
+    return SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)
+
+
+def answer(llm, prompt, count):
+    """The last token, and for each after the first: its seconds and the growth of the metrics."""
 
     def counters():
-        return {it.name.removeprefix("snugllm:"): it.value for it in llm.get_metrics()}
+        values = {it.name.removeprefix("snugllm:"): it.value for it in llm.get_metrics()}
+        return values | {"seconds": time.monotonic()}
 
-    def greedy(count):
-        return SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)
+    engine = llm.llm_engine
+    engine.add_request("timed", prompt, greedy(count))
+    while not engine.step():
+        pass
+    before = counters()
+    while engine.has_unfinished_requests():
+        outputs = engine.step()
+    growth = {
+        name: (value - before.get(name, 0)) / (count - 1) for name, value in counters().items()
+    }
+    return outputs[0].outputs[0].token_ids[-1], growth
 
-    llm = LLM(model, **arguments)
-    files = weight_files() if llm.memory_plan.paged_bytes else []
-    for path in files:
-        with path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    wait_until_idle()
-    if kind == "prefill":
+
+def decode(llm, files, script):
+    """The figures of each answer but the first, which fills the slots."""
+    if script:
+        first, steps, count = script
+        runs = [({"prompt_token_ids": [first + at * steps]}, steps) for at in range(count)]
+    else:
+        chats = ([{"role": "user", "content": each}] for each in VARIED[::3])
+        apply = llm.get_tokenizer().apply_chat_template
+        runs = [(apply(each, tokenize=False, add_generation_prompt=True), 48) for each in chats]
+    plan = llm.memory_plan
+    expert_mib = plan.paged_bytes / sum(it.num_experts for it in plan.model().mixtures) / MIB
+    for index, (prompt, count) in enumerate(runs):
+        last, growth = answer(llm, prompt, count)
+        assert not script or last == prompt["prompt_token_ids"][0] + count
+        figures = {"speed": 1 / growth["seconds"]}
+        if index and files:
+            queries, hits = growth["expert_queries"], growth["expert_hits"]
+            figures["hit"] = hits / queries
+            figures["foreseen"] = growth["expert_prefetch_hits"] / queries
+            figures["read_mib"] = growth["paged_read_bytes"] / MIB
+            figures["missed_mib"] = min((queries - hits) * expert_mib, figures["read_mib"])
+            figures["disk_mib_s"] = in_child(best_disk_rate, str(files[0])) / MIB
+        if index:
+            yield figures
+
+
+def prefill(llm):
+    for _ in range(3):
         prompts = [{"prompt_token_ids": random.choices(range(9, 40000), k=500)} for _ in range(3)]
         started = time.monotonic()
         llm.generate(prompts, greedy(1), use_tqdm=False)
-        figures = {"speed": 1500 / (time.monotonic() - started)}
-    else:
-        if kind == "script":
-            runs = [({"prompt_token_ids": [first_token + at * steps]}, steps) for at in range(2)]
-        else:
-            chats = ([{"role": "user", "content": each}] for each in VARIED[::4])
-            apply = llm.get_tokenizer().apply_chat_template
-            runs = [(apply(each, tokenize=False, add_generation_prompt=True), 48) for each in chats]
-        totals, seconds, tokens = {}, 0.0, 0
-        # The first run fills the slots. The prompt is read first, and then comes from the cache.
-        for index, (prompt, count) in enumerate(runs):
-            llm.generate(prompt, greedy(1), use_tqdm=False)
-            before = counters()
-            (result,) = llm.generate(prompt, greedy(count), use_tqdm=False)
-            ended, after = time.monotonic(), counters()
-            if kind == "script":
-                assert result.outputs[0].token_ids[-1] == first_token + (index + 1) * steps
-            if index:
-                seconds, tokens = (
-                    seconds + ended - result.metrics.first_token_ts,
-                    tokens + count - 1,
-                )
-                totals = {it: totals.get(it, 0) + after[it] - before.get(it, 0) for it in after}
-        figures = {"speed": tokens / seconds}
-        if queries := totals.get("expert_queries"):
-            figures["hit"] = totals["expert_hits"] / queries
-            figures["foreseen"] = totals["expert_prefetch_hits"] / queries
-            figures["read_mib"] = totals["paged_read_bytes"] / MIB / (tokens + len(runs) - 1)
-    figures["peak_mib"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    if files:
-        figures["disk_mib_s"] = best_disk_rate(files[0]) / MIB
-    if kind != "prefill":
-        figures["estimate"] = llm.memory_plan.tokens_per_second(num_context_tokens=100)
-    llm.close()
-    return figures
+        yield {"speed": 1500 / (time.monotonic() - started)}
 
 
-def measure(group, kind, model, budgets, arguments, **more):
-    resident = None
-    for budget in (None, *budgets):
-        own = {**arguments, "memory_budget": budget and budget * MIB}
-        call = json.dumps([kind, model, own, more])
-        output = subprocess.check_output([sys.executable, __file__, "--child", call])
-        figures = json.loads(output)
-        resident = resident or figures["speed"]
-        reading = figures.get("read_mib", 0) / figures.get("disk_mib_s", 1)
-        figures["of_bound"] = figures["speed"] * max(1 / resident, reading)
-        figures = {name: round(value, 3) for name, value in figures.items()}
+def work(model, arguments, script):
+    """The figures of each answer, and those of the whole run."""
+    from snugllm import LLM
+
+    with LLM(model, **arguments) as llm:
+        files = weight_files() if llm.memory_plan.paged_bytes else []
+        for path in files:
+            with path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        wait_until_idle()
+        is_dense = not llm.memory_plan.model().mixtures
+        answers = list(prefill(llm) if is_dense else decode(llm, files, script))
+        whole = {"peak_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
+        if not is_dense:
+            estimates = (llm.memory_plan.tokens_per_second(None, 100) for _ in range(5))
+            whole["estimate"] = statistics.median(estimates)
+        return answers, whole
+
+
+def measure(group, model, budgets, arguments, script=None):
+    """The resident model runs first and last, and the quicker run sets the bound."""
+    runs = [
+        (
+            budget,
+            *in_child(work, model, {**arguments, "memory_budget": budget and budget * MIB}, script),
+        )
+        for budget in (None, *budgets, None)
+    ]
+
+    def speed(run):
+        return statistics.median(each["speed"] for each in run[1])
+
+    resident = max(runs[0], runs[-1], key=speed)
+    for budget, answers, whole in (resident, *runs[1:-1]):
+        for each in answers:
+            reading = each.get("missed_mib", 0) / each.get("disk_mib_s", 1)
+            each["of_bound"] = each["speed"] * max(1 / speed(resident), reading)
+        medians = {name: statistics.median(each[name] for each in answers) for name in answers[0]}
+        figures = {name: round(value, 3) for name, value in (medians | whole).items()}
         print(group, budget, figures, flush=True)
         keep_figures("paging", group, str(budget or "resident"), figures)
 
@@ -157,25 +195,25 @@ def main(options):
     if options.what == "granite":
         for weights, budgets in GRANITE_BUDGETS.items():
             arguments = {"quantization": None if weights == "16-bit" else weights}
-            measure(f"Granite MoE, {weights}", "chat", GRANITE, budgets, arguments)
+            measure(f"Granite MoE, {weights}", GRANITE, budgets, arguments)
     elif options.what == "thirty":
         from scripted_mixture import STEPS
 
-        for name, first, steps in (("real locality", STEPS, 72), ("uniform", 0, 32)):
-            arguments = {"skip_tokenizer_init": True, "max_model_len": 2048}
-            more = {"first_token": first, "steps": steps}
-            measure(f"30B, {name}", "script", options.folder, THIRTY_BUDGETS, arguments, **more)
+        arguments = {"skip_tokenizer_init": True, "max_model_len": 2048}
+        # Each script's first token, the tokens of an answer, and the answers.
+        for name, script in (("real locality", (STEPS, 48, 6)), ("uniform", (0, 24, 6))):
+            measure(f"30B, {name}", options.folder, THIRTY_BUDGETS, arguments, script)
     elif options.what == "stream":
         arguments = {"weight_paging": "all", "max_model_len": 512, "max_num_batched_tokens": 512}
-        measure("1.7B, prefill", "prefill", DENSE, (1024,), arguments)
+        measure("1.7B, prefill", DENSE, (1024,), arguments)
     draw()
 
 
 if __name__ == "__main__":
     os.environ.setdefault("SNUGLLM_LOGGING_LEVEL", "WARNING")
     if sys.argv[1:2] == ["--child"]:
-        *given, more = json.loads(sys.argv[2])
-        sys.exit(print(json.dumps(work(*given, **more))))
+        name, *given = json.loads(sys.argv[2])
+        sys.exit(print(json.dumps(globals()[name](*given))))
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -358,8 +358,11 @@ def crc32(data: NDArray[np.uint8], so_far: int) -> int:
 def instruction_sets() -> list[str]:
     """Those that this CPU can run, the best first."""
 
-def measure_ceilings(num_threads: int) -> tuple[float, float]:
-    """Bytes a second read from RAM, and float32 operations a second."""
+def read_bandwidth(num_threads: int, probe_bytes: int) -> float:
+    """The most bytes a second that so many threads read from RAM."""
+
+def fma_rate(num_threads: int) -> float:
+    """Their float32 operations a second, in registers."""
 
 @final
 class Executor:

@@ -14,7 +14,7 @@ def test_one_call_gives_what_the_stages_give(start, prompts, monkeypatch):
     with monkeypatch.context() as patch:
         patch.delattr(StepLoop, "_launch")
         whole = start().generate(prompts, SEEDED)
-    monkeypatch.setattr(CpuBackend, "step", lambda self, scheduler, now: scheduler.schedule())
+    monkeypatch.setattr(CpuBackend, "step", lambda self, scheduler, *_: scheduler.schedule())
     staged = start().generate(prompts, SEEDED)
     assert [(each.outputs, each.num_cached_tokens) for each in whole] == [
         (each.outputs, each.num_cached_tokens) for each in staged

@@ -4,6 +4,7 @@ import pytest
 
 import snugllm
 from snugllm.cli import main
+from snugllm.memory.speed import miss_rate
 from snugllm.weights.packed.cache import WeightCache
 from tests.checkpoints import FULL_SIZE
 from tests.memory.machines import GIB, plan_for
@@ -33,6 +34,15 @@ def test_a_token_reads_the_matrices_and_its_context_but_not_the_embedding():
     layer = 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336)
     assert plan.token_read_bytes == 2 * (32 * layer + 128256 * 4096) + 1024 * 131072
     assert plan.tokens_per_second(100e9, 8192) < plan.tokens_per_second(100e9) < 7
+
+
+@pytest.mark.parametrize(
+    ("chosen", "hits"),
+    [(1 / 32, (0.475, 0.613, 0.751, 0.908)), (1 / 8, (0.265, 0.434, 0.619, 0.83))],
+)
+def test_the_expected_misses_are_those_of_real_routers(chosen, hits):
+    expected = [1 - miss_rate(held, chosen) for held in (0, 0.06, 0.125, 0.25, 0.5, 1)]
+    assert expected == pytest.approx([0, *hits, 1], abs=0.03)
 
 
 def test_a_token_reads_no_encoder_and_only_a_window_of_its_context():

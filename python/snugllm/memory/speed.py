@@ -12,8 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
+from snugllm import _native
 from snugllm.graph.footprint import weight_bytes
 from snugllm.graph.model import KVGroup
 from snugllm.memory.pricing.costs import Costs
@@ -24,9 +23,10 @@ CHAT_TOKENS = 2048
 
 # Larger than any common CPU's caches.
 _PROBE_BYTES = 256 << 20
-_PROBE_REPEATS = 5
-# More than these seldom read faster, and their Python would weigh on so short a run.
+# More than these seldom read faster, and each would have too little to read.
 _PROBE_THREADS = 16
+# Of the best plain read, what decoding reaches.
+_DECODING_SHARE = 0.88
 _DISK_READERS, _DISK_READ_BYTES = 4, 2 << 20
 TYPICAL_DISK_BANDWIDTH = 1e9
 """For a disk that has no file of the model to be timed on."""
@@ -73,7 +73,7 @@ class Reads:
     ) -> float:
         memory_bytes = self.total_bytes(num_context_tokens)
         memory_bytes += round(self.num_matrices * _MATRIX_START_BYTES)
-        # What overlap saves, a layer's few reads lose by not filling the disk's queue.
+        # What overlap saves goes on checksums, wrong guesses, and the pauses between reads.
         return 1 / (memory_bytes / bandwidth + self.disk_bytes / disk_bandwidth)
 
 
@@ -88,15 +88,16 @@ def _disk_bytes(costs: Costs, idle: Mapping[str, float]) -> int:
         return dense
     chosen = sum((1 - idle[each.name]) * each.num_bytes for each in experts)
     held = min(paging.pool_bytes / max(each.slot_bytes for each in experts) / len(experts), 1)
-    return int(dense + chosen * (1 - held ** _locality(1 - idle[experts[0].name])))
+    return int(dense + chosen * miss_rate(held, 1 - idle[experts[0].name]))
 
 
-def _locality(chosen_share: float) -> float:
-    """A hit rate is about the share of experts held, to this power.
+def miss_rate(held_share: float, chosen_share: float) -> float:
+    """How often a chosen expert is on disk, from the shares that are held and that a token chooses.
 
     Fitted to real routers that choose a 32nd, an eighth and a quarter of their experts.
     """
-    return 0.2 + 1.6 * chosen_share
+    spread = min(0.2 * math.exp(5.6 * chosen_share), 1)
+    return float(min(1.12 * (1 - held_share**spread) * (1 - held_share) ** 0.75, 1))
 
 
 def read_buffer(num_bytes: int) -> mmap.mmap:
@@ -133,13 +134,5 @@ def measure_disk(path: Path) -> float | None:
 
 def measure_bandwidth(num_threads: int, available_bytes: int) -> float:
     """Bytes a second that so many threads read from RAM, at about the rate that the kernels do."""
-    data = np.ones(min(_PROBE_BYTES, available_bytes // 4) // 8 + 1, np.uint64)
-    shares = np.array_split(data, min(num_threads, _PROBE_THREADS, len(data)))
-    with ThreadPoolExecutor(len(shares)) as pool:
-
-        def seconds() -> float:
-            started = time.perf_counter()
-            list(pool.map(np.bitwise_or.reduce, shares))
-            return time.perf_counter() - started
-
-        return data.nbytes / min(seconds() for _ in range(_PROBE_REPEATS))
+    probe_bytes = min(_PROBE_BYTES, available_bytes // 4)
+    return _DECODING_SHARE * _native.read_bandwidth(min(num_threads, _PROBE_THREADS), probe_bytes)

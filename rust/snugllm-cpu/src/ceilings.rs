@@ -1,4 +1,4 @@
-//! Measures what the hardware allows, for benchmarks to quote beside their results.
+//! Measures what the hardware allows, for the plan's estimate and for benchmarks.
 
 use std::hint::black_box;
 use std::time::Instant;
@@ -21,8 +21,8 @@ fn best_rate(pool: &mut Pool, units: usize, work: impl Fn(usize) + Sync) -> f64 
 }
 
 /// Bytes a second read from RAM: the best of up to four streams a thread, prefetched from near
-/// or as the kernels do it.
-pub fn read_bandwidth(isa: Isa, pool: &mut Pool) -> Result<f64> {
+/// or as the kernels do it. The probe takes about `probe_bytes` of memory.
+pub fn read_bandwidth(isa: Isa, pool: &mut Pool, probe_bytes: usize) -> Result<f64> {
     fn read<S: Simd, const STREAMS: usize, const FAR: bool>(s: S, floats: &[f32]) -> f32 {
         vectorized!(s, {
             let (len, mut sums) = (floats.len() / STREAMS, [s.splat(0.0); STREAMS]);
@@ -41,7 +41,7 @@ pub fn read_bandwidth(isa: Isa, pool: &mut Pool) -> Result<f64> {
             sums.into_iter().map(|sum| s.sum_lanes(sum)).sum()
         })
     }
-    let bytes = (1 << 30) / pool.num_threads() / 4096 * 4096;
+    let bytes = (probe_bytes / pool.num_threads() / 4096).max(1) * 4096;
     let pages = Pages::reserve(bytes * pool.num_threads())?;
     // SAFETY: the pages are ours alone, and outlive the slice.
     let floats: &mut [f32] =

@@ -70,11 +70,16 @@ fn instruction_sets() -> Vec<&'static str> {
 }
 
 #[pyfunction]
-fn measure_ceilings(py: Python, num_threads: usize) -> PyResult<(f64, f64)> {
+fn read_bandwidth(py: Python, num_threads: usize, probe_bytes: usize) -> PyResult<f64> {
     detached(py, || {
-        let (isa, mut pool) = (Isa::best(), Pool::new(num_threads, &[], true)?);
-        let bandwidth = ceilings::read_bandwidth(isa, &mut pool);
-        bandwidth.map(|bandwidth| (bandwidth, ceilings::fma_rate(isa, &mut pool)))
+        ceilings::read_bandwidth(Isa::best(), &mut Pool::new(num_threads, &[], true)?, probe_bytes)
+    })
+}
+
+#[pyfunction]
+fn fma_rate(py: Python, num_threads: usize) -> PyResult<f64> {
+    detached(py, || {
+        Pool::new(num_threads, &[], true).map(|mut pool| ceilings::fma_rate(Isa::best(), &mut pool))
     })
 }
 
@@ -347,5 +352,6 @@ impl Executor {
 pub fn register(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<Executor>()?;
     module.add_function(wrap_pyfunction!(instruction_sets, module)?)?;
-    module.add_function(wrap_pyfunction!(measure_ceilings, module)?)
+    module.add_function(wrap_pyfunction!(read_bandwidth, module)?)?;
+    module.add_function(wrap_pyfunction!(fma_rate, module)?)
 }

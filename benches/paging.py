@@ -6,14 +6,14 @@
 
 Each run is a process of its own, whose files were dropped from the page cache. The bound is
 1 / max(a resident token's time, the time that the best rate of the disk takes for the misses).
-A shared disk's rate changes by the second, so it is measured again after each answer.
+A shared disk's rate changes by the second, so each answer is followed by it and a new estimate.
 """
 
 import argparse
 import json
 import os
 import random
-import resource
+import re
 import statistics
 import subprocess
 import sys
@@ -69,6 +69,10 @@ def in_child(function, *arguments):
     return json.loads(subprocess.check_output(command))
 
 
+def peak_mib():
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
 def greedy(count):
     from snugllm import SamplingParams
 
@@ -117,7 +121,11 @@ def decode(llm, files, script):
             figures["read_mib"] = growth["paged_read_bytes"] / MIB
             figures["missed_mib"] = min((queries - hits) * expert_mib, figures["read_mib"])
             figures["disk_mib_s"] = in_child(best_disk_rate, str(files[0])) / MIB
+        figures["peak_mib"] = peak_mib()
         if index:
+            figures["estimate"] = plan.tokens_per_second(num_context_tokens=100)
+            figures["of_estimate"] = figures["speed"] / figures["estimate"]
+            Path("/proc/self/clear_refs").write_text("5")  # The probe's memory is not the model's.
             yield figures
 
 
@@ -126,11 +134,10 @@ def prefill(llm):
         prompts = [{"prompt_token_ids": random.choices(range(9, 40000), k=500)} for _ in range(3)]
         started = time.monotonic()
         llm.generate(prompts, greedy(1), use_tqdm=False)
-        yield {"speed": 1500 / (time.monotonic() - started)}
+        yield {"speed": 1500 / (time.monotonic() - started), "peak_mib": peak_mib()}
 
 
 def work(model, arguments, script):
-    """The figures of each answer, and those of the whole run."""
     from snugllm import LLM
 
     with LLM(model, **arguments) as llm:
@@ -140,34 +147,29 @@ def work(model, arguments, script):
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         wait_until_idle()
         is_dense = not llm.memory_plan.model().mixtures
-        answers = list(prefill(llm) if is_dense else decode(llm, files, script))
-        whole = {"peak_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
-        if not is_dense:
-            estimates = (llm.memory_plan.tokens_per_second(None, 100) for _ in range(5))
-            whole["estimate"] = statistics.median(estimates)
-        return answers, whole
+        return list(prefill(llm) if is_dense else decode(llm, files, script))
 
 
 def measure(group, model, budgets, arguments, script=None):
     """The resident model runs first and last, and the quicker run sets the bound."""
-    runs = [
-        (
-            budget,
-            *in_child(work, model, {**arguments, "memory_budget": budget and budget * MIB}, script),
+
+    def run(budget):
+        return in_child(
+            work, model, {**arguments, "memory_budget": budget and budget * MIB}, script
         )
-        for budget in (None, *budgets, None)
-    ]
 
-    def speed(run):
-        return statistics.median(each["speed"] for each in run[1])
+    def speed(answers):
+        return statistics.median(each["speed"] for each in answers)
 
-    resident = max(runs[0], runs[-1], key=speed)
-    for budget, answers, whole in (resident, *runs[1:-1]):
+    first, paged = run(None), {budget: run(budget) for budget in budgets}
+    resident = max(first, run(None), key=speed)
+    for budget, answers in {None: resident, **paged}.items():
         for each in answers:
             reading = each.get("missed_mib", 0) / each.get("disk_mib_s", 1)
             each["of_bound"] = each["speed"] * max(1 / speed(resident), reading)
         medians = {name: statistics.median(each[name] for each in answers) for name in answers[0]}
-        figures = {name: round(value, 3) for name, value in (medians | whole).items()}
+        medians["peak_mib"] = max(each["peak_mib"] for each in answers)
+        figures = {name: round(value, 3) for name, value in medians.items()}
         print(group, budget, figures, flush=True)
         keep_figures("paging", group, str(budget or "resident"), figures)
 
@@ -201,7 +203,7 @@ def main(options):
 
         arguments = {"skip_tokenizer_init": True, "max_model_len": 2048}
         # Each script's first token, the tokens of an answer, and the answers.
-        for name, script in (("real locality", (STEPS, 48, 6)), ("uniform", (0, 24, 6))):
+        for name, script in (("real locality", (STEPS, 36, 6)), ("uniform", (0, 16, 6))):
             measure(f"30B, {name}", options.folder, THIRTY_BUDGETS, arguments, script)
     elif options.what == "stream":
         arguments = {"weight_paging": "all", "max_model_len": 512, "max_num_batched_tokens": 512}

@@ -405,7 +405,12 @@ class Executor:
     def write_rows(self, matrix: int, slab: Slab) -> None: ...
     def add_vector(self, values: Floats) -> int: ...
     def load_adapter(
-        self, slot: int, factors: Iterable[Factors], num_sites: int, num_bytes: int, halved: bool
+        self,
+        slot: int,
+        factors: Iterable[Factors],
+        num_sites: int,
+        num_bytes: int,
+        element_bytes: int,
     ) -> None:
         """Empties the slot first, and leaves it empty if `factors` raises."""
     def add_program(self, program: Lowered) -> int:

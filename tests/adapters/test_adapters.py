@@ -13,6 +13,7 @@ from snugllm.errors import RequestError
 from snugllm.lora.request import LoRARequest
 from tests.adapters.asking import GREEDY, PROMPT, SCORED, answer, error_against, logprobs, start
 
+FOUR_BITS = {"dtype": "float16", "quantization": "int4"}
 PATTERNS = {
     "r": 4,
     "use_rslora": True,
@@ -105,6 +106,17 @@ def test_an_adapter_adds_little_to_the_error_of_a_quantized_base(tiny, trained):
     assert error_against(oracle, adapted) < 2 * rounding < error_against(oracle, bare)
 
 
+def test_only_a_base_of_under_eight_bits_has_its_adapters_in_bytes(tiny):
+    def slot(**settings):
+        return plan(str(tiny()), device="cpu", enable_lora=True, **settings).adapter_bytes
+
+    halved = slot(dtype="float16")
+    assert slot(dtype="float16", quantization="int8") == halved
+    assert slot(**FOUR_BITS, backend="torch") == halved
+    assert slot(dtype="float32", quantization="int4") == 2 * halved
+    assert 0.5 * halved < slot(**FOUR_BITS) < 0.57 * halved
+
+
 def test_an_adapter_is_known_by_its_files(tiny, trained, tmp_path):
     first, second = (trained(tiny(), seed)[0] for seed in range(2))
     with start(tiny(), enable_prefix_caching=False) as llm:
@@ -127,14 +139,15 @@ def test_rslora_scales_by_the_root_of_the_rank(tiny, trained):
         assert answer(llm, rooted[0]) == answer(llm, plain[0])
 
 
+@pytest.mark.parametrize("weights", [{"dtype": "float32"}, FOUR_BITS])
 @pytest.mark.parametrize("backend", ["native", "torch"])
-def test_the_plan_holds_every_slot(tiny, trained, backend):
-    with start(tiny(), max_loras=2, backend=backend) as llm:
+def test_the_plan_holds_every_slot(tiny, trained, backend, weights):
+    with start(tiny(), max_loras=2, backend=backend, **weights) as llm:
         for seed in range(3):
             answer(llm, trained(tiny(), seed)[0])
         planned, held = llm.memory_plan, llm.memory_usage()
     assert held["weights_bytes"] == planned.weights_bytes
-    bare = plan(str(tiny()), dtype="float32", device="cpu", backend=backend)
+    bare = plan(str(tiny()), device="cpu", backend=backend, **weights)
     assert planned.weights_bytes - bare.weights_bytes == planned.adapter_bytes > 0
 
 

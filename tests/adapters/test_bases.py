@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 from snugllm.errors import RequestError
 from snugllm.graph import extents
+from snugllm.graph.adapters import AdapterRoom
 from snugllm.lora.request import LoRARequest
 from tests.adapters.asking import GREEDY, PROMPT, SCORED, answer, error_against, logprobs, start
 from tests.gguf.files import converted, with_random_blocks, write
@@ -115,6 +116,17 @@ def test_a_gguf_file_takes_the_adapter_of_its_checkpoint(tiny, trained, tmp_path
     for backend, tolerance in (("torch", 1e-3), ("native", rms(bare - expected) / 5)):
         with start(path, backend=backend) as llm:
             assert rms(scores(llm, request) - expected) < tolerance
+
+
+def test_factors_in_bytes_add_little_to_the_error_of_a_four_bit_base(tiny, trained, monkeypatch):
+    def scored(**settings):
+        with start(tiny(), dtype="float16", **settings) as llm:
+            return scores(llm, trained(tiny())[0])
+
+    exact, in_bytes = scored(), scored(quantization="int4")
+    monkeypatch.setattr(AdapterRoom, "element_bytes", lambda *_: 2)
+    in_halves = scored(quantization="int4")
+    assert 0 < rms(in_bytes - in_halves) < rms(in_halves - exact) / 4
 
 
 def test_packed_and_paged_weights_give_the_same_bits(tiny, trained, tmp_path, monkeypatch):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
@@ -10,7 +10,7 @@ from snugllm.arrays import Floats
 from snugllm.graph import ops
 from snugllm.graph.model import TOKENS, Model
 from snugllm.graph.values import Indices, Value
-from snugllm.graph.weights import FloatType, WeightSpec
+from snugllm.graph.weights import FloatType, WeightFormat, WeightSpec
 
 SLOTS = "adapter_slots"
 """The input with each token's slot. Slots count from 1, and 0 is no adapter."""
@@ -62,12 +62,20 @@ class AdapterRoom:
     """What each site's product is multiplied by, and so its adapter's too."""
     num_slots: int
     max_rank: int
+    coarse_base: bool
+    """Beside the base's own rounding, that of factors to 8 bits is lost."""
+
+    def element_bytes(self, dtype: FloatType) -> int:
+        return 4 if dtype == "float32" else 1 if self.coarse_base else 2
 
     def slot_bytes(self, dtype: FloatType) -> int:
-        """Enough for either backend: the native one pads outputs to whole panels."""
-        rank, size = self.max_rank, 4 if dtype == "float32" else 2
-        shapes = (spec.shape for spec in self.sites)
-        return size * sum(_padded(rank) * width + _padded(rows) * rank for rows, width in shapes)
+        """Enough for either backend: the native one pads outputs to panels, and scales bytes."""
+        rank, size = self.max_rank, self.element_bytes(dtype)
+        scale = 2 if size == 1 else 0
+        return sum(
+            _padded(rank) * (size * width + scale) + _padded(rows) * (size * rank + scale)
+            for rows, width in (spec.shape for spec in self.sites)
+        )
 
     @property
     def json_bytes(self) -> int:
@@ -81,8 +89,13 @@ class AdapterRoom:
         return 24 * self.json_bytes + 20 * self.max_rank * widest
 
 
-def with_adapters(model: Model, num_slots: int, max_rank: int) -> Model:
-    """Each projection of the decoder is followed by `LowRank`, and only then activated."""
+def with_adapters(
+    model: Model, num_slots: int, max_rank: int, formats: Mapping[str, WeightFormat] | None
+) -> Model:
+    """Each projection of the decoder is followed by `LowRank`, and only then activated.
+
+    `formats` are the base's, on a backend that can hold factors in 8 bits.
+    """
     decoder, slots = model.decoder, Indices(SLOTS, TOKENS)
     sites: dict[WeightSpec, int] = {}
     scales: dict[WeightSpec, float] = {}
@@ -113,8 +126,14 @@ def with_adapters(model: Model, num_slots: int, max_rank: int) -> Model:
     inputs = {**decoder.index_inputs, SLOTS: slots}
     adapted = replace(decoder, ops=tuple(rewritten), index_inputs=inputs)
     encoders = {name: adapted if it is decoder else it for name, it in model.encoders.items()}
-    room = AdapterRoom(model, tuple(sites), tuple(scales.values()), num_slots, max_rank)
+    short = (it for it in sites if formats and formats[it.name].coding.bits < 8)
+    coarse = 2 * _count_weights(short) > _count_weights(sites)
+    room = AdapterRoom(model, tuple(sites), tuple(scales.values()), num_slots, max_rank, coarse)
     return replace(model, decoder=adapted, encoders=encoders, adapters=room)
+
+
+def _count_weights(specs: Iterable[WeightSpec]) -> int:
+    return sum(spec.shape[0] * spec.shape[1] for spec in specs)
 
 
 def _padded(count: int) -> int:

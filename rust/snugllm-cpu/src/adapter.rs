@@ -1,6 +1,7 @@
 //! A low-rank adapter: for some of a model's matrices, two thin ones whose product is added.
 //!
-//! Both are held in panels of 16 outputs, one to a lane, with one run for each input.
+//! Both are held in panels of 16 outputs, one to a lane, with one run for each input. A panel of
+//! bytes begins with an f16 scale for each output.
 
 use half::f16;
 
@@ -10,6 +11,19 @@ use crate::simd::{LANES, prefetch_outer};
 use snugllm_store::Pages;
 
 pub(crate) const HIGHEST_RANK: usize = 512;
+
+/// How an adapter's factors are held.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Precision {
+    F32,
+    F16,
+    I8,
+}
+
+/// The bytes before a panel's runs, whose elements have this size.
+pub(crate) const fn header_bytes(size: usize) -> usize {
+    if size == 1 { 2 * LANES } else { 0 }
+}
 
 /// What an adapter adds to one matrix: `scale * up @ down`.
 #[derive(Clone, Copy)]
@@ -37,14 +51,14 @@ pub(crate) struct Site {
 pub struct Adapter {
     pages: Pages,
     used: usize,
-    pub(crate) halved: bool,
+    pub(crate) precision: Precision,
     sites: Vec<Option<Site>>,
 }
 
 impl Adapter {
-    /// Reserves `bytes` for the factors of `num_sites` matrices, in f16 if `halved`.
-    pub fn new(num_sites: usize, bytes: usize, halved: bool) -> Result<Self> {
-        Ok(Self { pages: Pages::reserve(bytes)?, used: 0, halved, sites: vec![None; num_sites] })
+    /// Reserves `bytes` for the factors of `num_sites` matrices.
+    pub fn new(num_sites: usize, bytes: usize, precision: Precision) -> Result<Self> {
+        Ok(Self { pages: Pages::reserve(bytes)?, used: 0, precision, sites: vec![None; num_sites] })
     }
 
     pub fn add(&mut self, site: usize, Factors { rank, down, up, scale }: Factors) -> Result<()> {
@@ -75,28 +89,43 @@ impl Adapter {
 
     /// Gives where the rows went, and what a stored 1 stands for.
     fn pack(&mut self, values: &[f32], inputs: usize) -> Result<(usize, f32)> {
-        let size = if self.halved { 2 } else { 4 };
-        let (start, len) = (self.used, (values.len() / inputs).next_multiple_of(LANES) * inputs);
-        ensure!(len * size <= self.pages.len() - start, "the adapter outgrows its bytes");
-        self.used += len * size;
+        let size = match self.precision {
+            Precision::F32 => 4,
+            Precision::F16 => 2,
+            Precision::I8 => 1,
+        };
+        let panel_bytes = header_bytes(size) + inputs * LANES * size;
+        let (start, len) = (self.used, (values.len() / inputs).div_ceil(LANES) * panel_bytes);
+        ensure!(len <= self.pages.len() - start, "the adapter outgrows its bytes");
+        self.used += len;
         // Trained factors are often below f16's normal range, so the largest is brought to 2^14.
-        let peak = values.iter().fold(0f32, |peak, x| peak.max(x.abs()));
-        let exponent = if self.halved && peak > 0.0 { peak.log2().ceil() - 14.0 } else { 0.0 };
+        let peak = largest(values);
+        let exponent = if size < 4 && peak > 0.0 { peak.log2().ceil() - 14.0 } else { 0.0 };
         let unit = 2f32.powi(exponent.max(-60.0) as i32);
         // SAFETY: the bytes lie within the pages, and `&mut self` keeps readers away.
-        let bytes =
-            unsafe { std::slice::from_raw_parts_mut(self.at(start).cast_mut(), len * size) };
+        let bytes = unsafe { std::slice::from_raw_parts_mut(self.at(start).cast_mut(), len) };
         for (row, values) in values.chunks_exact(inputs).enumerate() {
-            let first = row / LANES * inputs * LANES + row % LANES;
-            for (input, &value) in values.iter().enumerate() {
-                let place = &mut bytes[(first + input * LANES) * size..][..size];
-                if self.halved {
-                    place.copy_from_slice(&f16::from_f32(value / unit).to_ne_bytes());
-                } else {
-                    place.copy_from_slice(&value.to_ne_bytes());
+            let (panel, lane) = (&mut bytes[row / LANES * panel_bytes..], row % LANES);
+            let (scales, runs) = panel.split_at_mut(header_bytes(size));
+            let mut step = unit;
+            if self.precision == Precision::I8 {
+                let scale = f16::from_f32(largest(values) / unit / 127.0);
+                scales[2 * lane..][..2].copy_from_slice(&scale.to_ne_bytes());
+                step *= scale.to_f32();
+            }
+            for (input, value) in values.iter().map(|value| value / step).enumerate() {
+                let place = &mut runs[(input * LANES + lane) * size..][..size];
+                match self.precision {
+                    Precision::F32 => place.copy_from_slice(&value.to_ne_bytes()),
+                    Precision::F16 => place.copy_from_slice(&f16::from_f32(value).to_ne_bytes()),
+                    Precision::I8 => place[0] = value.round() as i8 as u8,
                 }
             }
         }
         Ok((start, unit))
     }
+}
+
+fn largest(values: &[f32]) -> f32 {
+    values.iter().fold(0.0, |peak, x| peak.max(x.abs()))
 }

@@ -21,7 +21,7 @@ mod simd;
 mod view;
 mod weights;
 
-pub use adapter::{Adapter, Factors};
+pub use adapter::{Adapter, Factors, Precision};
 pub use attention::cache::{KvGroup, KvType};
 pub use error::{Error, Result};
 pub use executor::{Batch, Executor, Hooks, Inputs, Usage};

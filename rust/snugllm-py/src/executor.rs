@@ -8,7 +8,7 @@ use numpy::{Element, IntoPyArray, PyReadonlyArrayDyn, PyReadwriteArrayDyn};
 use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use snugllm_cpu::{
-    Adapter, Batch, Error, Factors, Hooks, Inputs, Isa, KvGroup, KvType, Pool, ceilings,
+    Adapter, Batch, Error, Factors, Hooks, Inputs, Isa, KvGroup, KvType, Pool, Precision, ceilings,
 };
 use snugllm_store::Store;
 
@@ -276,10 +276,15 @@ impl Executor {
         factors: Bound<PyAny>,
         num_sites: usize,
         num_bytes: usize,
-        halved: bool,
+        element_bytes: usize,
     ) -> PyResult<()> {
         self.0.set_adapter(slot.into(), None);
-        let mut adapter = Adapter::new(num_sites, num_bytes, halved).map_err(exception)?;
+        let precision = match element_bytes {
+            1 => Precision::I8,
+            2 => Precision::F16,
+            _ => Precision::F32,
+        };
+        let mut adapter = Adapter::new(num_sites, num_bytes, precision).map_err(exception)?;
         for each in factors.try_iter()? {
             let (site, down, up, scale): (usize, Floats, Floats, f32) = each?.extract()?;
             let rank = down.as_array().shape().first().copied().unwrap_or(0);

@@ -97,8 +97,8 @@ class CpuBackend:
     def load_adapter(self, slot: int, adapter: AdapterSource) -> None:
         room, dtype = self._model.adapters, self._settings.dtype
         assert room and self._executor
-        sizes = len(room.sites), room.slot_bytes(dtype)
-        self._executor.load_adapter(slot, adapter.factors(self._model), *sizes, dtype != "float32")
+        sizes = len(room.sites), room.slot_bytes(dtype), room.element_bytes(dtype)
+        self._executor.load_adapter(slot, adapter.factors(self._model), *sizes)
 
     def panels(self) -> dict[str, Panels]:
         """The matrices as they lie in memory, which these keep alive."""

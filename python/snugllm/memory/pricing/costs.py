@@ -233,8 +233,11 @@ class Costs:
             cuts = (source.column_alignment, args.enable_expert_parallel or source.expert_parallel)
             models = [build_model(config, Shard(i, size, *cuts), modalities) for i in range(size)]
             formats = [source.formats(model) for model in models]
-            if args.enable_lora:
-                models = [with_adapters(it, args.max_loras, args.max_lora_rank) for it in models]
+            if adapters:
+                models = [
+                    with_adapters(model, *adapters, forms if backend == "native" else None)
+                    for model, forms in zip(models, formats, strict=True)
+                ]
             self.traces[key] = [
                 NativeFootprint(model, forms)
                 if backend == "native"

@@ -1,5 +1,7 @@
 //! Gives each row of a product its own adapter.
 
+use std::sync::OnceLock;
+
 use super::run::Run;
 use crate::kernels::linear::{self, Part};
 use crate::kernels::low_rank::LowRank;
@@ -8,7 +10,19 @@ use crate::matrix::Matrix;
 use crate::program::Op;
 use crate::simd::dispatch;
 use crate::view::View;
+use crate::weights::Weights;
 use crate::{Error, Result};
+
+impl Weights {
+    fn adapter(&self, slot: usize, sites: &[(usize, usize)], x: View) -> Result<LowRank<'_>> {
+        let adapter = self.adapters[slot].as_ref();
+        LowRank::new(
+            adapter.ok_or_else(|| Error::Invalid("a slot is empty".into()))?,
+            sites,
+            x.width,
+        )
+    }
+}
 
 impl<'a> Run<'a> {
     /// The slot of each row's adapter, for a `LowRank` op with these inputs.
@@ -22,16 +36,8 @@ impl<'a> Run<'a> {
         Ok(move |row: usize| slots[picks.map_or(row, |picks| picks[row] as usize)] as usize)
     }
 
-    fn adapter(&self, slot: usize, sites: &[(usize, usize)], x: View) -> Result<LowRank<'a>> {
-        let adapter = self.weights.adapters[slot].as_ref();
-        LowRank::new(
-            adapter.ok_or_else(|| Error::Invalid("a slot is empty".into()))?,
-            sites,
-            x.width,
-        )
-    }
-
-    /// A product in memory. If `next` adds a small adapter to its one row, that is begun too.
+    /// A product in memory. If `next` adds a small adapter to its one row, one thread works that
+    /// out while the others go on.
     pub(super) fn product(
         &mut self,
         parts: &[Part],
@@ -43,12 +49,16 @@ impl<'a> Run<'a> {
             && x.rows == 1
             && (input.rows, input.as_ptr(), input.width) == (1, x.as_ptr(), x.width)
             && let slot @ 1.. = self.slots(slots, picks)?(0)
-            && let adapter = self.adapter(slot, sites, x)?
-            && adapter.is_small()
         {
-            self.adapted = Some(adapter.beside(self.context.isa, (x, total.width), |errand| {
-                linear::linear_beside(&mut self.context, parts, [x, out], upcoming, errand);
-            }));
+            let (weights, isa, terms) = (self.weights, self.context.isa, OnceLock::new());
+            linear::linear_beside(&mut self.context, parts, [x, out], upcoming, &|| {
+                // The next op meets any fault again, and reports it.
+                if let Some(small) = weights.adapter(slot, sites, x).ok().filter(LowRank::is_small)
+                {
+                    terms.get_or_init(|| small.terms(isa, x, total.width));
+                }
+            });
+            self.adapted = terms.into_inner();
         } else {
             linear::linear(&mut self.context, parts, x, out, upcoming);
         }
@@ -71,7 +81,7 @@ impl<'a> Run<'a> {
         let mut rows: Vec<_> = (0..x.rows).filter(|&row| slot(row) > 0).collect();
         rows.sort_by_key(|&row| slot(row));
         for rows in rows.chunk_by(|&a, &b| slot(a) == slot(b)) {
-            self.adapter(slot(rows[0]), sites, x)?.add(&mut self.context, rows, x, out);
+            self.weights.adapter(slot(rows[0]), sites, x)?.add(&mut self.context, rows, x, out);
         }
         Ok(())
     }

@@ -5,9 +5,9 @@ use std::ops::Range;
 use super::Context;
 use super::float_tile::{Operands, accumulate};
 use super::rows::for_each_row;
-use crate::adapter::{Adapter, HIGHEST_RANK, Site};
+use crate::adapter::{Adapter, HIGHEST_RANK, Precision, Site, header_bytes};
 use crate::error::ensure;
-use crate::simd::element::{Element, F16, F32};
+use crate::simd::element::{Element, F16, F32, I8};
 use crate::simd::{LANES, Simd, dispatch, vectorized};
 use crate::view::View;
 use crate::{Activation, Isa, Result};
@@ -69,22 +69,16 @@ impl<'a> LowRank<'a> {
         self.parts.iter().map(runs).sum::<usize>() <= MOST_UNSHARED_RUNS
     }
 
-    /// What it adds to a lone row. One thread works that out while the others begin on `product`,
-    /// which must call its argument once.
-    pub fn beside(
-        &self,
-        isa: Isa,
-        (x, outputs): (View, usize),
-        product: impl FnOnce(&(dyn Fn() + Sync)),
-    ) -> Vec<f32> {
+    /// What it adds to a lone row, worked out on this thread.
+    pub fn terms(&self, isa: Isa, x: View, outputs: usize) -> Vec<f32> {
         let width = self.downs * PIECES * LANES;
         let mut floats = vec![0.0; outputs + width];
         let start = floats.as_mut_ptr();
-        // SAFETY: the two rows make up the vector, which is not touched until the product is done.
+        // SAFETY: the two rows make up the vector, which is not touched until the block has run.
         let [out, sums] = [(0, outputs), (outputs, width)]
             .map(|(first, len)| unsafe { View::new(start.add(first), 1, len, len) });
         let block = Block { adapter: self.adapter, parts: &self.parts, rows: &[0], x, sums, out };
-        product(&|| block.run_alone(isa));
+        block.run_alone(isa);
         floats.truncate(outputs);
         floats
     }
@@ -173,11 +167,16 @@ impl Block<'_> {
     fn run<S: Simd>(&self, s: S, stage: Stage, first: usize, own: Range<usize>) {
         macro_rules! with {
             ($rows:expr) => {
-                match (stage, self.adapter.halved) {
-                    (Stage::Down, true) => self.go_down::<S, F16, { $rows }>(s, first, own),
-                    (Stage::Down, false) => self.go_down::<S, F32, { $rows }>(s, first, own),
-                    (Stage::Up, true) => self.go_up::<S, F16, { $rows }>(s, first, own),
-                    (Stage::Up, false) => self.go_up::<S, F32, { $rows }>(s, first, own),
+                match self.adapter.precision {
+                    Precision::F32 => with!(F32, $rows),
+                    Precision::F16 => with!(F16, $rows),
+                    Precision::I8 => with!(I8, $rows),
+                }
+            };
+            ($element:ty, $rows:expr) => {
+                match stage {
+                    Stage::Down => self.go_down::<S, $element, { $rows }>(s, first, own),
+                    Stage::Up => self.go_up::<S, $element, { $rows }>(s, first, own),
                 }
             };
         }
@@ -198,13 +197,13 @@ impl Block<'_> {
                 {
                     let (panel, piece) = (unit / PIECES - part.down.start, unit % PIECES);
                     let (start, end) = (piece * inputs / PIECES, (piece + 1) * inputs / PIECES);
-                    let at = part.site.down + (panel * inputs + start) * LANES * E::BYTES;
+                    let panel = self.adapter.at(part.site.down + panel * panel_bytes::<E>(inputs));
                     // A short tile repeats its last row.
                     let x = std::array::from_fn(|r| {
                         self.x.row(rows[r.min(rows.len() - 1)])[start..].as_ptr()
                     });
                     // SAFETY: the site has as many inputs as `x`, and the panel is one of its own.
-                    let sums = unsafe { dot::<S, E, R>(s, x, self.adapter.at(at), end - start) };
+                    let sums = unsafe { dot::<S, E, R>(s, x, panel, start..end) };
                     for r in 0..rows.len() {
                         // SAFETY: each piece of a tile goes to one thread.
                         s.write(
@@ -241,9 +240,9 @@ impl Block<'_> {
                 let x = std::array::from_fn(|r| narrow[r].as_ptr());
                 for panel in own.start.max(part.up.start)..own.end.min(part.up.end) {
                     let panel = panel - part.up.start;
-                    let runs = self.adapter.at(up + panel * rank * LANES * E::BYTES);
+                    let runs = self.adapter.at(up + panel * panel_bytes::<E>(rank));
                     // SAFETY: the rank is at most the highest, and the panel is the site's.
-                    let sums = unsafe { dot::<S, E, R>(s, x, runs, rank) };
+                    let sums = unsafe { dot::<S, E, R>(s, x, runs, 0..rank) };
                     for (r, &row) in rows.iter().enumerate() {
                         // SAFETY: each panel of a tile goes to one thread, and no row comes twice.
                         let out = unsafe { columns.part_mut(row, panel * LANES, LANES) };
@@ -255,19 +254,34 @@ impl Block<'_> {
     }
 }
 
+fn panel_bytes<E: Element>(inputs: usize) -> usize {
+    header_bytes(E::BYTES) + inputs * LANES * E::BYTES
+}
+
 /// # Safety
-/// The rows must hold `depth` floats, and the panel as many runs.
+/// The panel must have these inputs, and the rows as many floats.
 #[inline(always)]
 unsafe fn dot<S: Simd, E: Element, const R: usize>(
     s: S,
     rows: [*const f32; R],
-    runs: *const u8,
-    depth: usize,
+    panel: *const u8,
+    inputs: Range<usize>,
 ) -> [S::F; R] {
+    let runs = panel.wrapping_add(panel_bytes::<E>(inputs.start));
     let (stride, fetches) = (LANES * E::BYTES, [runs.wrapping_add(S::FETCH_AHEAD_BYTES)]);
     let from = Operands { rows, runs: [runs], run_stride: stride, fetches, fetch_stride: stride };
     let mut sums = [[s.splat(0.0)]; R];
     // SAFETY: passed on to the caller.
-    unsafe { accumulate::<S, E, R, 1>(s, &mut sums, from, depth) };
+    unsafe {
+        if E::BYTES == 1 {
+            s.fetch(panel.wrapping_add(S::FETCH_AHEAD_BYTES));
+        }
+        accumulate::<S, E, R, 1>(s, &mut sums, from, inputs.len());
+        if E::BYTES == 1 {
+            for [sum] in &mut sums {
+                *sum = s.mul(*sum, F16::load(s, panel));
+            }
+        }
+    }
     sums.map(|[sum]| sum)
 }

@@ -1,3 +1,4 @@
+use snugllm_cpu::Precision::{self, F16, F32, I8};
 use snugllm_cpu::program::Op;
 use snugllm_cpu::{Adapter, Batch, Executor, Factors, Isa};
 
@@ -12,14 +13,16 @@ const RANKS: [[usize; 3]; 2] = [[16, 0, 5], [1, 35, 512]];
 fn factors(slot: usize, site: usize) -> (Vec<f32>, Vec<f32>) {
     let (mut random, rank) = (Random((3 * slot + site) as u64), RANKS[slot][site]);
     // These are far below f16's normal numbers.
-    let up = random.floats(WIDTHS[site] * rank).iter().map(|x| x * 1e-7).collect();
+    let mut up: Vec<_> = random.floats(WIDTHS[site] * rank).iter().map(|x| x * 1e-7).collect();
+    // An output that training never reached.
+    up[..rank].fill(0.0);
     (random.floats(rank * INPUTS), up)
 }
 
-fn adapted(isa: Isa, num_threads: usize, halved: bool) -> Executor {
+fn adapted(isa: Isa, num_threads: usize, precision: Precision) -> Executor {
     let mut executor = executor(isa, num_threads, &[]);
     for (slot, ranks) in RANKS.iter().enumerate() {
-        let mut adapter = Adapter::new(3, 1 << 20, halved).unwrap();
+        let mut adapter = Adapter::new(3, 1 << 20, precision).unwrap();
         for (site, &rank) in ranks.iter().enumerate().filter(|(_, rank)| **rank > 0) {
             let (down, up) = factors(slot, site);
             adapter.add(site, Factors { rank, down: &down, up: &up, scale: 1e6 }).unwrap();
@@ -65,10 +68,11 @@ fn each_row_gets_its_own_adapter_with_the_same_bits_as_alone() {
     let rows = || x.chunks(INPUTS).zip(&slots);
     let expected: Vec<_> = rows().flat_map(|(x, &slot)| naive(x, slot)).collect();
     for isa in Isa::available() {
-        for (halved, tolerance) in [(false, 2e-5), (true, 4e-3)] {
-            let together = run(&mut adapted(isa, 2, halved), &x, &slots).unwrap();
-            assert_close(&together, &expected, tolerance, (isa.name(), halved));
-            let mut single = adapted(isa, 1, halved);
+        // A byte rounds these uniform values twenty times as coarsely as an f16.
+        for (precision, tolerance) in [(F32, 2e-5), (F16, 4e-3), (I8, 8e-2)] {
+            let together = run(&mut adapted(isa, 2, precision), &x, &slots).unwrap();
+            assert_close(&together, &expected, tolerance, (isa.name(), precision));
+            let mut single = adapted(isa, 1, precision);
             assert_eq!(run(&mut single, &x, &slots).unwrap(), together);
             let alone = rows().flat_map(|(x, &slot)| run(&mut single, x, &[slot]).unwrap());
             assert_eq!(alone.collect::<Vec<_>>(), together);
@@ -78,10 +82,10 @@ fn each_row_gets_its_own_adapter_with_the_same_bits_as_alone() {
 
 #[test]
 fn an_empty_slot_and_factors_of_another_shape_are_refused() {
-    let mut executor = adapted(Isa::best(), 1, false);
+    let mut executor = adapted(Isa::best(), 1, F32);
     assert!(run(&mut executor, &[0.0; INPUTS], &[3]).is_err());
     assert!(run(&mut executor, &[0.0; INPUTS], &[-1]).is_err());
-    let mut adapter = Adapter::new(3, 4096, false).unwrap();
+    let mut adapter = Adapter::new(3, 4096, F32).unwrap();
     adapter.add(0, Factors { rank: 1, down: &[0.0; 9], up: &[0.0; 40], scale: 1.0 }).unwrap();
     assert!(adapter.add(1, Factors { rank: 1, down: &[0.0; 99], up: &[0.0], scale: 1.0 }).is_err());
     executor.set_adapter(1, Some(adapter));

@@ -1,6 +1,7 @@
 """How many drafts a step gets, on a machine whose clock is a formula."""
 
 import random
+import statistics
 from types import SimpleNamespace
 
 import numpy as np
@@ -26,12 +27,26 @@ class Machine:
         monkeypatch.setattr(speculator, "time", SimpleNamespace(monotonic=lambda: self.now))
         settings = parse_speculation({"model": "any", "num_speculative_tokens": CEILING})
         self.speculator = speculator.Speculator(settings, self, None, self, True)
+        self.begin_requests()
+
+    def begin_requests(self):
         for each in self.sequences:
+            self.speculator.remove(each)
             request = SimpleNamespace(max_tokens=10**6, cache_salt=None)
             self.speculator.add(each, SamplerSettings(np.zeros(1), seed=0), request)
         self.speculator.propose()
         self.now += self.seconds(100)
-        self.speculator.review(100, self.sequences, [1] * num_sequences)
+        self.speculator.review(100, self.sequences, [1] * len(self.sequences))
+
+    def forget(self, sequence):
+        pass
+
+    def gain_of_short_requests(self, right):
+        gains = []
+        for _ in range(10):
+            self.begin_requests()
+            gains.append(self.gain(right, 40))
+        return statistics.median(gains)
 
     def __contains__(self, sequence):
         return True
@@ -99,6 +114,14 @@ def test_drafting_comes_back_when_it_pays_again(monkeypatch):
     machine = Machine(monkeypatch, 1, 6, 0.1)
     machine.gain(0.0)
     assert machine.gain(0.9) > 1.8
+
+
+@pytest.mark.parametrize("free_rows", [1.5, 3, 8])
+def test_short_requests_soon_give_up_on_drafts_that_used_to_pay(monkeypatch, free_rows):
+    machine = Machine(monkeypatch, 1, free_rows, 0.1)
+    machine.gain_of_short_requests(0.7)
+    assert machine.gain_of_short_requests(0.0) > 0.95
+    assert machine.gain_of_short_requests(0.8) > 0.85 * machine.best_fixed_gain(0.8)
 
 
 def test_a_slow_spell_is_forgotten(monkeypatch):

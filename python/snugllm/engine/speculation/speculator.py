@@ -64,9 +64,11 @@ class Speculator:
             brief = replace(settings, logit_bias={}, allowed_token_ids=None, bad_words=())
             brief = replace(brief, num_logprobs=None, logprob_token_ids=())
             self._tracks[sequence] = Track(sequence, brief, request.max_tokens, request.cache_salt)
+            self._acceptance.begin(self._tracks[sequence])
 
     def remove(self, sequence: int) -> None:
-        if self._tracks.pop(sequence, None):
+        if track := self._tracks.pop(sequence, None):
+            self._acceptance.end(track)
             self._drafter.forget(sequence)
 
     def propose(self) -> None:

@@ -23,8 +23,12 @@ _STALE_STEPS = 48
 
 # A guess counts as this many drafts that were seen.
 _GUESS_WEIGHT = 3.0
+# The same for a sequence's own luck. Each short request pays for the drafts that outweigh it.
+_LUCK_WEIGHT = 1.0
 _UNSEEN_GUESS = 0.7
 _MEMORY, _SEQUENCE_MEMORY = 0.995, 0.97
+# This tally sees every draft, and decides whether to make one. So it must follow the work quickly.
+_UNSEEN_MEMORY = 0.97
 _MOST_CHANCE = 0.99
 
 
@@ -99,11 +103,18 @@ class Acceptance:
     def __init__(self) -> None:
         self._tallies: dict[tuple[bool, int | None], list[float]] = {}
         """Drafts that were right, and all that were seen."""
+        self._last_luck = 1.0
+
+    def begin(self, track: Track) -> None:
+        """It takes on the last one's bad luck, or a draft model would read every prompt in vain."""
+        track.num_expected = _LUCK_WEIGHT / self._last_luck - _LUCK_WEIGHT
+
+    def end(self, track: Track) -> None:
+        self._last_luck = min(1.0, _luck(track))
 
     def reaches(self, track: Track, guesses: Sequence[float | None]) -> list[float]:
         """The chance that each draft stands. None is one that has yet to be made."""
-        luck = (track.num_right + _GUESS_WEIGHT) / (track.num_expected + _GUESS_WEIGHT)
-        reach, reaches = 1.0, []
+        luck, reach, reaches = _luck(track), 1.0, []
         for guess in guesses:
             reach *= min(_MOST_CHANCE, luck * self._chance(track, guess))
             reaches.append(reach)
@@ -122,13 +133,18 @@ class Acceptance:
                 tally[1] += 1
 
     def fade(self) -> None:
-        for tally in self._tallies.values():
-            tally[0] *= _MEMORY
-            tally[1] *= _MEMORY
+        for (_, guess), tally in self._tallies.items():
+            memory = _UNSEEN_MEMORY if guess is None else _MEMORY
+            tally[0] *= memory
+            tally[1] *= memory
 
     def _chance(self, track: Track, guess: float | None) -> float:
         right, seen = self._tallies.get(_kind(track, guess), (0.0, 0.0))
         return (right + _GUESS_WEIGHT * (guess or _UNSEEN_GUESS)) / (seen + _GUESS_WEIGHT)
+
+
+def _luck(track: Track) -> float:
+    return (track.num_right + _LUCK_WEIGHT) / (track.num_expected + _LUCK_WEIGHT)
 
 
 def _kind(track: Track, guess: float | None) -> tuple[bool, int | None]:

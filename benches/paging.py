@@ -13,7 +13,6 @@ import argparse
 import json
 import os
 import random
-import re
 import statistics
 import subprocess
 import sys
@@ -23,6 +22,8 @@ from pathlib import Path
 
 from figures import BLUE, GREEN, ORANGE, keep_figures, panels, read_figures, save
 from prompts import VARIED
+
+from snugllm.heap import peak_resident_bytes
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 DENSE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -67,10 +68,6 @@ def wait_until_idle():
 def in_child(function, *arguments):
     command = [sys.executable, __file__, "--child", json.dumps([function.__name__, *arguments])]
     return json.loads(subprocess.check_output(command))
-
-
-def peak_mib():
-    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def greedy(count):
@@ -121,7 +118,7 @@ def decode(llm, files, script):
             figures["read_mib"] = growth["paged_read_bytes"] / MIB
             figures["missed_mib"] = min((queries - hits) * expert_mib, figures["read_mib"])
             figures["disk_mib_s"] = in_child(best_disk_rate, str(files[0])) / MIB
-        figures["peak_mib"] = peak_mib()
+        figures["peak_mib"] = peak_resident_bytes() / MIB
         if index:
             figures["estimate"] = plan.tokens_per_second(num_context_tokens=100)
             figures["of_estimate"] = figures["speed"] / figures["estimate"]
@@ -134,7 +131,10 @@ def prefill(llm):
         prompts = [{"prompt_token_ids": random.choices(range(9, 40000), k=500)} for _ in range(3)]
         started = time.monotonic()
         llm.generate(prompts, greedy(1), use_tqdm=False)
-        yield {"speed": 1500 / (time.monotonic() - started), "peak_mib": peak_mib()}
+        yield {
+            "speed": 1500 / (time.monotonic() - started),
+            "peak_mib": peak_resident_bytes() / MIB,
+        }
 
 
 def work(model, arguments, script):

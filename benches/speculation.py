@@ -20,12 +20,13 @@ from pathlib import Path
 import httpx
 from prompts import CHAT, CODE, EDITS, VARIED
 
-from snugllm import LLM, SamplingParams
+from snugllm import LLM, SamplingParams, StructuredOutputsParams
 
 TARGET, DRAFT = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("1.7B", "135M"))
 METHODS = {"draft": {"model": DRAFT, "quantization": "int4"}, "ngram": {"method": "ngram"}}
 PEER_FORMATS = {"16-bit": "F16", "int8": "Q8_0", "int4": "Q4_0"}
 CROWD = 32
+ANSWER = {"type": "object", "properties": {"answer": {"type": "string"}}, "required": ["answer"]}
 
 
 def engine(weights, config=None):
@@ -69,6 +70,8 @@ def cases(method, options):
     for temperature in (0, 0.7):
         if method == "draft":
             yield f"varied {temperature}", alone, {"temperature": temperature, **length}
+            held = {"structured_outputs": StructuredOutputsParams(json=ANSWER), **length}
+            yield f"json {temperature}", alone, {"temperature": temperature, **held}
         # The drafters know nothing of a bias, and the penalty keeps the text from repeating.
         bias = {each: random.Random(each).uniform(60, 90) for each in range(1000, 40000, 7)}
         wild = {"logit_bias": bias, "repetition_penalty": 10, "ignore_eos": True}

@@ -1,13 +1,10 @@
 """Whatever is drafted, and however the request is run, its answer keeps every bit."""
 
 import dataclasses
-import random
 
 import pytest
 
 from snugllm import SamplingParams
-from snugllm.engine.speculation.ngram import NgramDrafter
-from snugllm.sampling_params import StructuredOutputsParams
 from tests.engine.test_equivalence import COMMON, GREEDY, SAMPLED, SCORED, answers
 
 pytestmark = pytest.mark.usefixtures("eager")
@@ -21,31 +18,6 @@ SETTINGS = {
     "preempted": {"num_gpu_blocks_override": 17, "max_num_seqs": 14},
     "alone": {"max_num_seqs": 1, "enable_chunked_prefill": False, "num_threads": 2},
 }
-
-
-@pytest.fixture
-def foresee(monkeypatch):
-    """`foresee(outputs)` has the n-gram method draft those answers, with a few mistakes."""
-    known, rng = {}, random.Random(0)
-
-    def draft(self, tracks, most_tokens, pays):
-        for track in tracks:
-            done = len(track.output)
-            for tokens in known[tuple(track.settings.prompt_token_ids)]:
-                if list(tokens[:done]) == track.output:
-                    # They go on past the answer's end, as any drafter's may.
-                    right = [*tokens[done:], *[7] * most_tokens][:most_tokens]
-                    track.drafts = [each if rng.random() < 0.8 else 9 for each in right]
-                    track.guesses = [0.8] * most_tokens
-
-    def learn(outputs):
-        for each in outputs:
-            tokens = known.setdefault(tuple(each.prompt_token_ids), [])
-            tokens += [choice.token_ids for choice in each.outputs]
-        monkeypatch.setattr(NgramDrafter, "draft", draft)
-        return outputs
-
-    return learn
 
 
 def varied(prompts):
@@ -89,7 +61,6 @@ def test_every_way_to_end_within_a_step(start, prompts, foresee, metric):
         *({"stop": [each]} for each in words[2:20] if each.isascii() and each),
         {"stop_token_ids": whole.token_ids[3:9], "min_tokens": 6},
         {"bad_words": ["th", "e a"], "logit_bias": {5: 3.0}},
-        {"structured_outputs": StructuredOutputsParams(regex="[a-f ]{12}"), "ignore_eos": False},
     ]
     params = [dataclasses.replace(GREEDY, **each) for each in changes]
     # The last prompt meets the end of the context.

@@ -44,6 +44,11 @@ JSON_WHITESPACE: JsonCompileOptions = {"whitespace_pattern": r" |\n[ \t]{0,32}"}
 _CALL_SECONDS = 1.0
 _REPLAYED_TOKEN_SECONDS = 1e-4
 _IDLE_SECONDS = 60
+# A constraint whose last mask took longer is not asked about drafts.
+_FORESEEN_MASK_SECONDS = 0.005
+
+Foreseen = Callable[[list[Ints]], object]
+"""Takes the masks that follow the first drafts, one for each."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +82,7 @@ class Grammar:
         self._num_sent: int | None = None
         self._seconds = 0.0
         self._is_closed = False
+        self._can_foresee = True
 
     def accept(self, token_id: int) -> None:
         self._token_ids.append(token_id)
@@ -85,6 +91,13 @@ class Grammar:
         """`answered` is called on another thread. `ends` says that the output stops here."""
         self._is_closed = False
         self.constraint.grammars._post(_Question(self, ends, answered))
+
+    def foresee(self, drafts: list[int], answered: Foreseen) -> None:
+        """Asks what may follow each draft, and stays where it is. It must be up to date."""
+        if self._can_foresee and self._seconds < _FORESEEN_MASK_SECONDS:
+            self.constraint.grammars._post(_Foresight(self, len(self._token_ids), drafts, answered))
+        else:
+            answered([])
 
     def close(self) -> None:
         """Frees its matcher until the next question. One that is open may go unanswered."""
@@ -100,6 +113,14 @@ class _Question:
     answered: Callable[[], object]
     is_retry: bool = False
     """Whether the worker has died of it beside other constraints. It now gets one to itself."""
+
+
+@dataclass(frozen=True)
+class _Foresight:
+    grammar: Grammar
+    num_tokens: int
+    drafts: list[int]
+    answered: Foreseen
 
 
 class Grammars:
@@ -129,7 +150,7 @@ class Grammars:
         )
         self._changed = threading.Condition()
         self._new: deque[_Question] = deque()
-        self._running: list[tuple[float, int, _Question]] = []
+        self._running: list[tuple[float, int, _Question | _Foresight]] = []
         self._arrivals = itertools.count()
         self._closed: deque[int] = deque()
         self._thread: threading.Thread | None = None
@@ -176,10 +197,10 @@ class Grammars:
         if thread is not None and is_idle and thread is not threading.current_thread():
             thread.join(2 * _CALL_SECONDS)
 
-    def _post(self, question: _Question) -> None:
+    def _post(self, question: _Question | _Foresight) -> None:
         with self._changed:
             self._is_unwanted = False
-            if question.grammar._num_sent is None:
+            if isinstance(question, _Question) and question.grammar._num_sent is None:
                 self._new.append(question)
             else:
                 rank = (question.grammar._seconds, next(self._arrivals))
@@ -191,33 +212,52 @@ class Grammars:
 
     def _run(self) -> None:
         while question := self._next():
-            grammar, started = question.grammar, time.monotonic()
-            if grammar._is_closed:
+            if question.grammar._is_closed:
                 continue
-            is_new = grammar._num_sent is None
-            reply = self._answer(question)
-            if reply is None:
-                question = replace(question, is_retry=True)
-                if is_new and time.monotonic() - started > _CALL_SECONDS / 2:
-                    # The others have waited long enough, and go on before it is tried again.
-                    self._new_after = 2 * time.monotonic() - started
-                    self._new.appendleft(question)
-                    continue
-                reply = self._answer(question)
-            assert reply is not None
-            mask, grammar.error, grammar._seconds = reply
-            grammar._num_sent = len(grammar._token_ids)
-            grammar.finished = mask is None
-            if mask is not None:
-                grammar.mask = np.frombuffer(mask, np.int32, -(-self._vocabulary.size // 32))
-            if is_new:
-                self._new_after = 2 * time.monotonic() - started
-            if grammar._is_closed:
-                grammar.close()
-            question.answered()
-            del question, grammar
+            if isinstance(question, _Foresight):
+                question.answered(self._foresee(question))
+            else:
+                self._settle(question)
+            del question
 
-    def _next(self) -> _Question | None:
+    def _settle(self, question: _Question) -> None:
+        grammar, started = question.grammar, time.monotonic()
+        is_new = grammar._num_sent is None
+        reply = self._answer(question)
+        if reply is None:
+            question = replace(question, is_retry=True)
+            if is_new and time.monotonic() - started > _CALL_SECONDS / 2:
+                # The others have waited long enough, and go on before it is tried again.
+                self._new_after = 2 * time.monotonic() - started
+                self._new.appendleft(question)
+                return
+            reply = self._answer(question)
+        assert reply is not None
+        mask, grammar.error, grammar._seconds = reply
+        grammar._num_sent = len(grammar._token_ids)
+        grammar.finished = mask is None
+        if mask is not None:
+            grammar.mask = self._words(mask)
+        if is_new:
+            self._new_after = 2 * time.monotonic() - started
+        if grammar._is_closed:
+            grammar.close()
+        question.answered()
+
+    def _foresee(self, question: _Foresight) -> list[Ints]:
+        """A draft may lead where the output never goes, so a failure here fails no request."""
+        arguments = question.grammar._id, question.num_tokens, question.drafts
+        try:
+            masks = self.worker.call("foresee", *arguments, seconds=_CALL_SECONDS)
+        except Exception as error:
+            logger.warning("A structured output goes on without drafts: %s", error)
+            question.grammar._can_foresee, masks = False, []
+        return list(map(self._words, masks))
+
+    def _words(self, mask: bytes) -> Ints:
+        return np.frombuffer(mask, np.int32, -(-self._vocabulary.size // 32))
+
+    def _next(self) -> _Question | _Foresight | None:
         with self._changed:
             self._changed.wait_for(
                 lambda: self._new or self._running or self._is_unwanted, _IDLE_SECONDS

@@ -5,12 +5,16 @@ from __future__ import annotations
 import contextlib
 import queue
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from snugllm.arrays import Ints
 
 if TYPE_CHECKING:
+    from snugllm._native import Batch
     from snugllm.text.grammar import Grammar
     from snugllm.text.replies.preamble import PreambleGrammar
 
@@ -61,8 +65,26 @@ class Constrained:
                 if then := self._waiting.pop(sequence, None):
                     yield then
 
-    def masks(self, sequences: Sequence[int]) -> dict[int, Ints]:
-        """By row."""
-        grammars = self._grammars
-        rows = enumerate(sequences) if grammars else ()
-        return {row: grammars[each].mask for row, each in rows if each in grammars}
+    def masks(self, batch: Batch) -> dict[int, Ints]:
+        """By sampled row. That of a draft which the grammar has not passed in time allows none."""
+        masks: dict[int, Ints] = {}
+        drafted: dict[int, list[int]] = {}
+        for row, sequence in enumerate(batch.sample_sequences) if self._grammars else ():
+            if grammar := self._grammars.get(sequence):
+                is_draft = row > 0 and batch.sample_sequences[row - 1] == sequence
+                masks[row] = np.zeros_like(grammar.mask) if is_draft else grammar.mask
+                if is_draft:
+                    drafted.setdefault(sequence, []).append(row)
+        foreseen: queue.SimpleQueue[dict[int, Ints]] = queue.SimpleQueue()
+
+        def gather(rows: list[int], answer: list[Ints]) -> None:
+            foreseen.put(dict(zip(rows, answer, strict=False)))
+
+        for sequence, rows in drafted.items():
+            drafts = batch.token_ids[batch.sample_rows[rows]].tolist()
+            self._grammars[sequence].foresee(drafts, partial(gather, rows))
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        with contextlib.suppress(queue.Empty):
+            for _ in drafted:
+                masks |= foreseen.get(timeout=max(0, deadline - time.monotonic()))
+        return masks

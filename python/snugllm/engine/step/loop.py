@@ -152,7 +152,7 @@ class StepLoop:
         try:
             if self._speculator:
                 self._speculator.fill(batch)
-            masks = self._constrained.masks(batch.sample_sequences)
+            masks = self._constrained.masks(batch)
             rows = enumerate(batch.sample_sequences) if self._masks else ()
             masks |= {row: self._masks[each]() for row, each in rows if each in self._masks}
             step = Step(batch, media_rows, media, masks, self._scoring(batch))
@@ -218,18 +218,21 @@ class StepLoop:
         for row, sequence in enumerate(sequences):
             if (completion := self._completions.get(sequence)) is None:
                 continue
-            ending = ended.get(sequence)
+            ending, is_last = ended.get(sequence), True
             if own := kept.get(sequence):
-                if row not in own:
+                if row not in own or self._constrained.is_waiting(sequence):
                     continue
                 stop_ids = completion.owner.request.decoding.stop_token_ids
-                if ending and row != own[-1] and token_ids[row] not in stop_ids:
+                is_last = row == own[-1]
+                if not is_last and token_ids[row] not in stop_ids:
                     ending = None
             try:
                 delta = completion.advance(token_ids[row], logprobs.get(row), ending)
             except Exception as error:
                 delta = Delta.failure(completion.owner.id, _step_error(error))
-            if sequence in self._constrained and delta.error is None:
+            # The grammar has foreseen that it goes on after each token but the last.
+            needs_grammar = is_last or ending or delta.finish_reason
+            if sequence in self._constrained and needs_grammar and delta.error is None:
                 self._scheduler.set_paused(sequence, True)
                 then = partial(self._resume, sequence, delta, ending)
                 self._constrained.ask(sequence, then, ends=delta.finish_reason == "stop")
@@ -278,8 +281,8 @@ class StepLoop:
                 options |= request.media.scheduler_arguments(current.piece)
                 self._encoder.add(sequence, request.media, current.piece)
             self._backend.add_sequence(sequence, settings := completion.sampler_settings())
-            # A draft's mask would have to wait for the grammar to read the draft before it.
-            if self._speculator is not None and not (completion.grammar or current.mask):
+            # A pass's own mask knows only the tokens that have been sampled.
+            if self._speculator is not None and current.mask is None:
                 self._speculator.add(sequence, settings, request)
             self._scheduler.add(
                 sequence,

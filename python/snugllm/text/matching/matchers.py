@@ -33,6 +33,8 @@ _SLICE_TOKEN_BYTES = 100
 # Only the first token of a forced text decides the mask.
 _TOKENIZED_CHARS = 256
 _KEPT_STARTS = 8
+# Masks for drafts are begun for this long.
+_FORESIGHT_SECONDS = 0.005
 
 Reply = tuple[bytes | None, str | None, float]
 """The next mask, or None at the end; what is wrong, if anything; the seconds that the mask took."""
@@ -116,6 +118,28 @@ class Matchers:
         while self._held_bytes > self._room_bytes:
             self._take(max(self._entries, key=lambda each: self._entries[each].num_bytes))
         return mask, None, seconds
+
+    def foresee(self, sequence: int, num_tokens: int, drafts: list[int]) -> list[bytes]:
+        """The mask after each draft, up to the first that is not allowed or ends the output.
+
+        There are none unless the sequence has a matcher that has taken `num_tokens`.
+        """
+        entry, deadline = self._entries.get(sequence), time.process_time() + _FORESIGHT_SECONDS
+        masks: list[bytes] = []
+        if entry is None or len(entry.token_ids) != num_tokens:
+            return masks
+        # Some grammars cannot be rolled back.
+        matcher = entry.matcher.deep_copy()
+        for draft in drafts:
+            if not matcher.try_consume_tokens([draft]) or matcher.is_stopped():
+                break
+            mask = matcher.compute_bitmask()
+            if matcher.is_error():
+                break
+            masks.append(mask)
+            if time.process_time() > deadline:
+                break
+        return masks
 
     def _take(self, sequence: int) -> _Entry | None:
         entry = self._entries.pop(sequence, None)

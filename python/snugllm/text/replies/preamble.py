@@ -12,7 +12,7 @@ from snugllm.arrays import Ints
 from snugllm.text.replies.reasoning import ReasoningFormat, Start
 
 if TYPE_CHECKING:
-    from snugllm.text.grammar import Constraint, Grammar
+    from snugllm.text.grammar import Constraint, Foreseen, Grammar
     from snugllm.text.tokenizer import Tokenizer
 
 _Way = tuple[tuple[int, ...], int]
@@ -39,6 +39,9 @@ class _Anything:
 
     def ask(self, answered: Callable[[], object], ends: bool = False) -> None:
         answered()
+
+    def foresee(self, drafts: list[int], answered: Foreseen) -> None:
+        answered([self.mask] * len(drafts))
 
     def close(self) -> None:
         pass
@@ -166,6 +169,15 @@ class PreambleGrammar:
         if not asked:
             gather()
 
+    def foresee(self, drafts: list[int], answered: Foreseen) -> None:
+        """It sees as far as the reasoning runs freely, or along the only way that is left."""
+        if self._is_reasoning:
+            answered([self._preamble.free_mask] * self._num_free(drafts))
+        elif len(self._ways) == 1 and self._begun:
+            self._grammars[self._begun[0]].foresee(drafts, answered)
+        else:
+            answered([])
+
     def close(self) -> None:
         for grammar in self._grammars:
             grammar.close()
@@ -191,6 +203,15 @@ class PreambleGrammar:
         self.mask = preamble.mask_of([tokens[0] for tokens, _ in self._ways if tokens])
         for index in () if self.finished else self._begun:
             self.mask |= grammars[index].mask
+
+    def _num_free(self, drafts: list[int]) -> int:
+        """How many drafts leave the reasoning short of its closer and of its budget."""
+        preamble, text = self._preamble, self._tail
+        for count, draft in enumerate(drafts):
+            text += preamble.tokenizer.token_bytes(draft)
+            if preamble.closer[:-1] in text or self._num_thought + count + 1 == preamble.budget:
+                return count
+        return len(drafts)
 
     @property
     def _is_reasoning(self) -> bool:

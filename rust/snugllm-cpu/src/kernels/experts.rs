@@ -104,7 +104,8 @@ impl<'a> Experts<'a> {
         for (place, (index, run)) in chosen.enumerate() {
             let (gate_and_up, down) = self.parts((self.expert)(index));
             let widths = [self.x.width, down.main.matrix.inputs];
-            let prepared = [gate_and_up, down].map(|part| linear::prepared_row_bytes(&[part]));
+            let prepared =
+                [gate_and_up, down].map(|part| linear::prepared_row_bytes(context.isa, &[part]));
             let most_prepared = prepared[0].max(prepared[1]);
             let row_bytes = 4 * (stride(widths[0]) + stride(widths[1])) + most_prepared;
             let most_rows = linear::block_rows(most_prepared, widths[0].max(widths[1]))

@@ -1,6 +1,6 @@
 //! The register tile of every float product: weights, keys and values alike.
 
-use super::tile::{Fetch, NARROW_FLOAT_ROWS, Pair, Tile, for_shape};
+use super::tile::{Fetch, NARROW_FLOAT_ROWS, Pair, Tile, for_shape, reads_twice};
 use crate::matrix::{Kind, Matrix};
 use crate::simd::element::{Bf16Masks, Bf16Pairs, E4m3, Element, F16, F32};
 use crate::simd::{LANES, Simd, vectorized};
@@ -36,7 +36,7 @@ pub(crate) unsafe fn accumulate<S: Simd, E: Element, const R: usize, const P: us
 ) {
     let Operands { rows, runs, run_stride, fetches, fetch_stride } = from;
     macro_rules! step {
-        ($k:expr, $p:ident => $load:expr) => {
+        ($k:ident + $next:expr, $p:ident => $load:expr) => {
             // Beside the sums, a wide tile holds every run and one input. A narrow one has room
             // for a single run.
             let held = if S::WIDE { P } else { 1 };
@@ -46,7 +46,14 @@ pub(crate) unsafe fn accumulate<S: Simd, E: Element, const R: usize, const P: us
                     weights[$p] = $load;
                 }
                 for r in 0..R {
-                    let input = s.splat(*rows[r].add($k));
+                    if reads_twice::<S>(r, R, P) {
+                        for p in 0..P {
+                            let at = rows[r].add($k);
+                            sums[r][p] = s.fma_from::<{ 4 * $next }>(at, weights[p], sums[r][p]);
+                        }
+                        continue;
+                    }
+                    let input = s.splat(*rows[r].add($k + $next));
                     for p in first * held..(first + 1) * held {
                         let sum = s.fma(input, weights[p], sums[r][p]);
                         sums[r][p] = if R > 2 { s.fence(sum) } else { sum };
@@ -63,35 +70,39 @@ pub(crate) unsafe fn accumulate<S: Simd, E: Element, const R: usize, const P: us
                 for p in 0..P {
                     s.fetch(fetches[p].wrapping_add(k * fetch_stride));
                 }
-                step!(k, p => E::load(s, runs[p].add(k * run_stride)));
+                step!(k + 0, p => E::load(s, runs[p].add(k * run_stride)));
                 step!(k + 1, p => E::load_next(s, runs[p].add(k * run_stride), run_stride));
                 k += 2;
             }
             if k < depth {
-                step!(k, p => E::load(s, runs[p].add(k * run_stride)));
+                step!(k + 0, p => E::load(s, runs[p].add(k * run_stride)));
             }
             return;
         }
         while k + 8 <= depth {
             macro_rules! four {
-                ($k:expr) => {
+                ($first:literal) => {
+                    let at = k + $first;
                     for p in 0..P {
                         for line in 0..E::BYTES {
-                            s.fetch(fetches[p].wrapping_add($k * fetch_stride + 64 * line));
+                            s.fetch(fetches[p].wrapping_add(at * fetch_stride + 64 * line));
+                            if P == 2 {
+                                s.fetch_near(runs[p].wrapping_add(at * run_stride + 64 * line));
+                            }
                         }
                     }
-                    step!($k, p => E::load(s, runs[p].add($k * run_stride)));
-                    step!($k + 1, p => E::load_next(s, runs[p].add($k * run_stride), run_stride));
-                    step!($k + 2, p => E::load(s, runs[p].add(($k + 2) * run_stride)));
-                    step!($k + 3, p => E::load_next(s, runs[p].add(($k + 2) * run_stride), run_stride));
+                    step!(k + $first, p => E::load(s, runs[p].add(at * run_stride)));
+                    step!(k + $first + 1, p => E::load_next(s, runs[p].add(at * run_stride), run_stride));
+                    step!(k + $first + 2, p => E::load(s, runs[p].add((at + 2) * run_stride)));
+                    step!(k + $first + 3, p => E::load_next(s, runs[p].add((at + 2) * run_stride), run_stride));
                 };
             }
-            four!(k);
-            four!(k + 4);
+            four!(0);
+            four!(4);
             k += 8;
         }
         for k in k..depth {
-            step!(k, p => {
+            step!(k + 0, p => {
                 let even = runs[p].add((k & !1) * run_stride);
                 if k & 1 == 0 { E::load(s, even) } else { E::load_next(s, even, run_stride) }
             });

@@ -4,7 +4,7 @@
 //! the float total, so the several ways of taking that sum give the same bits.
 
 use super::prepare::{BlockHeader, HEADER_BYTES, Recipe, Rows};
-use super::tile::{Fetch, NARROW_INTEGER_ROWS, Pair, Tile, for_shape};
+use super::tile::{Fetch, NARROW_INTEGER_ROWS, Pair, Tile, for_shape, reads_twice};
 use crate::matrix::{Kind, Matrix};
 use crate::simd::{LANES, Simd, vectorized};
 use crate::view::Scratch;
@@ -91,10 +91,14 @@ unsafe fn add_line<S: Simd, const WAY: u8, const R: usize, const P: usize>(
                 };
             }
             for r in 0..R {
-                let inputs = broadcast(s, x.add(r * stride + 4 * half));
+                let at = x.add(r * stride + 4 * half);
+                let inputs = broadcast(s, at);
                 for p in 0..P {
                     sums[p][r] = match WAY {
                         NIBBLES => s.dot_quads(sums[p][r], weights[p], inputs),
+                        _ if reads_twice::<S>(r, R, P) => {
+                            s.dot_pairs_from(sums[p][r], weights[p], at)
+                        }
                         _ => s.dot_pairs(sums[p][r], weights[p], inputs),
                     };
                 }
@@ -158,6 +162,7 @@ fn panels<S: Simd, const WAY: u8, const R: usize, const P: usize>(
                         for p in 0..P {
                             codes[p] = panels[p].add(at + 64 * $line);
                             s.fetch(panels[p].wrapping_add(ahead + 64 * $line));
+                            s.fetch_near(codes[p]);
                         }
                         add_line::<S, WAY, R, P>(s, &mut sums, codes, x.add(8 * $line), stride);
                     };

@@ -22,6 +22,9 @@ const FEWEST_BLOCK_ROWS: usize = 60;
 /// Each run of panels starts with cache misses, which a single row's work must outweigh.
 const SHORTEST_RUN_BYTES: usize = 32 << 10;
 
+/// The fewest inputs that are worth another thread's preparing.
+const PIECE_FLOATS: usize = 4096;
+
 /// The private scratch that an expanded operand may need.
 const TOTALS_BYTES: usize = BLOCK_ROWS * size_of::<Totals>();
 
@@ -69,15 +72,15 @@ fn matrices<'a>(parts: &[Part<'a>]) -> impl Iterator<Item = &'a Matrix> {
 }
 
 /// The distinct forms in which the parts want their input.
-fn recipes<'a>(parts: &[Part<'a>]) -> impl Iterator<Item = Recipe<'a>> {
-    let all = || matrices(parts).filter_map(Recipe::of);
+fn recipes<'a>(isa: Isa, parts: &[Part<'a>]) -> impl Iterator<Item = Recipe<'a>> {
+    let all = move || matrices(parts).filter_map(move |matrix| Recipe::of(isa, matrix));
     let is_new = move |index, recipe| !all().take(index).any(|earlier| earlier == recipe);
     all().enumerate().filter_map(move |(index, recipe)| is_new(index, recipe).then_some(recipe))
 }
 
 /// The most that `Block::new` takes for each row.
-pub(super) fn prepared_row_bytes(parts: &[Part]) -> usize {
-    recipes(parts).map(|recipe| recipe.row_bytes().next_multiple_of(64)).sum()
+pub(super) fn prepared_row_bytes(isa: Isa, parts: &[Part]) -> usize {
+    recipes(isa, parts).map(|recipe| recipe.row_bytes().next_multiple_of(64)).sum()
 }
 
 /// The most rows of a block that is to stay in cache.
@@ -112,14 +115,14 @@ pub(crate) fn linear_beside(
     upcoming: Option<&Matrix>,
     errand: &(dyn Fn() + Sync),
 ) {
-    let prepared_bytes = prepared_row_bytes(parts);
+    let prepared_bytes = prepared_row_bytes(context.isa, parts);
     let fitting = context.shared.len.checked_div(prepared_bytes).unwrap_or(usize::MAX);
     let most_rows = block_rows(prepared_bytes, x.width).min(fitting).max(1);
     for rows in EvenRuns::new(x.rows, most_rows).iter() {
         let (x, out) =
             (x.slice_rows(rows.start, rows.len()), out.slice_rows(rows.start, rows.len()));
         let block = Block::new(context.isa, parts, x, &mut { context.shared });
-        prepare(context, std::slice::from_ref(&block), &|_, _| {});
+        block.prepare(context);
         let mut column = 0;
         let products = parts.iter().map(|part| {
             let out = out.slice_columns(column, part.main.matrix.outputs);
@@ -162,7 +165,7 @@ pub(super) fn prepare(
                 for &(recipe, data) in &block.prepared {
                     let out = Rows::new(recipe, data, rows.clone());
                     // SAFETY: each tile goes to one thread.
-                    unsafe { dispatch!(integer block.isa, s => out.fill(s, x)) }
+                    unsafe { dispatch!(integer block.isa, s => out.fill(s, x, 0, 1)) }
                 }
             }
         }
@@ -225,8 +228,9 @@ struct Operand<'a> {
 
 impl<'a> Block<'a> {
     pub fn new(isa: Isa, parts: &[Part<'a>], x: View, room: &mut Scratch) -> Self {
-        let prepared =
-            recipes(parts).map(|recipe| (recipe, room.take(x.rows * recipe.row_bytes()))).collect();
+        let prepared = recipes(isa, parts)
+            .map(|recipe| (recipe, room.take(x.rows * recipe.row_bytes())))
+            .collect();
         Self { isa, x, tiles: Self::tiles(isa, parts, x.rows), prepared }
     }
 
@@ -236,14 +240,35 @@ impl<'a> Block<'a> {
         EvenRuns::new(rows, most.unwrap_or(1))
     }
 
+    /// A lone tile is cut along its inputs, or the other threads would wait for it.
+    fn prepare(&self, context: &mut Context) {
+        if self.tiles.count > 1 {
+            return prepare(context, std::slice::from_ref(self), &|_, _| {});
+        }
+        let num_floats = self.prepared.len() * self.x.rows * self.x.width;
+        let num_pieces = (num_floats / PIECE_FLOATS).clamp(1, context.pool.num_threads());
+        context.pool.split(num_pieces, 1..1, |_, pieces| {
+            for piece in pieces {
+                for &(recipe, data) in &self.prepared {
+                    let out = Rows::new(recipe, data, 0..self.x.rows);
+                    // SAFETY: each piece goes to one thread.
+                    unsafe {
+                        dispatch!(integer self.isa, s => out.fill(s, self.x, piece, num_pieces))
+                    }
+                }
+            }
+        });
+    }
+
     /// Whether other parts can read it too.
     pub fn serves(&self, parts: &[Part]) -> bool {
         Self::tiles(self.isa, parts, self.x.rows).count == self.tiles.count
-            && recipes(parts).all(|recipe| self.prepared.iter().any(|(each, _)| *each == recipe))
+            && recipes(self.isa, parts)
+                .all(|recipe| self.prepared.iter().any(|(each, _)| *each == recipe))
     }
 
     fn operand(&self, matrix: &'a Matrix, private: &mut Scratch) -> Operand<'a> {
-        let recipe = Recipe::of(matrix);
+        let recipe = Recipe::of(self.isa, matrix);
         let prepared = self.prepared.iter().copied().find(|(each, _)| Some(*each) == recipe);
         let pays = matrix.format.kind == Kind::Int8
             && self.x.rows >= 8

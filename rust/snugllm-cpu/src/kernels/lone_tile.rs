@@ -72,6 +72,7 @@ fn panels<S: Simd, const BITS: usize, const TABLE: bool, const SIGNED: bool, con
             ($offset:expr) => {
                 for p in 0..2 {
                     s.fetch(panels[p].wrapping_add(at + $offset + S::FETCH_AHEAD_BYTES));
+                    s.fetch_near(panels[p].wrapping_add(at + $offset));
                 }
             };
         }

@@ -5,8 +5,9 @@
 
 use std::ops::Range;
 
+use crate::Isa;
 use crate::matrix::{INPUT_STEP, Kind, Matrix};
-use crate::simd::{LANES, Simd, vectorized};
+use crate::simd::{LANES, Simd, dispatch, vectorized};
 use crate::view::{Scratch, View};
 
 const LONGEST_BLOCK: usize = 128;
@@ -49,7 +50,7 @@ pub(super) struct Recipe<'a> {
 
 impl<'a> Recipe<'a> {
     /// `None` for float weights, which read activations as they are.
-    pub fn of(matrix: &'a Matrix) -> Option<Self> {
+    pub fn of(isa: Isa, matrix: &'a Matrix) -> Option<Self> {
         let format = Some(matrix.format).filter(|format| format.integer())?;
         let shortest = if format.subgroup_size > 0 { format.subgroup_size } else { INPUT_STEP };
         let centre = match format.kind {
@@ -62,7 +63,12 @@ impl<'a> Recipe<'a> {
         };
         let (code_bytes, longest) = match centre {
             _ if format.kind == Kind::Int8 => (2, LONGEST_BLOCK),
-            Some(centre) => (1, 64.min(1 << (SHORT_LEVELS / usize::from(centre)).ilog2())),
+            Some(centre) => {
+                let fitting = 1 << (SHORT_LEVELS / usize::from(centre)).ilog2();
+                // Wide sums would hold 64 of any codes, but that adds 15% to the KL of 5 or 6 bits.
+                let least = if dispatch!(integer isa, s => s.short_quads()) { LANES } else { 32 };
+                (1, fitting.clamp(least, 64))
+            }
             None => (1, 64),
         };
         let block_len = match format.subgroup_size {
@@ -116,17 +122,22 @@ impl<'a> Rows<'a> {
         Self { recipe, start, count: rows.len() }
     }
 
+    /// Fills run number `piece` of the blocks, which are cut into `num_pieces`.
+    ///
     /// # Safety
-    /// No other thread may use these rows.
-    pub unsafe fn fill<S: Simd>(&self, s: S, x: View) {
+    /// No other thread may use that piece of these rows.
+    pub unsafe fn fill<S: Simd>(&self, s: S, x: View, piece: usize, num_pieces: usize) {
         let Self { recipe, start, count } = *self;
+        let [from, to] = [piece, piece + 1].map(|it| it * recipe.num_blocks() / num_pieces);
+        let block_bytes = count * (HEADER_BYTES + recipe.block_len * recipe.code_bytes);
         assert!(x.rows == count && x.width.next_multiple_of(INPUT_STEP) == recipe.padded_inputs);
         let step_bytes = LANES * recipe.code_bytes;
         let centre = i32::from(recipe.centre.unwrap_or(S::SIGNED_CENTRE));
         // SAFETY: the headers and codes add up to `count` times `row_bytes`.
         vectorized!(s, unsafe {
-            let (mut staged, mut at, mut first) = ([0.0; LONGEST_BLOCK], start, 0);
-            while first < recipe.padded_inputs {
+            let mut staged = [0.0; LONGEST_BLOCK];
+            for index in from..to {
+                let (at, first) = (start.add(index * block_bytes), index * recipe.block_len);
                 let len = recipe.block_len.min(recipe.padded_inputs - first);
                 let (headers, codes) = (at.cast::<BlockHeader>(), at.add(count * HEADER_BYTES));
                 for row in 0..count {
@@ -142,7 +153,6 @@ impl<'a> Rows<'a> {
                         _ => quantize::<S, 2>(s, block, codes, stride, centre),
                     });
                 }
-                (at, first) = (codes.add(count * len * recipe.code_bytes), first + len);
             }
         })
     }

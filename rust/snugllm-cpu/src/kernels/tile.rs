@@ -29,6 +29,15 @@ pub(super) fn most_rows<S: Simd>(_: S, kind: Kind) -> usize {
     }
 }
 
+/// Whether a row of a tile has each multiplication read its input, in place of one broadcast.
+///
+/// On Zen 4 that broadcast takes a slot from the multipliers, which unpacking also needs. With
+/// every other row read twice, a CPU still makes under two loads a cycle.
+#[inline(always)]
+pub(super) const fn reads_twice<S: Simd>(row: usize, rows: usize, panels: usize) -> bool {
+    S::WIDE && panels == 2 && rows > 2 && row % 2 == 1
+}
+
 /// Runs `$call` with constants for the row count and for how many panels fit beside it.
 ///
 /// Each shape is compiled for each instruction set and element, and `const` conditions leave out

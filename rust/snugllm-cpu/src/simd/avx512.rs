@@ -51,6 +51,24 @@ fn fused_dot_pairs(mut sum: I, a: I, b: I) -> I {
     sum
 }
 
+/// Defines `sum += a * (the lane at OFFSET bytes from at)`, with the broadcast in the instruction.
+/// The compiler will not put it there for a lane that is used twice.
+macro_rules! broadcasting {
+    ($name:ident, $kind:ty, $features:literal, $instruction:literal) => {
+        #[inline]
+        #[target_feature(enable = $features)]
+        unsafe fn $name<const OFFSET: usize>(mut sum: $kind, a: $kind, at: *const u8) -> $kind {
+            // SAFETY: the instruction reads only the lane that the caller vouches for.
+            unsafe {
+                std::arch::asm!(concat!($instruction, " {}, {}, dword ptr [{} + {}]{{1to16}}"), inout(zmm_reg) sum, in(zmm_reg) a, in(reg) at, const OFFSET, options(readonly, nostack, preserves_flags))
+            };
+            sum
+        }
+    };
+}
+broadcasting!(broadcasting_fma, F, "avx512f", "vfmadd231ps");
+broadcasting!(broadcasting_pairs, I, "avx512f,avx512vnni", "vpdpwssd");
+
 impl<const VNNI: bool> Simd for Avx512<VNNI> {
     type F = F;
     type I = I;
@@ -63,6 +81,11 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     #[inline(always)]
     fn fetch(self, at: *const u8) {
         super::prefetch_outer(at);
+    }
+
+    #[inline(always)]
+    fn fetch_near(self, reading: *const u8) {
+        super::prefetch(reading.wrapping_add(768));
     }
 
     #[inline(always)]
@@ -79,6 +102,12 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         }
         // SAFETY: the token proves the features.
         unsafe { if VNNI { call_with_vnni(body) } else { call(body) } }
+    }
+
+    #[inline(always)]
+    unsafe fn fma_from<const OFFSET: usize>(self, at: *const f32, b: F, c: F) -> F {
+        // SAFETY: the token proves the feature, and the caller vouches for the float.
+        unsafe { broadcasting_fma::<OFFSET>(c, b, at.cast()) }
     }
 
     intrinsics! {
@@ -125,6 +154,12 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         });
         fn finish_quads(sum: I) -> I =
             if VNNI { sum } else { _mm512_madd_epi16(sum, _mm512_set1_epi16(1)) };
+
+        @unsafe fn dot_pairs_from(sum: I, a: I, at: *const u8) -> I = if VNNI {
+            broadcasting_pairs::<0>(sum, a, at)
+        } else {
+            Self(()).dot_pairs(sum, a, _mm512_set1_epi32(*at.cast()))
+        };
 
         @unsafe fn load_f16(at: *const u16) -> F = _mm512_cvtph_ps(_mm256_loadu_si256(at.cast()));
         @unsafe fn load_short_floats(at: *const u8, bits: i32, mask: u16) -> F = {

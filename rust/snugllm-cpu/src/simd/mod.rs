@@ -45,6 +45,15 @@ pub(crate) trait Simd: Copy + Send + Sync {
         prefetch(at);
     }
 
+    /// Where `fetch` stops short of the first-level cache, asks for a line just ahead of `reading`.
+    #[inline(always)]
+    fn fetch_near(self, _reading: *const u8) {}
+
+    /// `SHORT_QUADS`, for code that has a token and not its type.
+    fn short_quads(self) -> bool {
+        Self::SHORT_QUADS
+    }
+
     /// Whether it pays to trade an integer multiplication for an addition.
     fn winograd(self) -> bool {
         false
@@ -124,6 +133,23 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// 16 × i8. The lanes must fit.
     unsafe fn store_i8(self, at: *mut i8, a: Self::I);
 
+    /// `fma` of the float `OFFSET` bytes from `at`, in every lane, with `b` and `c`.
+    #[inline(always)]
+    unsafe fn fma_from<const OFFSET: usize>(
+        self,
+        at: *const f32,
+        b: Self::F,
+        c: Self::F,
+    ) -> Self::F {
+        // SAFETY: the caller vouches for that float.
+        self.fma(self.splat(unsafe { *at.byte_add(OFFSET) }), b, c)
+    }
+    /// `dot_pairs` with the two i16 at `at`, in every lane.
+    #[inline(always)]
+    unsafe fn dot_pairs_from(self, sum: Self::I, a: Self::I, at: *const u8) -> Self::I {
+        // SAFETY: the caller vouches for four bytes, aligned as one i32.
+        self.dot_pairs(sum, a, self.splat_int(unsafe { *at.cast() }))
+    }
     /// 16 × f32.
     #[inline(always)]
     unsafe fn load(self, at: *const f32) -> Self::F {

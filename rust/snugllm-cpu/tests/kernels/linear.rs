@@ -158,6 +158,22 @@ fn products_match_the_naive_one_and_ignore_batching_and_threads() {
 }
 
 #[test]
+fn threads_that_share_the_preparing_of_a_few_long_rows_change_no_bit() {
+    let shape @ [_, inputs] = [5, 4131];
+    let x = Random(2).floats(8 * inputs);
+    for isa in Isa::available() {
+        let mut executors = [1, 3].map(|threads| executor(isa, threads, &[]));
+        for (case, rows) in cases().into_iter().flat_map(|case| [2, 3, 8].map(|it| (case, it))) {
+            let [alone, threaded] = executors.each_mut().map(|executor| {
+                let (matrix, _) = add_matrix(executor, case, shape, 1);
+                multiply(executor, matrix, &x[..rows * inputs], shape)
+            });
+            assert_eq!(alone, threaded, "{isa:?} {case:?} {rows}");
+        }
+    }
+}
+
+#[test]
 fn integer_sums_survive_the_largest_codes() {
     for isa in Isa::available() {
         for (kind, code, weight) in

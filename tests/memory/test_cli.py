@@ -66,6 +66,7 @@ def test_every_full_size_config_can_be_planned(model):
 
 def test_planning_imports_nothing_heavy_and_survives_an_ascii_terminal():
     heavy = ("torch", "triton", "tokenizers", "huggingface_hub", "PIL", "av", "rich", "jinja2")
+    heavy += ("snugllm.models.whisper", "snugllm.media.speech")
     script = (
         "import sys; from snugllm.cli import main; sys.stdout.reconfigure(encoding='ascii');"
         f"main({['plan', LLAMA, *ELSEWHERE]}); print(set({heavy}) & set(sys.modules))"

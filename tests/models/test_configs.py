@@ -12,7 +12,7 @@ from snugllm.errors import ModelError
 from snugllm.graph import ops
 from snugllm.graph.footprint import kv_bytes_per_token
 from snugllm.media.processors import load_processor
-from snugllm.models import build_model
+from snugllm.models import ARCHITECTURES, build_model
 from tests.checkpoints import FAMILIES, FULL_SIZE
 
 EVERY_MODALITY = frozenset({"image", "video", "audio"})
@@ -58,6 +58,14 @@ def test_an_encoder_that_no_modality_needs_is_left_unread(tiny, family):
 def test_the_last_mlp_runs_only_on_output_rows(tiny):
     mlps = [op for op in build(tiny("llama")).decoder.ops if isinstance(op, ops.GatedLinear)]
     assert [op.x.rows.name for op in mlps] == ["tokens", "outputs"]
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_every_architecture_finds_its_family(tiny, architecture):
+    config = load_model_config(EngineArgs.create(model=tiny("llama")))
+    damaged = {"architectures": [architecture], "hidden_size": "wide", "text_config": 5}
+    with pytest.raises(ModelError, match="config"):
+        build_model(replace(config, architecture=architecture, hf=damaged))
 
 
 def test_fuyu_reads_its_sizes_past_an_empty_text_config(tiny):

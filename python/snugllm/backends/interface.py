@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TYPE_CHECKING, Literal, Protocol
 
 from snugllm.arrays import Array, Floats, Ints
 from snugllm.graph.extents import Paging
 from snugllm.graph.footprint import KVType
 from snugllm.graph.weights import FloatType, WeightReader
+from snugllm.record import record
 
 if TYPE_CHECKING:
     from snugllm.config import CompilationConfig
     from snugllm.graph.adapters import AdapterSource
 
 
-@dataclass(frozen=True)
+@record
 class BackendSettings:
     """The sizes that the memory plan settled on, for one rank."""
 
@@ -93,7 +94,7 @@ class Batch(Protocol):
         """The sequence that each of `sample_rows` belongs to. A repeat marks a draft."""
 
 
-@dataclass(frozen=True)
+@record
 class PlainBatch:
     """A `Batch` that no scheduler made."""
 
@@ -110,7 +111,7 @@ class PlainBatch:
     sample_sequences: list[int]
 
 
-@dataclass(frozen=True)
+@record
 class SamplerSettings:
     """How one sequence is sampled. The sampler keeps the history that these refer to."""
 
@@ -140,7 +141,7 @@ class SamplerSettings:
     """With `num_logprobs`: more tokens to report."""
 
 
-@dataclass(frozen=True)
+@record
 class Scoring:
     """Rows of a batch whose next token is known, for prompt logprobs."""
 
@@ -149,7 +150,7 @@ class Scoring:
     num_logprobs: Ints
 
 
-@dataclass(frozen=True)
+@record
 class Step:
     batch: Batch
     media_rows: Ints | None = None
@@ -172,7 +173,7 @@ The first is the sampled or scored token; the likeliest follow, in falling order
 """
 
 
-@dataclass(frozen=True)
+@record
 class StepResult:
     token_ids: list[int]
     """One for each of `sample_rows`. -1 where masks left no token, or the logits are not finite.

@@ -21,6 +21,7 @@ from snugllm.config.speculation import Speculation, parse_speculation
 from snugllm.config.spelling import did_you_mean
 from snugllm.config.unsupported import UNSUPPORTED, refusal
 from snugllm.errors import ConfigError
+from snugllm.record import record
 
 _Parser = TypeVar("_Parser", bound=argparse.ArgumentParser)
 
@@ -38,7 +39,7 @@ class UnknownArgumentError(ConfigError, TypeError):
     """A keyword that is no engine argument. Also a TypeError, as Python's own would be."""
 
 
-@dataclass(frozen=True)
+@record
 class Argument:
     """What the command line and the docs need to know about one field of `EngineArgs`."""
 

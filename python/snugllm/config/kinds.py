@@ -8,11 +8,12 @@ import math
 import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from snugllm.config.sizes import parse_count, parse_size
 from snugllm.config.spelling import did_you_mean
+from snugllm.record import record
 
 Kind = Callable[[Any], Any]
 
@@ -39,7 +40,7 @@ def mapping(value: object) -> dict[str, Any]:
     raise ValueError("must be a dict with string keys (on the command line, a JSON object)")
 
 
-@dataclass(frozen=True)
+@record
 class Count:
     minimum: int = 1
     maximum: int = 2**31 - 1
@@ -57,7 +58,7 @@ class Count:
         return count
 
 
-@dataclass(frozen=True)
+@record
 class Size:
     minimum: int = 1
 
@@ -72,7 +73,7 @@ class Size:
         return num_bytes
 
 
-@dataclass(frozen=True)
+@record
 class Number:
     minimum: float = 0.0
     maximum: float = math.inf
@@ -94,7 +95,7 @@ class Number:
         return number
 
 
-@dataclass(frozen=True)
+@record
 class Choice:
     names: tuple[str, ...]
     aliases: Mapping[str, str] = field(default_factory=dict)
@@ -108,7 +109,7 @@ class Choice:
         return name
 
 
-@dataclass(frozen=True)
+@record
 class Several:
     """A tuple of one kind. A lone value stands for a tuple of one."""
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from numbers import Integral, Real
 from typing import Any, Literal
 
 from snugllm.config.spelling import did_you_mean
 from snugllm.errors import ConfigError
+from snugllm.record import record
 
 Modality = Literal["image", "video", "audio"]
 
@@ -23,7 +24,7 @@ _FIELDS: dict[Modality, tuple[str, ...]] = {
 }
 
 
-@dataclass(frozen=True)
+@record
 class MediaLimit:
     """How many items of one modality a prompt may hold, and the size to plan for."""
 

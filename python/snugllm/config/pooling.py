@@ -13,6 +13,7 @@ from snugllm.config.files import ModelFiles, read_json_value
 from snugllm.config.section import Section
 from snugllm.config.spelling import did_you_mean
 from snugllm.errors import ConfigError, ModelError
+from snugllm.record import record
 
 if TYPE_CHECKING:
     from snugllm.config.engine_args import EngineArgs
@@ -86,7 +87,7 @@ def parse_pooler_config(value: object) -> PoolerConfig:
     return PoolerConfig(**given)
 
 
-@dataclass(frozen=True)
+@record
 class Dense:
     """A small layer after the pooling, with a weight file of its own."""
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from snugllm.errors import ModelError
+from snugllm.record import record
 
 
-@dataclass(frozen=True)
+@record
 class Section:
     """A key that is absent or null takes its default. With no default, it is an error."""
 

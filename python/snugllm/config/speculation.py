@@ -1,13 +1,13 @@
 """vLLM's `speculative_config`, checked."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from snugllm.config import kinds
 from snugllm.config.kinds import Choice, Count, boolean, text
 from snugllm.config.spelling import did_you_mean
 from snugllm.errors import ConfigError
+from snugllm.record import record
 
 _METHODS = Choice(
     ("ngram", "draft_model", "mtp"),
@@ -32,7 +32,7 @@ _DEFAULT_TOKENS = {"ngram": 15, "draft_model": 7, "mtp": 3}
 _DEFAULT_LOOKUP = 2, 6
 
 
-@dataclass(frozen=True)
+@record
 class Speculation:
     method: str
     most_tokens: int

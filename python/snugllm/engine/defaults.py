@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 from snugllm.config import EngineArgs, ModelConfig, ModelFiles
 from snugllm.config.model_config import read_generation_config
 from snugllm.config.spelling import did_you_mean
 from snugllm.errors import ConfigError, RequestError
+from snugllm.record import record
 from snugllm.sampling_params import SamplingParams
 
 _KEYS = (
@@ -17,7 +17,7 @@ _KEYS = (
 )
 
 
-@dataclass(frozen=True)
+@record
 class SamplingDefaults:
     values: dict[str, Any]
     """Arguments of `SamplingParams`: only those that the generation config sets."""

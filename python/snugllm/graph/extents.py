@@ -1,7 +1,6 @@
 """How matrices are grouped and cut in a packed file. The writer and the plan both follow this."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from snugllm._native import matrix_bytes
@@ -9,6 +8,7 @@ from snugllm.graph import ops
 from snugllm.graph.experts import Experts
 from snugllm.graph.model import Model
 from snugllm.graph.weights import WeightFormat, WeightSpec
+from snugllm.record import record
 
 ALIGNMENT = 4096
 PANEL_ROWS = 16
@@ -21,7 +21,7 @@ Use = Literal["fixed", "dense", "table", "expert"]
 """`fixed` is always in memory, `dense` is multiplied at each step, and `table` only looked up."""
 
 
-@dataclass(frozen=True)
+@record
 class Group:
     """One extent's matrices: an expert's three, or any other alone."""
 

@@ -10,6 +10,7 @@ from snugllm.graph.experts import Experts
 from snugllm.graph.program import Program
 from snugllm.graph.values import Rows
 from snugllm.graph.weights import WeightSpec
+from snugllm.record import record
 
 if TYPE_CHECKING:
     from snugllm.graph.adapters import AdapterRoom
@@ -20,7 +21,7 @@ MEDIA = Rows("media", within=TOKENS)
 LOGITS = Rows("logits")
 
 
-@dataclass(frozen=True)
+@record
 class KVGroup:
     """Layers whose keys and values live and die together, and so share a block table."""
 
@@ -49,7 +50,7 @@ class Rotary:
     """With `(rate, period)`, a row grows by `1 + rate * ln(1 + position // period)`."""
 
 
-@dataclass(frozen=True)
+@record
 class Shard:
     """Which part of a model one rank runs."""
 

@@ -6,16 +6,16 @@ The output is written straight to an array of the caller's, and is not in the ar
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from snugllm.graph.program import Program
 from snugllm.graph.values import Buffer, Rows
+from snugllm.record import record
 
 # Runs start on a cache line at every row count.
 _ALIGNMENT = 16
 
 
-@dataclass(frozen=True)
+@record
 class Placement:
     columns: Mapping[Buffer, int]
     """Where each buffer starts within its region."""

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from snugllm.record import record
 
-@dataclass(frozen=True)
+
+@record
 class Rows:
     """A row count that is known only when the program runs, from the inputs that have it."""
 
@@ -22,7 +24,7 @@ class Buffer:
     width: int
 
 
-@dataclass(frozen=True)
+@record
 class Value:
     """A run of a buffer's columns."""
 
@@ -43,7 +45,7 @@ class Value:
         return tuple(self.columns(sum(widths[:i]), width) for i, width in enumerate(widths))
 
 
-@dataclass(frozen=True)
+@record
 class Indices:
     """An int32 input built on the host: `[rows, width]`, or `[rows]` when the width is 1."""
 

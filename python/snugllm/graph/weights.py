@@ -10,6 +10,7 @@ import numpy as np
 from snugllm._native import multiplier_bytes, weight_codings
 from snugllm.arrays import Array, Floats, Ints
 from snugllm.graph.bits import pack_bits
+from snugllm.record import record
 
 FloatType = Literal["float32", "float16", "bfloat16"]
 CodeType = Literal["fp8", "int8", "int6", "int5", "int4", "int3", "int2", "table4"]
@@ -30,7 +31,7 @@ class Coding(NamedTuple):
 CODINGS = {row[0]: Coding(*row[1:]) for row in weight_codings()}
 
 
-@dataclass(frozen=True)
+@record
 class ExpertBank:
     """One layer's experts. Each matrix is named `{prefix}{expert}.{module}.weight`.
 
@@ -82,7 +83,7 @@ class WeightSpec:
     """For an expert's matrix."""
 
 
-@dataclass(frozen=True)
+@record
 class WeightFormat:
     """How a matrix is held in memory. Known from config.json alone, so that it can be planned.
 
@@ -130,7 +131,7 @@ class WeightFormat:
         return {name: part for name, part in layout.items() if part[0]}
 
 
-@dataclass(frozen=True)
+@record
 class Slab:
     """Consecutive rows of a matrix, in a layout that no kernel dictates. Arrays are contiguous."""
 

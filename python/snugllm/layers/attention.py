@@ -1,6 +1,5 @@
 """Attention and the projections around it, split by heads."""
 
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
 
@@ -14,12 +13,13 @@ from snugllm.layers.linear import joining_linear, project, projection
 from snugllm.layers.norm import Norm
 from snugllm.layers.scope import Scope
 from snugllm.layers.split import Split, split_heads
+from snugllm.record import record
 
 QKVLayout = Literal["separate", "stacked", "grouped"]
 """Three tensors; one with all of q, then k, then v; or one with q, k, v for each KV head."""
 
 
-@dataclass(frozen=True)
+@record
 class Heads:
     num_heads: int
     num_kv_heads: int
@@ -40,7 +40,7 @@ def read_heads(config: Section, hidden_size: int, key: str = "num_attention_head
     return Heads(num_heads, num_kv_heads, config.count("head_dim", hidden_size // num_heads))
 
 
-@dataclass(frozen=True)
+@record
 class Attention:
     """A `Mixer`. An encoder has no cache, and attends between `qkv` and `join` by itself."""
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from snugllm.graph.model import LOGITS, MEDIA, OUTPUTS, TOKENS, KVGroup, Model, Shard
 from snugllm.graph.ops import Add, AllReduce, Embed, Linear, Projection, PutRows, SoftCap, TakeRows
@@ -16,9 +16,10 @@ from snugllm.layers.linear import gather
 from snugllm.layers.prediction import PredictionHead
 from snugllm.layers.scope import Scope
 from snugllm.layers.split import split_width
+from snugllm.record import record
 
 
-@dataclass(frozen=True)
+@record
 class DecoderNames:
     body: str = "model"
     """Holds all the others but `head`."""
@@ -28,7 +29,7 @@ class DecoderNames:
     final_norm: str = "norm"
 
 
-@dataclass(frozen=True)
+@record
 class SideTable:
     """A second embedding, which the layers find in `Stream.kept`."""
 
@@ -37,7 +38,7 @@ class SideTable:
     scale: float
 
 
-@dataclass(frozen=True)
+@record
 class Decoder:
     vocab_size: int
     hidden_size: int

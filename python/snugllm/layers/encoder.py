@@ -1,7 +1,6 @@
 """The stack of unmasked, pre-norm layers in every vision and audio encoder."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from snugllm.graph import ops
 from snugllm.graph.values import Rows, Value
@@ -10,6 +9,7 @@ from snugllm.layers.linear import project, projection
 from snugllm.layers.mlp import MLP
 from snugllm.layers.norm import Norm
 from snugllm.layers.scope import Scope
+from snugllm.record import record
 
 PATCHES = Rows("patches")
 """The rows that attend to each other."""
@@ -17,7 +17,7 @@ FEATURES = Rows("features", within=PATCHES)
 """The rows that reach the decoder."""
 
 
-@dataclass(frozen=True)
+@record
 class Encoder:
     num_layers: int
     attention: Attention

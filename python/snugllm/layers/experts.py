@@ -1,7 +1,7 @@
 """An ffn that sends each row to a few of many small MLPs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from snugllm.config.section import Section
 from snugllm.errors import ConfigError
@@ -15,11 +15,12 @@ from snugllm.layers.linear import projection
 from snugllm.layers.mlp import ACTIVATIONS
 from snugllm.layers.scope import Scope
 from snugllm.layers.split import split_width
+from snugllm.record import record
 
 _MOST_EXPERTS = 1024
 
 
-@dataclass(frozen=True)
+@record
 class Router:
     """Its fields are those of `Route`, with weights as their names within the layer."""
 
@@ -56,7 +57,7 @@ def read_router(config: Section, top_k_key: str = "num_experts_per_tok") -> Rout
     return Router(num_experts, top_k)
 
 
-@dataclass(frozen=True)
+@record
 class RoutedMLP:
     """Names each expert's tensors apart. Stacked ones, transposed or not, are found by those."""
 

@@ -11,6 +11,7 @@ from snugllm.graph.recurrent import STATE_ALIGNMENT, State
 from snugllm.graph.values import Value
 from snugllm.layers.norm import Norm
 from snugllm.layers.scope import Scope
+from snugllm.record import record
 
 
 @dataclass
@@ -72,7 +73,7 @@ class Mixer(Protocol):
         """The rest, which takes each row alone and gives every rank the whole result."""
 
 
-@dataclass(frozen=True)
+@record
 class Norms:
     """A layer's kind of norm, and the names of those before its mixer and before its ffn."""
 
@@ -87,7 +88,7 @@ class Norms:
         return self.norm(at / name, x) if name else x
 
 
-@dataclass(frozen=True)
+@record
 class Layer:
     mixer: Mixer
     ffn: Callable[[Scope, Value], Value]

@@ -1,12 +1,13 @@
 """The feed-forward half of a transformer layer, gated or plain."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from snugllm.graph.ops import Activation, GatedLinear, Projection
 from snugllm.graph.values import Value
 from snugllm.layers.linear import joining_linear, project, projection
 from snugllm.layers.scope import Scope
 from snugllm.layers.split import split_width
+from snugllm.record import record
 
 ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -19,7 +20,7 @@ ACTIVATIONS: dict[str, Activation] = {
 """By their names in config.json."""
 
 
-@dataclass(frozen=True)
+@record
 class MLP:
     width: int
     activation: Activation

@@ -1,15 +1,15 @@
 """RMS and layer normalisation."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from snugllm.graph import ops
 from snugllm.graph.values import Value
 from snugllm.graph.weights import WeightSpec
 from snugllm.layers.scope import Scope
+from snugllm.record import record
 
 
-@dataclass(frozen=True)
+@record
 class Norm:
     """A layer norm has a bias, and an RMS norm has none."""
 

@@ -4,8 +4,6 @@ That row waits in the recurrent state, and the head's keys in the KV cache. So b
 forked and taken back with the decoder's own.
 """
 
-from dataclasses import dataclass
-
 from snugllm.graph.ops import JoinColumns
 from snugllm.graph.recurrent import CausalConv, State
 from snugllm.graph.values import Value
@@ -13,9 +11,10 @@ from snugllm.layers.gated_attention import GatedAttention
 from snugllm.layers.layer import Layer, Stream
 from snugllm.layers.linear import linear
 from snugllm.layers.scope import Scope
+from snugllm.record import record
 
 
-@dataclass(frozen=True)
+@record
 class PredictionHead:
     layer: Layer
     name: str = "mtp"

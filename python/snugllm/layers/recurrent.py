@@ -1,7 +1,7 @@
 """Mixers that keep a state of fixed size in place of keys and values."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from snugllm.config.section import Section
 from snugllm.graph.model import Shard
@@ -13,11 +13,12 @@ from snugllm.layers.linear import joining_linear, project, projection
 from snugllm.layers.norm import Norm
 from snugllm.layers.scope import Scope
 from snugllm.layers.split import Split, split_heads, split_width
+from snugllm.record import record
 
 _MOST_TAPS = 16
 
 
-@dataclass(frozen=True)
+@record
 class Filter:
     """A depthwise causal convolution."""
 
@@ -56,7 +57,7 @@ def attending_layers(config: Section, default: list[bool], other: str) -> list[b
     return attends
 
 
-@dataclass(frozen=True)
+@record
 class ShortConv:
     """A `Mixer`: a filter between two gates. Ranks divide its columns."""
 
@@ -84,7 +85,7 @@ class ShortConv:
         return split_width(width, at.shard, at.shard.column_alignment)
 
 
-@dataclass(frozen=True)
+@record
 class DeltaNet:
     """A `Mixer`: a filter, the gated delta rule, and a gated norm. Ranks divide its heads."""
 

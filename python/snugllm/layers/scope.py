@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from snugllm.graph.model import Shard
 from snugllm.graph.program import Tracer
 from snugllm.graph.weights import Role, WeightSpec
+from snugllm.record import record
 
 
-@dataclass(frozen=True)
+@record
 class Scope:
     shard: Shard
     role: Role = "encoder"

@@ -1,7 +1,5 @@
 """Attention that reads an earlier layer's keys and values, and keeps none of its own."""
 
-from dataclasses import dataclass
-
 from snugllm.graph.model import OUTPUTS
 from snugllm.graph.ops import PagedAttention, Rope, TakeRows
 from snugllm.graph.values import Value
@@ -9,9 +7,10 @@ from snugllm.layers.attention import Attention
 from snugllm.layers.layer import Stream
 from snugllm.layers.linear import project
 from snugllm.layers.scope import Scope
+from snugllm.record import record
 
 
-@dataclass(frozen=True)
+@record
 class SharedAttention(Attention):
     """Reads the latest layer with an equal cache. It runs on the output rows alone."""
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 from snugllm.errors import ConfigError
 from snugllm.graph.model import Shard
+from snugllm.record import record
 
 
-@dataclass(frozen=True)
+@record
 class Split:
     """A run of one dimension for each rank. Runs repeat where ranks hold the same KV head."""
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
 
 from snugllm.errors import RequestError
+from snugllm.record import record
 
 
-@dataclass(frozen=True)
+@record
 class LoRARequest:
     """An adapter is known by its files. Its name and number are only the caller's labels."""
 

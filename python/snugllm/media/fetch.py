@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from contextvars import ContextVar
-from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
 from urllib.parse import unquote_to_bytes, urlsplit
@@ -15,12 +14,13 @@ from urllib.parse import unquote_to_bytes, urlsplit
 from snugllm.config.multimodal import Modality
 from snugllm.errors import ConfigError, RequestError
 from snugllm.media.decoding.file import MediaFile, decode_base64
+from snugllm.record import record
 
 on_hold: ContextVar[Callable[[int], None] | None] = ContextVar("on_hold", default=None)
 """Told the size of each downloaded chunk before it is kept in memory. It may raise to refuse."""
 
 
-@dataclass(frozen=True)
+@record
 class MediaURL:
     """A URL from a chat message. Unlike a string in `multi_modal_data`, it is never a path."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from snugllm.config import EngineArgs, ModelConfig
@@ -16,6 +16,7 @@ from snugllm.media.decoding import item
 from snugllm.media.decoding.process import SPARE_BYTES
 from snugllm.media.processors.interface import Header, Layout, Slice
 from snugllm.media.settings import MediaSettings, load_settings
+from snugllm.record import record
 
 _MIB = 1 << 20
 # Resident once imported and used: Pillow with its codecs, and FFmpeg.
@@ -30,7 +31,7 @@ _RESIZED_COPIES = 3
 _SPECTROGRAM_BYTES = 24 * _MIB
 
 
-@dataclass(frozen=True)
+@record
 class ModalityLimit:
     """The largest item that the plan reserves for."""
 
@@ -43,7 +44,7 @@ class ModalityLimit:
     """Its size in the preprocessing cache."""
 
 
-@dataclass(frozen=True)
+@record
 class MediaNeeds:
     encoder_rows: Mapping[str, Mapping[str, int]]
     """For each encoder, the row counts of its largest run."""

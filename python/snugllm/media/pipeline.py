@@ -10,19 +10,17 @@ from snugllm._native import MediaCache
 from snugllm.config import EngineArgs, ModelConfig
 from snugllm.errors import RequestError
 from snugllm.media.chat import Message, plain_text, split_chat
-from snugllm.media.encoder import MediaEncoder
 from snugllm.media.fetch import Fetcher
 from snugllm.media.prompt import MediaPreparer, MediaPrompt, given_items
 from snugllm.media.reader import Reader
-from snugllm.media.room import borrowed_bytes
 from snugllm.media.settings import load_settings
-from snugllm.media.speech.listener import Listener
-from snugllm.media.speech.prompter import Prompter, Task
 from snugllm.media.workshop import Workshop
 from snugllm.sampling_params import UnsetFloat
 
 if TYPE_CHECKING:
     from snugllm._native import MediaCacheStats
+    from snugllm.media.speech.listener import Listener
+    from snugllm.media.speech.prompter import Task
     from snugllm.memory import MemoryPlan
     from snugllm.text.tokenizer import Tokenizer
 
@@ -51,6 +49,9 @@ class Media:
         self.required = bool(settings and settings.processor.window_samples)
         """Whether every prompt needs media, as a speech model's does."""
         if settings is not None:
+            from snugllm.media.encoder import MediaEncoder
+            from snugllm.media.room import borrowed_bytes
+
             self._preparer = MediaPreparer(
                 settings,
                 Reader(settings.processor, fetcher, self._workshop, serving),
@@ -64,6 +65,9 @@ class Media:
             in_stages = serving and plan.backend == "native"
             self.encoder = MediaEncoder(settings.processor, plan.model(), self._workshop, in_stages)
             if self.required and tokenizer is not None:
+                from snugllm.media.speech.listener import Listener
+                from snugllm.media.speech.prompter import Prompter
+
                 prompter = Prompter(config, tokenizer, plan.max_model_len)
                 self._listener = Listener(self._preparer, prompter)
 

@@ -19,6 +19,7 @@ from snugllm.media.placeholders import Expander, TooLong, rotary_positions
 from snugllm.media.processors.interface import Header, Layout, Options
 from snugllm.media.reader import FileItem, Reader, listed
 from snugllm.media.settings import MediaSettings, ReadOptions, merge_options, merge_read_options
+from snugllm.record import record
 
 if TYPE_CHECKING:
     from snugllm.text.tokenizer import Tokenizer
@@ -87,7 +88,7 @@ class MediaPrompt:
         return {"media": spans, "rotary_positions": self.rotary_positions}
 
 
-@dataclass(frozen=True)
+@record
 class MediaPreparer:
     """Keeps no state of its own, so that any thread may call it."""
 

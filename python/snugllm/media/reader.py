@@ -7,7 +7,6 @@ import io
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from numbers import Real
 from typing import Any, BinaryIO, cast
 
@@ -22,11 +21,12 @@ from snugllm.media.fetch import Fetcher, MediaURL, on_hold
 from snugllm.media.processors.interface import Header, Layout, Options, Processor
 from snugllm.media.settings import ReadOptions
 from snugllm.media.workshop import Workshop
+from snugllm.record import record
 
 _URL = re.compile(r"data:|[a-z]{2,8}://", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
+@record
 class FileItem:
     """An item, or a piece of one, that only the decoder process reads."""
 
@@ -54,7 +54,7 @@ class FileItem:
         return Job(modality, jobs.fill_audio, (processor, layout, self.recording, span), seconds)
 
 
-@dataclass(frozen=True)
+@record
 class Opened:
     pieces: Sequence[Item | FileItem]
     """One, except for audio that is longer than the model's window."""

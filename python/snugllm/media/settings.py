@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -13,6 +13,7 @@ from snugllm.config.multimodal import MODALITIES, MediaLimit, Modality, parse_li
 from snugllm.errors import ConfigError, RequestError
 from snugllm.media.processors import load_processor
 from snugllm.media.processors.interface import Options, Processor
+from snugllm.record import record
 
 SCOPES: Mapping[Modality, str] = {
     "image": "images_kwargs",
@@ -27,7 +28,7 @@ _READ_KEYS: Mapping[Modality, tuple[str, ...]] = {
 _LARGEST_NUMBER = 1 << 31
 
 
-@dataclass(frozen=True)
+@record
 class ReadOptions:
     background: tuple[int, int, int] = (255, 255, 255)
     """What shows through transparent pixels."""
@@ -35,7 +36,7 @@ class ReadOptions:
     """The processor chooses among at most this many of a clip's frames."""
 
 
-@dataclass(frozen=True)
+@record
 class MediaSettings:
     processor: Processor
     limits: Mapping[Modality, MediaLimit]

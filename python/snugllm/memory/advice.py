@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from snugllm.config import load_model_config
@@ -14,6 +14,7 @@ from snugllm.memory.fitting import Fitter
 from snugllm.memory.paging import PagingFitter
 from snugllm.memory.pricing.costs import Costs
 from snugllm.memory.pricing.runtime import MIB
+from snugllm.record import record
 
 Change = dict[str, Any]
 Ladder = list[Change]
@@ -51,7 +52,7 @@ _PRICES = {
 }
 
 
-@dataclass(frozen=True)
+@record
 class Advice:
     """One way to make a configuration fit."""
 

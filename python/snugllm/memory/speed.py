@@ -9,7 +9,6 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
 from snugllm import _native
@@ -17,6 +16,7 @@ from snugllm.graph.footprint import weight_bytes
 from snugllm.graph.model import KVGroup
 from snugllm.memory.pricing.costs import Costs
 from snugllm.memory.pricing.footprints import NativeFootprint
+from snugllm.record import record
 
 CHAT_TOKENS = 2048
 """The context of a typical chat."""
@@ -35,7 +35,7 @@ TYPICAL_DISK_BANDWIDTH = 1e9
 _MATRIX_START_BYTES = 160 << 10
 
 
-@dataclass(frozen=True)
+@record
 class Reads:
     """What one rank reads to write one token."""
 

@@ -1,15 +1,15 @@
 """What each family's module provides."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from snugllm.config.section import Section
 from snugllm.graph.model import Model
 from snugllm.graph.weights import FloatType
 from snugllm.layers.scope import Scope
+from snugllm.record import record
 
 
-@dataclass(frozen=True)
+@record
 class Variant:
     """One member of a family, as the user asked for it."""
 

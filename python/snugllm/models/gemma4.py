@@ -1,7 +1,7 @@
 """The text side of Gemma 4. Its vision and audio towers are left unread."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from snugllm.config.section import Section
@@ -21,6 +21,7 @@ from snugllm.layers.scope import Scope
 from snugllm.layers.shared_attention import SharedAttention
 from snugllm.models import gemma3, llama
 from snugllm.models.family import Variant
+from snugllm.record import record
 
 _DEFAULTS = {
     **gemma3.TEXT_DEFAULTS,
@@ -47,7 +48,7 @@ _SIDE_SHARE = 0.5**0.5
 _PER_LAYER_SIZES = {"head_dim", "num_key_value_heads"}
 
 
-@dataclass(frozen=True)
+@record
 class _Layer(Layer):
     """After its ffn it may mix in an embedding of its own. Then it scales all that it passes on."""
 

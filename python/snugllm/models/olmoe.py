@@ -1,6 +1,6 @@
 """OLMoE: experts in every layer, and queries and keys that are normalised over all their heads."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from snugllm.config.section import Section
 from snugllm.graph.ops import Rope
@@ -12,9 +12,10 @@ from snugllm.layers.layer import Layer, Norms
 from snugllm.layers.linear import project
 from snugllm.layers.scope import Scope
 from snugllm.models import llama
+from snugllm.record import record
 
 
-@dataclass(frozen=True)
+@record
 class _Attention(Attention):
     """A norm needs every head, so each rank projects all queries and keys, and keeps its own."""
 

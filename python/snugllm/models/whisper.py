@@ -1,6 +1,6 @@
 """Whisper: an audio encoder that fills the cache which its decoder attends across to."""
 
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, replace
 
 from snugllm.config.section import Section
 from snugllm.graph.model import KVGroup, Model, Shard
@@ -17,6 +17,7 @@ from snugllm.layers.norm import Norm
 from snugllm.layers.scope import Scope
 from snugllm.models.family import Variant
 from snugllm.models.llama import count_layers
+from snugllm.record import record
 
 _FRAMES = Rows("frames")
 _NORM = Norm("layer", 1e-5)
@@ -24,10 +25,11 @@ _LAYER_NORMS = ("self_attn_layer_norm", "final_layer_norm")
 _TAPS = 3
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class _CrossAttention(Attention):
     """Attends to the keys and values that the encoder wrote."""
 
+    _: KW_ONLY
     num_tokens: int
 
     def cache(self, shard: Shard) -> KVGroup:
@@ -38,7 +40,7 @@ class _CrossAttention(Attention):
         return at.ops.emit(PagedAttention(queries, *stream.claim(self.cache(at.shard)), self.scale))
 
 
-@dataclass(frozen=True)
+@record
 class _Layer(Layer):
     cross: _CrossAttention
 

@@ -16,7 +16,7 @@ import time
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,6 +24,7 @@ import numpy as np
 from snugllm.arrays import Ints
 from snugllm.config.sizes import format_size
 from snugllm.errors import RequestError
+from snugllm.record import record
 from snugllm.sampling_params import StructuredOutputsParams
 from snugllm.scope import caller
 from snugllm.text.structural_tag import tag_grammar
@@ -51,7 +52,7 @@ Foreseen = Callable[[list[Ints]], object]
 """Takes the masks that follow the first drafts, one for each."""
 
 
-@dataclass(frozen=True)
+@record
 class Constraint:
     """What a request asks of its output. Its sequences share it."""
 
@@ -106,7 +107,7 @@ class Grammar:
             self.constraint.grammars._closed.append(self._id)
 
 
-@dataclass(frozen=True)
+@record
 class _Question:
     grammar: Grammar
     ends: bool
@@ -115,7 +116,7 @@ class _Question:
     """Whether the worker has died of it beside other constraints. It now gets one to itself."""
 
 
-@dataclass(frozen=True)
+@record
 class _Foresight:
     grammar: Grammar
     num_tokens: int

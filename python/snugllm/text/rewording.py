@@ -6,9 +6,10 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
+from snugllm.record import record
 from snugllm.text.messages import REASONING_KEYS, text_of, text_part
 from snugllm.text.replies.call_formats import CallFormat
 
@@ -18,7 +19,7 @@ RESULT_MARKS = ("<tool_response>", "</tool_response>")
 _INSTRUCTING = ("system", "developer")
 
 
-@dataclass(frozen=True)
+@record
 class Chat:
     messages: list[Normal]
     tools: Sequence[Any]

@@ -11,8 +11,6 @@ from snugllm.graph.model import Model
 from snugllm.progress import progress_bar
 from snugllm.weights.packed import manifest as packed
 from snugllm.weights.packed.reader import PackedSource
-from snugllm.weights.sharded import manifest as sharded
-from snugllm.weights.sharded.reader import ShardedSource
 from snugllm.weights.sources import Reader, Source
 from snugllm.weights.sources.dummy import DummySource
 from snugllm.weights.sources.safetensors import SafetensorsSource
@@ -41,6 +39,9 @@ def find_source(config: ModelConfig, args: EngineArgs) -> Source:
 
 def _saved_source(config: ModelConfig, args: EngineArgs) -> Source:
     """Refuses arguments that contradict the folder."""
+    from snugllm.weights.sharded import manifest as sharded
+    from snugllm.weights.sharded.reader import ShardedSource
+
     path = config.files.first(PACKED, MANIFEST)
     if path is None:
         raise ModelError(

@@ -7,7 +7,6 @@ import math
 import re
 from collections.abc import Container, Iterator
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +20,7 @@ from snugllm.graph.adapters import AdapterRoom, Factors
 from snugllm.graph.model import Model
 from snugllm.graph.whole import ANSWERS
 from snugllm.lora.request import LoRARequest
+from snugllm.record import record
 from snugllm.weights.accounting import HEAD
 from snugllm.weights.floats import widen
 from snugllm.weights.sources.checkpoint import published_name
@@ -41,7 +41,7 @@ _PLAIN = ("use_rslora", "eva_config", "runtime_config", "megatron_config")
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
-@dataclass(frozen=True)
+@record
 class Adapter:
     """An `AdapterSource`. It holds no weights, which are read when it takes a slot."""
 

@@ -1,11 +1,11 @@
 """Describes a model's matrices as quantization configs refer to them: by module name and class."""
 
 import re
-from dataclasses import dataclass
 from typing import Literal
 
 from snugllm.graph.model import Model
 from snugllm.graph.weights import Role, WeightSpec
+from snugllm.record import record
 from snugllm.weights.sources.checkpoint import published_name
 from snugllm.weights.storage import module_name
 
@@ -21,7 +21,7 @@ _OTHER_LAYOUTS = (
 )
 
 
-@dataclass(frozen=True)
+@record
 class Module:
     names: tuple[str, ...]
     """The published name, then its names in the model's other layouts."""

@@ -13,6 +13,7 @@ import numpy as np
 
 from snugllm.arrays import Array
 from snugllm.graph.weights import ExpertBank
+from snugllm.record import record
 from snugllm.weights.storage import bad_tensor
 from snugllm.weights.tensor_file import NUMPY_TYPES, StoredTensor
 
@@ -40,7 +41,7 @@ class _Band:
     values: Array = field(default_factory=lambda: np.empty(0))
 
 
-@dataclass(frozen=True)
+@record
 class _Scattered(StoredTensor):
     """Its rows are the `outputs` of `whole`: rows, or with a `band`, columns."""
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from snugllm.arrays import Array, Floats, Ints
 from snugllm.errors import ModelError
 from snugllm.graph.weights import Slab, WeightFormat, WeightSpec
+from snugllm.record import record
 from snugllm.weights.floats import widen
 from snugllm.weights.tensor_file import StoredTensor
 
@@ -19,7 +19,7 @@ ROW_STEP = 16
 SLAB_WEIGHTS = 1 << 18
 
 
-@dataclass(frozen=True)
+@record
 class TensorSpec:
     """One of the tensors that store a weight."""
 
@@ -30,7 +30,7 @@ class TensorSpec:
     required: bool = True
 
 
-@dataclass(frozen=True)
+@record
 class StoredMatrix:
     """A matrix ready to be read: `tensors` holds those of `Storage.parts` that are present."""
 

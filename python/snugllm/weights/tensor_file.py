@@ -9,7 +9,6 @@ from __future__ import annotations
 import json
 import math
 import os
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ import numpy as np
 
 from snugllm.arrays import Array
 from snugllm.errors import ModelError
+from snugllm.record import record
 
 NUMPY_TYPES = {
     "F64": "<f8",
@@ -38,7 +38,7 @@ _OTHER_FORMATS = {
 }
 
 
-@dataclass(frozen=True)
+@record
 class StoredTensor:
     """One tensor of a file, seen as a matrix of `shape[0]` rows."""
 

@@ -10,8 +10,10 @@ import json
 import logging
 import subprocess
 import sys
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any
+
+from snugllm.record import record
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +27,7 @@ TYPICAL_CONTEXT_BYTES = 512 << 20
 _PLAUSIBLE_CONTEXT_BYTES = range(32 << 20, 1536 << 20)
 
 
-@dataclass(frozen=True)
+@record
 class Gpu:
     index: int
     name: str

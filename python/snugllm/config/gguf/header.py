@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Container
-from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from snugllm.errors import ModelError
+from snugllm.record import record
 
 MAGIC = b"GGUF"
 # The largest published vocabularies make headers of 16 MiB, and models have 2,000 tensors.
@@ -68,7 +68,7 @@ _UNREAD_TYPES = {
 }
 
 
-@dataclass(frozen=True)
+@record
 class TensorEntry:
     name: str
     type: BlockType
@@ -82,7 +82,7 @@ class TensorEntry:
         return math.prod(self.shape) // self.type.num_weights * self.type.num_bytes
 
 
-@dataclass(frozen=True)
+@record
 class Header:
     values: dict[str, Any]
     """An array is a list of strings or a numpy array."""

@@ -12,6 +12,7 @@ from snugllm.config.files import ModelFiles
 from snugllm.config.gguf.header import Header, TensorEntry, read_header
 from snugllm.config.gguf.locate import split_names
 from snugllm.errors import ModelError
+from snugllm.record import record
 
 TOKENS, MERGES, TOKEN_TYPES = (
     f"tokenizer.ggml.{key}" for key in ("tokens", "merges", "token_type")
@@ -27,7 +28,7 @@ _LONGEST_KEPT = 4096
 _MOST_FACTORS = 4096
 
 
-@dataclass(frozen=True)
+@record
 class GgufFile:
     """One file, where it is or from where it can be fetched."""
 

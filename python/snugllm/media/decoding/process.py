@@ -11,7 +11,6 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 from snugllm.arrays import Array
@@ -19,6 +18,7 @@ from snugllm.config.multimodal import Modality
 from snugllm.errors import RequestError
 from snugllm.media.decoding.file import MediaFile
 from snugllm.media.errors import damaged
+from snugllm.record import record
 from snugllm.worker import Worker, WorkerDied
 
 KEPT_BYTES = 6 << 20
@@ -33,7 +33,7 @@ _TIDY_SECONDS = 5
 _ABANDON_AFTER_SECONDS = 0.5
 
 
-@dataclass(frozen=True)
+@record
 class Job:
     modality: Modality
     function: Callable[..., Any]

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from snugllm.arrays import Array, Ints
 from snugllm.config.multimodal import Modality
+from snugllm.record import record
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -40,7 +41,7 @@ class Sound(NamedTuple):
         return self.level < 1e-4  # Three steps of 16-bit audio, which is above any dither.
 
 
-@dataclass(frozen=True)
+@record
 class Header:
     """What is known of an item before it is decoded. Sizes are those of the upright picture."""
 
@@ -52,7 +53,7 @@ class Header:
     """A clip lasts `num_frames / fps`. None for frames that the caller has already sampled."""
     num_samples: int = 0
     """At the processor's `sample_rate`, and never more than its `window_samples`."""
-    sound: Sound = Sound()  # noqa: RUF009
+    sound: Sound = Sound()
 
     @classmethod
     def from_fields(cls, fields: Sequence[Any]) -> Header:
@@ -60,7 +61,7 @@ class Header:
         return replace(cls(*fields), sound=Sound(*fields[-1]))
 
 
-@dataclass(frozen=True)
+@record
 class Slice:
     """One run of an encoder: the least that it can take at once, such as a tile or a frame."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from snugllm.media.errors import naming
@@ -12,16 +11,17 @@ from snugllm.media.reader import Opened
 from snugllm.media.speech.prompter import Prompter, Task
 from snugllm.media.speech.transcript import Transcript
 from snugllm.media.speech.transcription import Recording
+from snugllm.record import record
 
 
-@dataclass(frozen=True)
+@record
 class _Order(Opened):
     """Audio that carries its task through `multi_modal_data`."""
 
     task: Task
 
 
-@dataclass(frozen=True)
+@record
 class Listener:
     preparer: MediaPreparer
     prompter: Prompter

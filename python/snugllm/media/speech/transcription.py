@@ -16,6 +16,7 @@ from snugllm.media.prompt import MediaPrompt, Pass, PromptItem
 from snugllm.media.speech.prompter import Prompt, Prompter
 from snugllm.media.speech.timestamps import TimestampRules, split_segments
 from snugllm.media.speech.transcript import Segment, Transcript
+from snugllm.record import record
 
 if TYPE_CHECKING:
     from snugllm.backends.interface import TokenLogprobs
@@ -71,7 +72,7 @@ class Heard:
         return sum(float(each[1][0]) for each in self.logprobs) / len(self.logprobs)
 
 
-@dataclass(frozen=True)
+@record
 class _Draft:
     heard: Heard
     temperature: float | None

@@ -1,7 +1,6 @@
 """What one rank's traced model takes on its device, for each backend."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from typing import Protocol
 
@@ -12,6 +11,7 @@ from snugllm.graph.model import LOGITS, MEDIA, OUTPUTS, TOKENS, Model
 from snugllm.graph.placement import place
 from snugllm.graph.program import Program
 from snugllm.graph.weights import FloatType, WeightFormat
+from snugllm.record import record
 
 EncoderRows = Mapping[str, Mapping[str, int]]
 """For each encoder, the row counts of its largest run."""
@@ -21,7 +21,7 @@ _SAMPLER_BYTES_PER_TOKEN = 12
 _ROTARY_BYTES = 20
 
 
-@dataclass(frozen=True)
+@record
 class Workspace:
     """Programs take turns in one space, so each entry is what it adds to those before it."""
 

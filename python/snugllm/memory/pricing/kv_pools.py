@@ -2,12 +2,13 @@
 
 import math
 import os
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from snugllm._native import blocks_needed
 from snugllm.errors import ConfigError
 from snugllm.memory.estimate import Sizes
 from snugllm.memory.pricing.costs import Costs
+from snugllm.record import record
 
 KV_SPACE = "VLLM_CPU_KVCACHE_SPACE"
 _GIB = 1 << 30
@@ -18,7 +19,7 @@ _MAX_TOKENS = 1 << 30
 _SNAPSHOT_BYTES = 64 << 20
 
 
-@dataclass(frozen=True)
+@record
 class Ceiling:
     """The most that one rank's KV cache may take. With neither figure, it takes what is left."""
 

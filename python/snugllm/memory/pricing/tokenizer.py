@@ -7,7 +7,6 @@ Llama 3, Qwen2 and Gemma, with merges saved both as strings and as pairs, and on
 import os
 import re
 from collections.abc import Sized
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
@@ -16,6 +15,7 @@ from snugllm.config import EngineArgs, ModelConfig
 from snugllm.config.files import read_json
 from snugllm.config.gguf.model import MERGES, GgufFile
 from snugllm.errors import ModelError
+from snugllm.record import record
 
 _LIBRARY_BYTES = 7 << 20
 _SENTENCEPIECE_BYTES = 7 << 20
@@ -28,7 +28,7 @@ _UNIGRAM = re.compile(rb'"vocab"\s*:\s*\[')
 _NODE_BYTES, _PIECE_BYTES = 360, 150
 
 
-@dataclass(frozen=True)
+@record
 class TokenizerReserve:
     resident_bytes: int
     loading_bytes: int

@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+
+from snugllm.record import record
 
 # v1 spells "unlimited" as the largest multiple of the page size that a signed word holds.
 _UNLIMITED = 1 << 60
 
 
-@dataclass(frozen=True)
+@record
 class MemoryLimit:
     limit_bytes: int
     available_bytes: int

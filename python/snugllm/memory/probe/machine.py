@@ -2,17 +2,17 @@
 
 import os
 import re
-from dataclasses import dataclass
 from pathlib import Path
 
 from snugllm.memory.probe import cgroups
 from snugllm.memory.probe.cgroups import read_text
+from snugllm.record import record
 
 # Linux supports no more, and the bound keeps a mistyped range from filling memory.
 _MAX_CPUS = 8192
 
 
-@dataclass(frozen=True)
+@record
 class Machine:
     total_bytes: int
     """RAM, or the smallest cgroup limit if that is less."""

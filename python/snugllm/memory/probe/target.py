@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TYPE_CHECKING, Literal
 
 from snugllm.config import EngineArgs
@@ -12,6 +12,7 @@ from snugllm.config.sizes import format_size
 from snugllm.errors import ConfigError
 from snugllm.memory.estimate import Estimate
 from snugllm.memory.probe.machine import Machine
+from snugllm.record import record
 
 if TYPE_CHECKING:
     from snugllm.backends.torch.probe import Gpu
@@ -21,7 +22,7 @@ _LEAST_GPU_SLACK_BYTES, _GPU_SLACK_SHARE = 256 << 20, 0.03
 _GPU_UTILIZATION = 0.92
 
 
-@dataclass(frozen=True)
+@record
 class Site:
     """The machine that a plan is made on."""
 
@@ -39,7 +40,7 @@ class Site:
         return self._probed[max(self._probed)][:count]
 
 
-@dataclass(frozen=True)
+@record
 class Target:
     device: str
     backend: Literal["native", "torch"]

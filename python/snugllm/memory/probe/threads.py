@@ -1,17 +1,17 @@
 """Shares a machine's cores among the ranks that run on it."""
 
 import os
-from dataclasses import dataclass
 
 from snugllm.config import EngineArgs
 from snugllm.errors import ConfigError
 from snugllm.memory.probe.machine import Machine, parse_cpu_list
+from snugllm.record import record
 
 _BIND = "VLLM_CPU_OMP_THREADS_BIND"
 _RESERVED = "VLLM_CPU_NUM_OF_RESERVED_CPU"
 
 
-@dataclass(frozen=True)
+@record
 class Threads:
     """One rank's compute threads."""
 

@@ -6,13 +6,14 @@ import json
 import re
 import secrets
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal
 
+from snugllm.record import record
 from snugllm.text.replies.arguments import GEMMA_QUOTE
 
 
-@dataclass(frozen=True)
+@record
 class CallFormat:
     openers: tuple[str, ...]
     closers: tuple[str, ...] = ()

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import Enum
 from typing import Any
 
+from snugllm.record import record
 from snugllm.text.replies.message import MessageWriter
 from snugllm.text.replies.scanner import Reading, Scanner, Write
 
@@ -20,7 +21,7 @@ class Start(Enum):
     IN_ANSWER = 2
 
 
-@dataclass(frozen=True)
+@record
 class ReasoningFormat:
     opener: str
     closer: str

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import field, replace
 from typing import cast
 
 import numpy as np
@@ -20,6 +20,7 @@ from snugllm.errors import ConfigError, ModelError
 from snugllm.graph.footprint import weight_bytes
 from snugllm.graph.model import Model
 from snugllm.graph.weights import FloatType, WeightFormat, WeightSpec
+from snugllm.record import record
 from snugllm.weights.gguf.blocks import LAYOUTS, Blocks
 from snugllm.weights.gguf.names import Names, Place
 from snugllm.weights.gguf.widened import WIDENED
@@ -175,12 +176,12 @@ def _is_spare(name: str, num_layers: int, gguf: GgufModel) -> bool:
     return bool(re.fullmatch(r"(attn_output|ffn_down(_exps)?)\.bias", part))
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class _View(StoredTensor):
     """Puts back the rows and columns that the converter moved."""
 
-    row_order: Array | None
-    column_order: Array | None
+    row_order: Array | None = field(compare=False)
+    column_order: Array | None = field(compare=False)
 
     def read_all(self) -> Array:
         return self.read(range(self.shape[0]))

@@ -9,13 +9,11 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-
-import psutil
 
 from snugllm.config.sizes import parse_size
 from snugllm.errors import ConfigError
+from snugllm.record import record
 
 FOLDER_SETTING, SIZE_SETTING = "SNUGLLM_CACHE", "SNUGLLM_CACHE_SIZE"
 _DEFAULT_SIZE = "32GiB"
@@ -78,7 +76,7 @@ class Held:
         fcntl.flock(self._descriptor, kind | (0 if wait else fcntl.LOCK_NB))
 
 
-@dataclass(frozen=True)
+@record
 class Listed:
     path: Path
     num_bytes: int
@@ -193,6 +191,8 @@ def nearest_folder(path: Path) -> Path:
 
 def is_in_memory(path: Path) -> bool:
     """Whether files there are held in RAM."""
+    import psutil
+
     real = Path(os.path.realpath(nearest_folder(path)))
     mounts = [
         each for each in psutil.disk_partitions(all=True) if real.is_relative_to(each.mountpoint)

@@ -7,7 +7,6 @@ import dataclasses
 import json
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
@@ -16,6 +15,7 @@ from snugllm.config.files import read_json
 from snugllm.errors import ModelError
 from snugllm.graph.model import Model
 from snugllm.graph.weights import Extent, FloatType, WeightFormat, WeightSpec
+from snugllm.record import record
 
 VERSION = 1
 CURE = "Copy the folder again, or write it anew with `snugllm pack` or `snugllm shard`."
@@ -43,14 +43,14 @@ def order_name(spec: WeightSpec) -> str:
     return f"{spec.name}.order"
 
 
-@dataclass(frozen=True)
+@record
 class Rank:
     file_sizes: dict[str, int]
     extents: list[Extent]
     weights: dict[str, Entry]
 
 
-@dataclass(frozen=True)
+@record
 class Manifest:
     model: str
     """What it was made from."""

@@ -1,7 +1,6 @@
 """Codes stored `[inputs, outputs]`: AWQ and GPTQ."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from snugllm.arrays import Array, Ints
 from snugllm.graph.bits import unpack_bits
 from snugllm.graph.weights import Slab, WeightFormat, WeightSpec
+from snugllm.record import record
 from snugllm.weights import storage
 from snugllm.weights.storage import FLOAT_TYPES, StoredMatrix, TensorSpec
 
@@ -16,7 +16,7 @@ from snugllm.weights.storage import FLOAT_TYPES, StoredMatrix, TensorSpec
 _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)
 
 
-@dataclass(frozen=True)
+@record
 class ColumnMajor:
     """AWQ packs codes along the outputs and GPTQ along the inputs. Both pack zeros along outputs.
 

@@ -1,19 +1,19 @@
 """Codes stored `[outputs, inputs]`: compressed-tensors and plain FP8."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from snugllm.arrays import Array, Floats, Ints
 from snugllm.graph.bits import unpack_bits
 from snugllm.graph.weights import Slab, WeightFormat, WeightSpec
+from snugllm.record import record
 from snugllm.weights import storage
 from snugllm.weights.storage import FLOAT_TYPES, StoredMatrix, TensorSpec
 from snugllm.weights.tensor_file import StoredTensor
 
 
-@dataclass(frozen=True)
+@record
 class RowMajor:
     """Signed codes, one a byte, or offset to unsigned and packed along the inputs into int32."""
 

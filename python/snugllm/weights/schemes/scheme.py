@@ -1,9 +1,9 @@
 """What a checkpoint's quantization_config comes down to."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
+from snugllm.record import record
 from snugllm.weights.modules import Module
 from snugllm.weights.storage import Storage
 
@@ -14,7 +14,7 @@ class UnsupportedError(Exception):
     """Its message names the part of a scheme that cannot be read."""
 
 
-@dataclass(frozen=True)
+@record
 class Scheme:
     storages: tuple[Storage, ...]
     """Every layout that `assign` may return."""

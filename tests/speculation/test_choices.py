@@ -110,6 +110,22 @@ def test_a_lucky_timing_makes_no_row_of_a_full_batch_free():
     assert costs(36) < costs(32) < costs.with_drafts(32, 4) / 1.1
 
 
+def test_a_slow_step_makes_no_row_of_a_full_batch_cheap():
+    costs = StepCosts()
+    costs.record(320, 32, 0.85)
+    for seconds in (0.1, 0.1, 0.15):
+        costs.record(32, 32, seconds)
+    for count in (1, 8, 100):
+        assert costs.with_drafts(32, count) / (32 + count) == pytest.approx(costs(32) / 32)
+
+
+def test_a_batch_that_still_waits_on_memory_has_cheap_rows():
+    costs = StepCosts()
+    costs.record(2000, 32, 0.1)
+    costs.record(32, 32, 0.02)
+    assert costs.with_drafts(32, 32) < 1.05 * costs(32)
+
+
 def test_drafting_comes_back_when_it_pays_again(monkeypatch):
     machine = Machine(monkeypatch, 1, 6, 0.1)
     machine.gain(0.0)

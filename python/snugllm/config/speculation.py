@@ -29,7 +29,7 @@ _OWN_KEYS: dict[str, dict[str, kinds.Kind]] = {
     "mtp": {},
 }
 _DEFAULT_TOKENS = {"ngram": 15, "draft_model": 7, "mtp": 3}
-_DEFAULT_LOOKUP = 2, 6
+_DEFAULT_LOOKUP = 1, 6
 
 
 @record

@@ -72,7 +72,8 @@ class StepCosts:
         """Once a step is mostly arithmetic no row is free, whatever a lucky timing has shown."""
         least, row = self(num_rows), self.row_seconds
         if 2 * num_rows * row > least:
-            least += num_drafts * row
+            # In a full batch it costs what the others do now, and not what a prompt's once did.
+            least += num_drafts * (least / num_rows if num_rows >= _MANY_ROWS else row)
         return max(least, self(num_rows + num_drafts))
 
     def record(self, num_rows: int, num_samples: int, seconds: float) -> None:

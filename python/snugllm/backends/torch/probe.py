@@ -10,10 +10,8 @@ import json
 import logging
 import subprocess
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
-
-from snugllm.record import record
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +25,7 @@ TYPICAL_CONTEXT_BYTES = 512 << 20
 _PLAUSIBLE_CONTEXT_BYTES = range(32 << 20, 1536 << 20)
 
 
-@record
+@dataclass(frozen=True)
 class Gpu:
     index: int
     name: str

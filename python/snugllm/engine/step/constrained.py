@@ -69,12 +69,17 @@ class Constrained:
         """By sampled row. That of a draft which the grammar has not passed in time allows none."""
         masks: dict[int, Ints] = {}
         drafted: dict[int, list[int]] = {}
-        for row, sequence in enumerate(batch.sample_sequences) if self._grammars else ():
-            if grammar := self._grammars.get(sequence):
-                is_draft = row > 0 and batch.sample_sequences[row - 1] == sequence
-                masks[row] = np.zeros_like(grammar.mask) if is_draft else grammar.mask
-                if is_draft:
-                    drafted.setdefault(sequence, []).append(row)
+        sequences = batch.sample_sequences if self._grammars else ()
+        for row, sequence in enumerate(sequences):
+            if not (grammar := self._grammars.get(sequence)):
+                continue
+            if row and sequences[row - 1] == sequence:
+                masks[row] = np.zeros_like(grammar.mask)
+                drafted.setdefault(sequence, []).append(row)
+            else:
+                masks[row] = grammar.mask
+        if not drafted:
+            return masks
         foreseen: queue.SimpleQueue[dict[int, Ints]] = queue.SimpleQueue()
 
         def gather(rows: list[int], answer: list[Ints]) -> None:

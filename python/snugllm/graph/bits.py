@@ -9,12 +9,17 @@ def pack_bits(codes: Array, bits: int) -> Array:
     """From uint8 `[rows, columns]`."""
     if bits == 8:
         return codes
+    if bits == 4:
+        pairs = _padded(codes, 2).view("<u2")
+        return (pairs | pairs >> 4).astype(np.uint8)
     words = _padded(codes, 8).view("<u8")
     # Neighbours are joined into twos, fours and then all eight.
     for size in (1, 2, 4):
         low = words & _low_fields(8 * size, size)
         words = low | (words ^ low) >> np.uint64(size * (8 - bits))
-    packed = words.view(np.uint8).reshape(len(codes), -1, 8)[:, :, :bits].reshape(len(codes), -1)
+    # As one item, a word's used bytes are copied at once.
+    used = words.view(np.uint8).reshape(len(codes), -1, 8)[:, :, :bits].view(f"V{bits}")
+    packed = used.copy().view(np.uint8).reshape(len(codes), -1)
     return np.ascontiguousarray(packed[:, : -(-codes.shape[1] * bits // 8)])
 
 

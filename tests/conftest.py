@@ -1,10 +1,17 @@
 import json
+import os
 import shutil
 import signal
 
 import pytest
 
 from tests.checkpoints import write_checkpoint
+
+
+def pytest_configure(config):
+    """Where there is a GPU, a test that names no device would run on it."""
+    if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture(scope="session", autouse=True)

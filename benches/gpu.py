@@ -2,15 +2,16 @@
 
     python benches/gpu.py
 
-Runs the tests marked `gpu`, then measures dummy weights of Llama-3.1-8B's shape, which need a GPU
-of 24 GiB. Each measurement has a process of its own, so that one's memory cannot affect the next.
+Runs the tests marked `gpu`, then measures dummy weights of full-size models, which need a GPU of
+24 GiB. Each measurement has a process of its own, so that one's memory cannot affect the next.
 `--device cpu --model FOLDER` rehearses the measurements on torch's CPU device.
 """
 
 import argparse
-import json
+import logging
 import multiprocessing
 import os
+import resource
 import subprocess
 import sys
 import time
@@ -20,16 +21,26 @@ from pathlib import Path
 import numpy as np
 
 ROOT = Path(__file__).resolve().parent.parent
-LLAMA_8B = ROOT / "tests/checkpoints/full_size/Llama-3.1-8B-Instruct"
+SHAPES = ROOT / "tests/checkpoints/full_size"
+LLAMA_8B = SHAPES / "Llama-3.1-8B-Instruct"
 PROMPT_TOKENS = NEW_TOKENS = 128
+LONG_TOKENS = 4096
 BATCH = 64
 REPEATS = 3
+MIB = 1 << 20
+MODELS = [
+    (LLAMA_8B, None),
+    (LLAMA_8B, "int8"),
+    (LLAMA_8B, "int4"),
+    (SHAPES / "Qwen3-30B-A3B", "int4"),
+    (SHAPES / "Qwen3.5-0.8B", None),
+]
 GRAPH_SETTINGS = {
     "enforce_eager": {"enforce_eager": True},
-    "compiled, no graphs": {"compilation_config": {"cudagraph_mode": "NONE"}},
-    "sizes [1]": {"compilation_config": {"cudagraph_capture_sizes": [1]}},
-    "sizes [1, 2, 4, 8, 16]": {"compilation_config": {"cudagraph_capture_sizes": [1, 2, 4, 8, 16]}},
-    "default": {},
+    "sizes [1]": {"cudagraph_capture_sizes": [1]},
+    "sizes [1], torch.compile": {"cudagraph_capture_sizes": [1], "compilation_config": 1},
+    "sizes [1, 2, 4, 8, 16]": {"cudagraph_capture_sizes": [1, 2, 4, 8, 16]},
+    "default, up to 256": {},
 }
 
 
@@ -44,8 +55,8 @@ def best_seconds(work):
     return min(times)
 
 
-def prompt_ids(count):
-    return np.random.default_rng(0).integers(10, 500, (count, PROMPT_TOKENS))
+def prompt_ids(count, length=PROMPT_TOKENS):
+    return np.random.default_rng(0).integers(10, 500, (count, length))
 
 
 def measure_device(options):
@@ -64,52 +75,84 @@ def measure_device(options):
     }
 
 
-def measure_snugllm(options, arguments, batch):
-    import torch
-
-    from snugllm import LLM, SamplingParams
-
-    def free_bytes():
-        return torch.cuda.mem_get_info()[0] if options.device == "cuda" else 0
-
-    def seconds(num_prompts, max_tokens):
-        prompts = [{"prompt_token_ids": each} for each in prompt_ids(num_prompts).tolist()]
-        params = SamplingParams(
-            temperature=0, max_tokens=max_tokens, ignore_eos=True, detokenize=False
-        )
-        return best_seconds(lambda: llm.generate(prompts, params, use_tqdm=False))
-
-    arguments = {
-        "model": options.model,
+def engine_arguments(options, folder, **changes):
+    return {
+        "model": str(folder),
         "device": options.device,
         "backend": "torch",
         "dtype": "bfloat16",
         "load_format": "dummy",
         "skip_tokenizer_init": True,
         "enable_prefix_caching": False,
-        "max_model_len": PROMPT_TOKENS + NEW_TOKENS,
+        "max_model_len": LONG_TOKENS + 16,
         "max_num_seqs": BATCH,
-        # Fixed, so that the settings differ in nothing but their graphs.
-        "max_num_batched_tokens": 4096,
-        "num_gpu_blocks_override": BATCH * (PROMPT_TOKENS + NEW_TOKENS) // 16,
+        "max_num_batched_tokens": LONG_TOKENS,
+        "num_gpu_blocks_override": BATCH * (PROMPT_TOKENS + NEW_TOKENS) // 16 + BATCH,
         "block_size": 16,
-        **arguments,
+        **changes,
     }
-    before, start = free_bytes(), time.perf_counter()
+
+
+def taken_bytes(options):
+    """Of the whole GPU, with the CUDA context. Nothing else may use it meanwhile."""
+    import torch
+
+    free, total = torch.cuda.mem_get_info() if options.device == "cuda" else (0, 0)
+    return total - free
+
+
+def seconds(llm, num_prompts, max_tokens, length=PROMPT_TOKENS):
+    from snugllm import SamplingParams
+
+    prompts = [{"prompt_token_ids": each} for each in prompt_ids(num_prompts, length).tolist()]
+    params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True, detokenize=False)
+    return best_seconds(lambda: llm.generate(prompts, params, use_tqdm=False))
+
+
+def step_seconds(llm, batch, steps=NEW_TOKENS):
+    return (seconds(llm, batch, steps) - seconds(llm, batch, 1)) / (steps - 1)
+
+
+def measure_model(options, folder, quantization, bandwidth):
+    from snugllm import LLM
+
+    arguments, start = engine_arguments(options, folder, quantization=quantization), time.time()
     with LLM(**arguments) as llm:
-        start_seconds, plan = time.perf_counter() - start, llm.memory_plan
-        torch.cuda.empty_cache()
-        idle_bytes = before - free_bytes()
-        step_seconds = (seconds(1, NEW_TOKENS) - seconds(1, 1)) / (NEW_TOKENS - 1)
-        table = unread_bytes(arguments, plan.model())
-        cache = plan.kv_bytes_per_token * (PROMPT_TOKENS + NEW_TOKENS // 2)
+        start_seconds, plan, step = time.time() - start, llm.memory_plan, step_seconds(llm, 1)
+        read = plan.active_weights_bytes - unread_bytes(arguments, plan.model())
+        read += plan.kv_bytes_per_token * (PROMPT_TOKENS + NEW_TOKENS // 2)
         return {
-            "start_seconds": start_seconds,
-            "idle_bytes": idle_bytes,
-            "planned_graph_bytes": plan.graph_bytes,
-            "decode_tokens_per_second": 1 / step_seconds,
-            "decode_bytes_per_second": (plan.weights_bytes - table + cache) / step_seconds,
-            "batch_tokens_per_second": batch and BATCH * NEW_TOKENS / seconds(BATCH, NEW_TOKENS),
+            "Model": f"{folder.name}, {quantization or 'bfloat16'}",
+            "Start, s": start_seconds,
+            "Decode 1": 1 / step,
+            "Of bandwidth, %": 100 * read / step / bandwidth,
+            "Decode 8": 8 / step_seconds(llm, 8, 32),
+            "Prefill": LONG_TOKENS / seconds(llm, 1, 1, LONG_TOKENS),
+            "Batch": BATCH * NEW_TOKENS / seconds(llm, BATCH, NEW_TOKENS),
+            "GPU, MiB": taken_bytes(options) / MIB,
+            "Planned": plan.peak_bytes / MIB,
+            "Host, MiB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+            "Planned host": plan.host_bytes / MIB,
+        }
+
+
+def measure_graphs(options, folder, name):
+    import torch
+
+    from snugllm import LLM
+
+    start = time.time()
+    with LLM(**engine_arguments(options, folder, max_num_seqs=256, **GRAPH_SETTINGS[name])) as llm:
+        start_seconds = time.time() - start
+        torch.cuda.empty_cache()
+        return {
+            "Setting": name,
+            "Start, s": start_seconds,
+            "Idle GPU, MiB": taken_bytes(options) / MIB,
+            "Planned graphs": llm.memory_plan.graph_bytes / MIB,
+            "Decode 1": 1 / step_seconds(llm, 1, 32),
+            "Host, MiB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+            "Planned host": llm.memory_plan.host_bytes / MIB,
         }
 
 
@@ -129,11 +172,11 @@ def unread_bytes(arguments, model):
     )
 
 
-def measure_transformers(options):
+def measure_transformers(options, folder):
     import torch
     import transformers
 
-    config = transformers.AutoConfig.from_pretrained(options.model)
+    config = transformers.AutoConfig.from_pretrained(folder)
     with torch.device(options.device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     ids = torch.from_numpy(prompt_ids(BATCH)).to(options.device)
@@ -143,65 +186,54 @@ def measure_transformers(options):
 
 
 def in_new_process(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, logging.disable, (logging.INFO,)) as pool:
         return pool.submit(function, *arguments).result()
 
 
-def report(results):
-    device, runs = results["device"], results["snugllm"]
-    bandwidth = device["bytes_per_second"]
-    print(f"\n{device['name']}, torch {device['torch']}: {bandwidth / 1e9:.0f} GB/s measured\n")
-    print("| Setting | Start, s | Batch 1, tokens/s | Share of bandwidth |", end="")
-    print(" Over eager, MiB | Planned graphs, MiB |\n|---|---|---|---|---|---|")
-    for name, run in runs.items():
-        extra = (run["idle_bytes"] - runs["enforce_eager"]["idle_bytes"]) / 2**20
-        cells = (
-            name,
-            f"{run['start_seconds']:.0f}",
-            f"{run['decode_tokens_per_second']:.1f}",
-            f"{run['decode_bytes_per_second'] / bandwidth:.0%}",
-            f"{extra:.0f}" if name in GRAPH_SETTINGS else "",
-            f"{run['planned_graph_bytes'] / 2**20:.0f}",
-        )
-        print(f"| {' | '.join(cells)} |")
-    ours, theirs = runs["default"]["batch_tokens_per_second"], results["transformers"]
-    print("\nThe aim for the default setting is 80% of the bandwidth.")
-    print(f"{BATCH} x ({PROMPT_TOKENS} in + {NEW_TOKENS} out), in output tokens a second: ", end="")
-    print(f"snugllm {ours:.0f}, transformers {theirs:.0f} ({ours / theirs:.1f}x)")
+def print_table(rows):
+    """Each row appears once it is measured."""
+    for index, row in enumerate(rows):
+        if index == 0:
+            print(f"\n| {' | '.join(row)} |\n{'|---' * len(row)}|")
+        cells = (each if isinstance(each, str) else f"{each:,.0f}" for each in row.values())
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def run_tests():
+    """Most of their time goes on compiling, so they share the GPU, but for those that read it."""
+    pytest, alone = [sys.executable, "-m", "pytest", "-q", "-m", "gpu"], "tests/gpu/test_memory.py"
+    shared = ["tests/gpu", "--ignore", alone, "--numprocesses", "logical", "--maxprocesses", "14"]
+    return max(subprocess.run(pytest + each, cwd=ROOT).returncode for each in (shared, [alone]))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--model", default=str(LLAMA_8B), help="a folder with a config.json")
+    parser.add_argument("--model", type=Path, help="a folder with a config.json, to measure alone")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--only", choices=["tests", "measurements"])
-    parser.add_argument("--json", type=Path, help="also write the figures to this file")
+    parts = ["tests", "models", "transformers", "graphs"]
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     options = parser.parse_args()
     os.environ["HF_HUB_OFFLINE"] = "1"
 
     from snugllm.backends.torch.probe import probe_gpus
 
-    status = 0
-    if options.device == "cuda":
-        if not probe_gpus():
-            sys.exit("No NVIDIA GPU is visible. Check the driver and CUDA_VISIBLE_DEVICES.")
-        if options.only != "measurements":
-            tests = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "tests/torch_backend"]
-            status = subprocess.run(tests, cwd=ROOT).returncode
-    if options.only != "tests":
-        settings = GRAPH_SETTINGS | {each: {"quantization": each} for each in ("int8", "int4")}
-        results = {
-            "device": in_new_process(measure_device, options),
-            "snugllm": {
-                name: in_new_process(measure_snugllm, options, arguments, name == "default")
-                for name, arguments in settings.items()
-            },
-            "transformers": in_new_process(measure_transformers, options),
-        }
-        report(results)
-        if options.json:
-            options.json.write_text(json.dumps(results, indent=2))
-    if status:
+    on_gpu, folder = options.device == "cuda", options.model or LLAMA_8B
+    if on_gpu and not probe_gpus():
+        sys.exit("No NVIDIA GPU is visible. Check the driver and CUDA_VISIBLE_DEVICES.")
+    failed = on_gpu and "tests" in options.only and run_tests()
+    if "models" in options.only:
+        device = in_new_process(measure_device, options)
+        bandwidth = device["bytes_per_second"]
+        print(f"\n{device['name']}, torch {device['torch']}: {bandwidth / 1e9:,.0f} GB/s measured")
+        models = [(folder, each) for each in (None, "int8", "int4")] if options.model else MODELS
+        print_table(in_new_process(measure_model, options, *each, bandwidth) for each in models)
+    if "transformers" in options.only:
+        speed = in_new_process(measure_transformers, options, folder)
+        print(f"\ntransformers, the same batch of {folder.name}: {speed:,.0f} tokens a second")
+    if "graphs" in options.only:
+        print_table(in_new_process(measure_graphs, options, folder, it) for it in GRAPH_SETTINGS)
+    if failed:
         sys.exit("Some GPU tests failed: see above.")
 
 

@@ -11,7 +11,6 @@ Neighbouring layers read different columns of the embedding, so no router forete
 import json
 import random
 import sys
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -23,25 +22,7 @@ from snugllm.weights.floats import convert
 from snugllm.weights.sources import dummy
 
 STEPS, LAYERS, EXPERTS, TOP_K, WIDTH = 290, 48, 128, 8, 2048
-CONFIG = {
-    "architectures": ["Qwen3MoeForCausalLM"],
-    "model_type": "qwen3_moe",
-    "torch_dtype": "bfloat16",
-    "vocab_size": 151936,
-    "hidden_size": WIDTH,
-    "num_hidden_layers": LAYERS,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "intermediate_size": 6144,
-    "moe_intermediate_size": 768,
-    "num_experts": EXPERTS,
-    "num_experts_per_tok": TOP_K,
-    "norm_topk_prob": True,
-    "max_position_embeddings": 40960,
-    "rope_theta": 1e6,
-    "tie_word_embeddings": False,
-}
+SHAPE = Path(__file__).parents[1] / "tests/checkpoints/full_size/Qwen3-30B-A3B"
 
 
 def script(trace):
@@ -92,7 +73,5 @@ def reader_for(rows):
 if __name__ == "__main__":
     trace, output = map(Path, sys.argv[1:])
     dummy.DummyReader = reader_for(script(trace))
-    with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / "config.json").write_text(json.dumps(CONFIG))
-        args = EngineArgs(model=folder, load_format="dummy", quantization="int4")
-        pack_model(args, load_model_config(args), output)
+    args = EngineArgs(model=str(SHAPE), load_format="dummy", quantization="int4")
+    pack_model(args, load_model_config(args), output)

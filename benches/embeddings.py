@@ -14,10 +14,10 @@ import random
 import re
 import statistics
 import time
-from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
+from memory_workloads import status_bytes
 
 MODEL, ONNX = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
 BATCH_SIZES = (1, 4, 16)
@@ -90,8 +90,7 @@ def serve(name, threads, connection):
         started = time.perf_counter()
         vectors = embed(*job)
         seconds = time.perf_counter() - started
-        peak_kib = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-        connection.send((seconds, peak_kib / 1024, np.array(vectors)))
+        connection.send((seconds, status_bytes("VmHWM") / 2**20, np.array(vectors)))
 
 
 class Side:

@@ -11,7 +11,6 @@ import argparse
 import logging
 import multiprocessing
 import os
-import resource
 import subprocess
 import sys
 import time
@@ -19,6 +18,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
+from memory_workloads import status_bytes
 
 ROOT = Path(__file__).resolve().parent.parent
 SHAPES = ROOT / "tests/checkpoints/full_size"
@@ -131,7 +131,7 @@ def measure_model(options, folder, quantization, bandwidth):
             "Batch": BATCH * NEW_TOKENS / seconds(llm, BATCH, NEW_TOKENS),
             "GPU, MiB": taken_bytes(options) / MIB,
             "Planned": plan.peak_bytes / MIB,
-            "Host, MiB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+            "Host, MiB": status_bytes("VmHWM") / MIB,
             "Planned host": plan.host_bytes / MIB,
         }
 
@@ -151,7 +151,7 @@ def measure_graphs(options, folder, name):
             "Idle GPU, MiB": taken_bytes(options) / MIB,
             "Planned graphs": llm.memory_plan.graph_bytes / MIB,
             "Decode 1": 1 / step_seconds(llm, 1, 32),
-            "Host, MiB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+            "Host, MiB": status_bytes("VmHWM") / MIB,
             "Planned host": llm.memory_plan.host_bytes / MIB,
         }
 

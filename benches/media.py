@@ -18,14 +18,10 @@ import tempfile
 import time
 from pathlib import Path
 
+from memory_workloads import status_bytes
+
 QUESTIONS = ("Describe this picture.", "What colour is the ball?")
 MIB = 1 << 20
-
-
-def peak_bytes(pid="self"):
-    """The kernel's high-water mark, which misses no short peak."""
-    status = Path(f"/proc/{pid}/status").read_text()
-    return 1024 * int(status.partition("VmHWM:")[2].split()[0])
 
 
 def conversation(image_part, question):
@@ -56,7 +52,7 @@ def run_snugllm(options):
         return len(output.prompt_token_ids), output.outputs[0].text
 
     ask(options.warm_up, QUESTIONS[0], do_image_splitting=False)
-    return timed(ask, options.image) | {"peak": peak_bytes()}
+    return timed(ask, options.image) | {"peak": status_bytes("VmHWM")}
 
 
 def run_transformers(options):
@@ -76,7 +72,7 @@ def run_transformers(options):
         return len(ids) - 1, processor.decode(ids[-1:])
 
     ask(options.warm_up, QUESTIONS[0], do_image_splitting=False)
-    return timed(ask, options.image) | {"peak": peak_bytes()}
+    return timed(ask, options.image) | {"peak": status_bytes("VmHWM")}
 
 
 def run_llama(options):
@@ -109,7 +105,7 @@ def run_llama(options):
                 raise RuntimeError("llama-server did not start")
             time.sleep(0.1)
         # It warms up as it starts.
-        return timed(ask, options.image) | {"peak": peak_bytes(server.pid)}
+        return timed(ask, options.image) | {"peak": status_bytes("VmHWM", server.pid)}
     finally:
         server.terminate()
         server.wait()

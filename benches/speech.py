@@ -19,6 +19,8 @@ import time
 import wave
 from pathlib import Path
 
+from memory_workloads import status_bytes
+
 TEXT = Path(__file__).with_name("speech.txt")
 MIB = 1 << 20
 
@@ -75,8 +77,7 @@ def peak_bytes():
     """The high-water marks of this process and its children, added up whole."""
     files = Path("/proc/self/task").glob("*/children")
     pids = ["self", *(pid for each in files for pid in each.read_text().split())]
-    statuses = (Path(f"/proc/{pid}/status").read_text() for pid in pids)
-    return sum(1024 * int(each.partition("VmHWM:")[2].split()[0]) for each in statuses)
+    return sum(status_bytes("VmHWM", pid) for pid in pids)
 
 
 def measure(options):

@@ -181,3 +181,15 @@ def _require_repository_id(name: str, path: Path) -> None:
             f"There is no folder {name}, and it is not a Hugging Face repository id "
             "such as 'HuggingFaceTB/SmolLM2-135M-Instruct'. Check the path."
         )
+
+
+def read_versioned_json(path: Path, newest: int, cure: str) -> dict[str, Any]:
+    """Refuses a file that a later release wrote. `cure` is what can be done without upgrading."""
+    content = read_json(path)
+    version = content.get("version")
+    if isinstance(version, int) and version > newest:
+        raise ModelError(
+            f"{path} has format version {version}, which is newer than this snugllm reads "
+            f"({newest}). Upgrade snugllm, or {cure}."
+        )
+    return content

@@ -11,7 +11,7 @@ def pack_bits(codes: Array, bits: int) -> Array:
         return codes
     if bits == 4:
         pairs = _padded(codes, 2).view("<u2")
-        return (pairs | pairs >> 4).astype(np.uint8)
+        return np.array(pairs | pairs >> 4, np.uint8)
     words = _padded(codes, 8).view("<u8")
     # Neighbours are joined into twos, fours and then all eight.
     for size in (1, 2, 4):

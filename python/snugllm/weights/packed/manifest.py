@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 from snugllm._native import matrix_bytes
-from snugllm.config.files import read_json
+from snugllm.config.files import read_versioned_json
 from snugllm.errors import ModelError
 from snugllm.graph.model import Model
 from snugllm.graph.weights import Extent, FloatType, WeightFormat, WeightSpec
@@ -103,13 +103,7 @@ class Manifest:
 
 
 def read_manifest(path: Path) -> Manifest:
-    content = read_json(path)
-    version = content.get("version")
-    if isinstance(version, int) and version > VERSION:
-        raise ModelError(
-            f"{path} has format version {version}, which is newer than this snugllm reads "
-            f"({VERSION}). Upgrade snugllm, or pack the original model again."
-        )
+    content = read_versioned_json(path, VERSION, "pack the original model again")
     try:
         if content.pop("crc32") != _checksum(content):
             raise ValueError("it fails its checksum")

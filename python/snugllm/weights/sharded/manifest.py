@@ -13,7 +13,7 @@ import numpy as np
 
 from snugllm._native import crc32, matrix_bytes
 from snugllm.arrays import Array
-from snugllm.config.files import read_json
+from snugllm.config.files import read_versioned_json
 from snugllm.errors import ModelError
 from snugllm.graph.model import Model
 from snugllm.graph.weights import FloatType, WeightFormat, WeightSpec
@@ -109,13 +109,7 @@ class Manifest:
 
 
 def read_manifest(path: Path) -> Manifest:
-    content = read_json(path)
-    version = content.get("version")
-    if isinstance(version, int) and version > VERSION:
-        raise ModelError(
-            f"{path} has format version {version}, which is newer than this snugllm reads "
-            f"({VERSION}). Upgrade snugllm, or run `snugllm shard` on the original model."
-        )
+    content = read_versioned_json(path, VERSION, "run `snugllm shard` on the original model")
     try:
         manifest = Manifest(
             dtype=content["dtype"],
@@ -126,7 +120,7 @@ def read_manifest(path: Path) -> Manifest:
         )
         alignment, ranks = manifest.column_alignment, manifest.ranks
         if not (
-            (content["format"], version) == (_FORMAT, VERSION)
+            (content["format"], content.get("version")) == (_FORMAT, VERSION)
             and manifest.dtype in get_args(FloatType)
             and (alignment is None or (isinstance(alignment, int) and alignment > 0))
             and len(ranks) == content["tensor_parallel_size"] > 0

@@ -31,6 +31,28 @@ def test_paged_weights_give_the_same_bits(mixture, quantization, mode, share):
         assert answers(llm) == expected
 
 
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_5_moe_text"])
+def test_experts_borrow_the_idle_cache_and_give_it_back(tiny, family):
+    widths = {"head_dim": 128, "intermediate_size": 2048, "moe_intermediate_size": 2048}
+    folder = tiny(family, **widths, num_local_experts=16, num_experts=16)
+    sizes = {"kv_cache_memory_bytes": 8 << 20, "max_num_seqs": 200, "enable_prefix_caching": True}
+    arguments = SMALL | sizes | {"dtype": "float32"}
+    least = snugllm.plan(str(folder), **arguments).start_bytes
+    crowd = [[3 + row, *range(5, 250)] for row in range(60)]
+    expected = answers_from(folder, **arguments, weight_cache=False)
+    with started(folder, **arguments, memory_budget=least) as llm:
+        plan, borrowed = llm.memory_plan, []
+        for prompts in (PROMPTS, crowd, PROMPTS):
+            llm.reset_prefix_cache()
+            assert answers(llm, prompts) == expected or prompts is crowd
+            held = llm.memory_usage()
+            borrowed.append(held["weights_bytes"] - plan.weights_bytes)
+            assert borrowed[-1] + held["kv_cache_bytes"] <= plan.kv_cache_bytes
+            assert answers(llm) == expected
+        assert borrowed[1] <= 0 < 1 << 20 < min(borrowed[0], borrowed[2])
+    assert "while that is idle" in str(plan)
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gemma4_text"])
 def test_dense_layers_stream_in_pieces(tiny, family, monkeypatch):
     monkeypatch.setattr(extents, "_PIECE_BYTES", 5000)

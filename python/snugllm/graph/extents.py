@@ -52,6 +52,8 @@ class Paging(NamedTuple):
     disk_bytes: int
     pool_bytes: int
     """For the slots that they are read into."""
+    borrows: bool = False
+    """Whether experts also get slots in the part of the KV cache that is idle."""
 
 
 def aligned(num_bytes: int) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 import os
 import shutil
 from collections.abc import Iterator, Sequence
@@ -104,6 +105,8 @@ class PagingFitter(Fitter):
         yield (
             f"{format_size(paging.disk_bytes)} of {' and '.join(n for u, n in names if u in uses)} "
             f"stay on disk, and are read as needed into {format_size(paging.pool_bytes)} of slots."
+            + " Experts also use the KV cache's room while that is idle."
+            * paging.borrows
         )
         download, packed = self.disk_bytes()
         if packed:
@@ -158,7 +161,10 @@ class PagingFitter(Fitter):
         num_experts = sum(each.use == "expert" for each in paged)
         num_slots = fewest + min(room_bytes // slot_bytes, num_experts)
         disk_bytes = sum(each.num_bytes for each in paged)
-        return Paging(frozenset(each.name for each in paged), disk_bytes, num_slots * slot_bytes)
+        # Without a budget, the limit is all the RAM that other programs might want.
+        borrows = bool(num_experts and self.costs.target.budget_bytes) and sys.platform == "linux"
+        names = frozenset(each.name for each in paged)
+        return Paging(names, disk_bytes, num_slots * slot_bytes, borrows)
 
     @cached_property
     def _is_packed(self) -> bool:

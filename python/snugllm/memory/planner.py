@@ -64,7 +64,8 @@ def make_plan(
     own = [index for index, group in enumerate(groups) if not group.cross_tokens]
     unbounded = [index for index in own if not groups[index].window] or own
     queued = args.max_queued_requests
-    reads, chat_tokens = Reads.of(costs, largest), min(CHAT_TOKENS, sizes.max_model_len)
+    chat_tokens = min(CHAT_TOKENS, sizes.max_model_len)
+    reads = Reads.of(costs, largest, _borrowed_bytes(costs, sizes, chat_tokens // 2))
     download_bytes, packed_bytes = fitter.disk_bytes()
     footprint = costs.footprints[largest]
     adapters = adapter_bytes(footprint.model, settings[largest])
@@ -162,17 +163,30 @@ def _context_is_fitted(costs: Costs, sizes: Sizes) -> bool:
 def _chat_bytes(costs: Costs, sizes: Sizes, ranks: Sequence[Estimate], num_tokens: int) -> int:
     """Pages are committed on use, so the rest of each ceiling costs nothing yet."""
     if not costs.target.on_cuda:
-        chat = Pools(costs, replace(sizes, max_model_len=num_tokens)).at(0)
-        # Over its turns a chat leaves as many snapshots as the cache may keep.
-        slots = 1 + count_snapshots(sizes.state_slots, sizes.max_num_seqs)
-        slots = min(sizes.state_slots, slots if costs.args.enable_prefix_caching else 1)
-        kv_bytes = costs.kv_bytes(replace(chat, state_slots=slots))
+        kv_bytes = costs.kv_bytes(_chat_sizes(costs, sizes, num_tokens))
         unused = dict.fromkeys(("logits_bytes", "media_bytes", "request_bytes", "loading_bytes"), 0)
         ranks = [
             replace(rank, kv_cache_bytes=each, **unused)
             for rank, each in zip(ranks, kv_bytes, strict=True)
         ]
-    return costs.target.needed_bytes(ranks)
+    return costs.target.needed_bytes(ranks) + _borrowed_bytes(costs, sizes, num_tokens)
+
+
+def _chat_sizes(costs: Costs, sizes: Sizes, num_tokens: int) -> Sizes:
+    chat = Pools(costs, replace(sizes, max_model_len=num_tokens)).at(0)
+    # Over its turns a chat leaves as many snapshots as the cache may keep.
+    slots = 1 + count_snapshots(sizes.state_slots, sizes.max_num_seqs)
+    slots = min(sizes.state_slots, slots if costs.args.enable_prefix_caching else 1)
+    return replace(chat, state_slots=slots)
+
+
+def _borrowed_bytes(costs: Costs, sizes: Sizes, num_tokens: int) -> int:
+    """What paged experts take of the KV cache's room, during a chat of this length."""
+    if not (costs.paging and costs.paging.borrows):
+        return 0
+    chat = _chat_sizes(costs, sizes, max(num_tokens, 1))
+    idle = costs.kv_bytes(sizes)[0] - costs.kv_bytes(chat)[0]
+    return max(0, min(idle, costs.paging.disk_bytes - costs.paging.pool_bytes))
 
 
 def _estimates(costs: Costs) -> tuple[str, ...]:

@@ -49,7 +49,7 @@ class Reads:
     num_matrices: float = 0
 
     @classmethod
-    def of(cls, costs: Costs, rank: int) -> Reads:
+    def of(cls, costs: Costs, rank: int, borrowed_bytes: int) -> Reads:
         """Encoders, the embedding's other rows and the experts that are not chosen stay unread."""
         model, formats = costs.footprints[rank].model, costs.footprints[rank].formats
         idle = model.idle_shares()
@@ -59,7 +59,8 @@ class Reads:
         weights = int(sum(share * size for share, size in zip(shares, sizes, strict=True)))
         kv_groups = tuple(zip(model.kv_groups, costs.kv_bytes_per_token[rank], strict=True))
         state_bytes = 2 * costs.state_bytes[rank]
-        return cls(weights, kv_groups, state_bytes, _disk_bytes(costs, idle), sum(shares))
+        disk_bytes = _disk_bytes(costs, idle, borrowed_bytes)
+        return cls(weights, kv_groups, state_bytes, disk_bytes, sum(shares))
 
     def total_bytes(self, num_context_tokens: int) -> int:
         fixed = self.weights_bytes + self.state_bytes
@@ -77,7 +78,7 @@ class Reads:
         return 1 / (memory_bytes / bandwidth + self.disk_bytes / disk_bandwidth)
 
 
-def _disk_bytes(costs: Costs, idle: Mapping[str, float]) -> int:
+def _disk_bytes(costs: Costs, idle: Mapping[str, float], borrowed_bytes: int) -> int:
     footprint, paging = costs.footprints[0], costs.paging
     if paging is None or not isinstance(footprint, NativeFootprint):
         return 0
@@ -87,7 +88,8 @@ def _disk_bytes(costs: Costs, idle: Mapping[str, float]) -> int:
     if not experts:
         return dense
     chosen = sum((1 - idle[each.name]) * each.num_bytes for each in experts)
-    held = min(paging.pool_bytes / max(each.slot_bytes for each in experts) / len(experts), 1)
+    num_slots = (paging.pool_bytes + borrowed_bytes) / max(each.slot_bytes for each in experts)
+    held = min(num_slots / len(experts), 1)
     return int(dense + chosen * miss_rate(held, 1 - idle[experts[0].name]))
 
 

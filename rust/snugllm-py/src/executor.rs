@@ -235,6 +235,10 @@ impl Executor {
         })
     }
 
+    fn lend_idle_cache(&mut self) -> PyResult<()> {
+        self.0.lend_idle_cache().map_err(exception)
+    }
+
     fn traffic(&self) -> (u64, u64, u64, u64) {
         let pager = self.0.store().and_then(|store| store.pager.as_ref());
         let traffic = pager.map(|pager| pager.traffic()).unwrap_or_default();

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use crc32fast::Hasher;
 
 use crate::file::{PackedFile, Piece};
+use crate::pages::HUGE_PAGE_BYTES;
 use crate::queue::{self, MOST_IN_FLIGHT, Queue, Read};
 use crate::{Error, Pages, Result, Slots};
 
@@ -24,7 +25,7 @@ pub struct Traffic {
     /// Those that found it read, or being read, on a guess.
     pub foreseen: u64,
     pub bytes_read: u64,
-    /// Of the slots that have ever been filled.
+    /// Of the slots that have been filled, and not given back.
     pub slot_bytes: usize,
 }
 
@@ -57,6 +58,13 @@ pub(crate) struct Status {
     pub is_guess: bool,
 }
 
+struct Region {
+    pages: Pages,
+    num_slots: usize,
+    /// No slot from this one on has been written.
+    num_filled: usize,
+}
+
 pub(crate) struct State {
     pub slots: Slots,
     pub statuses: Vec<Status>,
@@ -67,7 +75,8 @@ pub(crate) struct State {
     pub traffic: Traffic,
     /// Dropped before the memory that it writes to.
     queue: Box<dyn Queue>,
-    memory: Pages,
+    /// The pool's own slots, and then any that it may borrow.
+    memory: Vec<Region>,
     slot_bytes: usize,
     files: Vec<Arc<PackedFile>>,
     pieces: Vec<Piece>,
@@ -88,6 +97,7 @@ impl Pager {
         if num_slots < pieces.len().min(2) {
             return Err(Error::Invalid(format!("{pool_bytes} bytes hold too few slots")));
         }
+        let pages = Pages::reserve(num_slots * slot_bytes)?;
         let files: Vec<_> = files.into_iter().map(Arc::new).collect();
         Ok(Self(Mutex::new(State {
             slots: Slots::new(num_slots, pieces.len()),
@@ -97,7 +107,7 @@ impl Pager {
             guesses: Vec::new(),
             traffic: Traffic::default(),
             queue: queue::open(&files)?,
-            memory: Pages::reserve(num_slots * slot_bytes)?,
+            memory: vec![Region { pages, num_slots, num_filled: 0 }],
             slot_bytes,
             files,
             pieces,
@@ -105,7 +115,43 @@ impl Pager {
     }
 
     pub fn traffic(&self) -> Traffic {
-        self.lock().traffic
+        let state = self.lock();
+        let num_filled: usize = state.memory.iter().map(|region| region.num_filled).sum();
+        Traffic { slot_bytes: num_filled * state.slot_bytes, ..state.traffic }
+    }
+
+    /// Reserves address space for `borrow`, which does nothing until then. Only Linux is sure to
+    /// take pages back at once, so elsewhere nothing is borrowed.
+    pub fn allow_borrowing(&self, most_bytes: usize) -> Result<()> {
+        let mut state = self.lock();
+        if cfg!(target_os = "linux") && state.memory.len() == 1 {
+            let pages = Pages::reserve(most_bytes)?;
+            state.memory.push(Region { pages, num_slots: 0, num_filled: 0 });
+        }
+        Ok(())
+    }
+
+    /// Keeps to so many bytes beyond the pool's own. Any more are given back before it returns.
+    pub fn borrow(&self, num_bytes: usize) {
+        let state = &mut *self.lock();
+        let [own, borrowed] = &state.memory[..] else { return };
+        // A huge page is committed whole.
+        let usable = num_bytes.min(borrowed.pages.len()) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
+        let count = (usable / state.slot_bytes).min(state.pieces.len() - own.num_slots);
+        let (total, before) = (own.num_slots + count, borrowed.num_slots);
+        if count < before {
+            state.cancel(1);
+            while !state.in_flight.is_empty() {
+                state.end_reads(true).expect("nothing is pinned between ops");
+            }
+            let end = (count * state.slot_bytes).next_multiple_of(HUGE_PAGE_BYTES);
+            state.memory[1].pages.release(end..usize::MAX);
+        }
+        for piece in state.slots.resize(total) {
+            state.statuses[piece].stage = Stage::Absent;
+        }
+        let borrowed = &mut state.memory[1];
+        (borrowed.num_slots, borrowed.num_filled) = (count, borrowed.num_filled.min(count));
     }
 
     pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
@@ -114,13 +160,20 @@ impl Pager {
 }
 
 impl State {
-    fn slot_start(&self, piece: usize) -> usize {
-        self.slots.slot_of(piece).expect("the piece has a slot") * self.slot_bytes
+    /// The region of a piece's slot, and the slot's number there.
+    fn place_of(&self, piece: usize) -> (usize, usize) {
+        let slot = self.slots.slot_of(piece).expect("the piece has a slot");
+        slot.checked_sub(self.memory[0].num_slots).map_or((0, slot), |later| (1, later))
+    }
+
+    fn slot_start(&self, piece: usize) -> *mut u8 {
+        let (region, slot) = self.place_of(piece);
+        self.memory[region].pages.as_ptr().wrapping_add(slot * self.slot_bytes)
     }
 
     /// Where a piece that has a slot starts.
     pub fn address(&self, piece: usize) -> *const u8 {
-        self.memory.as_ptr().wrapping_add(self.slot_start(piece) + self.pieces[piece].lead())
+        self.slot_start(piece).wrapping_add(self.pieces[piece].lead())
     }
 
     pub fn forget(&mut self, piece: usize) {
@@ -146,8 +199,8 @@ impl State {
             self.statuses[tag].stage = Stage::Reading;
             self.in_flight.push(tag);
             self.traffic.bytes_read += piece.read_bytes() as u64;
-            self.traffic.slot_bytes = self.traffic.slot_bytes.max(start + self.slot_bytes);
-            let start = self.memory.as_ptr().wrapping_add(start);
+            let (region, slot) = self.place_of(tag);
+            self.memory[region].num_filled = self.memory[region].num_filled.max(slot + 1);
             reads.push(Read {
                 tag,
                 file: self.files[piece.file].clone(),

@@ -61,6 +61,11 @@ impl Pages {
         }
     }
 
+    /// The bytes that are surely not committed, if none from `end` on has been written.
+    pub fn untouched_bytes(&self, end: usize) -> usize {
+        self.len.saturating_sub(end.next_multiple_of(HUGE_PAGE_BYTES))
+    }
+
     /// Gives the pages that lie wholly within `bytes` back. Their contents become unspecified.
     #[cfg(unix)]
     pub fn release(&mut self, bytes: Range<usize>) {

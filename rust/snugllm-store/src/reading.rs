@@ -169,7 +169,7 @@ impl State {
         true
     }
 
-    fn cancel(&mut self, queue: usize) {
+    pub fn cancel(&mut self, queue: usize) {
         while let Some(piece) = self.queued[queue].pop_front() {
             self.forget(piece);
         }

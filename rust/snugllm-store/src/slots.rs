@@ -33,6 +33,15 @@ impl Slots {
         }
     }
 
+    /// Adds empty slots at the end, or takes the last away. Returns who held those.
+    pub fn resize(&mut self, num_slots: usize) -> Vec<usize> {
+        let evicted = Vec::from_iter(self.holders.iter().skip(num_slots).flatten().copied());
+        evicted.iter().for_each(|&piece| self.slots[piece] = None);
+        self.holders.resize(num_slots, None);
+        self.worths.resize(num_slots, EMPTY_WORTH);
+        evicted
+    }
+
     pub fn slot_of(&self, piece: usize) -> Option<usize> {
         self.slots[piece]
     }

@@ -6,6 +6,7 @@ use snugllm_store::{ALIGNMENT, Crew, Error, Extent, Home, Slots, Store};
 const PIECES: usize = 24;
 /// No multiple of the alignment, so most pieces start inside a block.
 const PIECE_BYTES: usize = 5000;
+const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 /// A file of one extent, whose piece `n` is all `n`.
 struct Packed(PathBuf, Extent);
@@ -47,7 +48,7 @@ fn holds(at: *const u8, len: usize, value: usize) -> bool {
 }
 
 #[test]
-fn every_piece_arrives_whole_with_any_slots_and_guesses() {
+fn every_piece_arrives_whole_with_any_slots_guesses_and_loans() {
     let (packed, mut state) = (Packed::new("any", PIECE_BYTES, true), 1u64);
     let mut draw = |end: usize| {
         state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
@@ -55,7 +56,9 @@ fn every_piece_arrives_whole_with_any_slots_and_guesses() {
     };
     for num_slots in [2, 3, 7, PIECES] {
         let pager = packed.open(num_slots).unwrap().pager.unwrap();
-        for round in 0..200 {
+        pager.allow_borrowing(HUGE_PAGE_BYTES).unwrap();
+        for round in 0..400 {
+            pager.borrow(HUGE_PAGE_BYTES - usize::from(round < 200 || draw(4) == 0));
             let odds = 1 + draw(6);
             let pieces: Vec<_> = (0..PIECES).filter(|_| draw(odds) == 0).collect();
             let guesses = [draw(PIECES), draw(PIECES), draw(PIECES)];
@@ -80,6 +83,7 @@ fn every_piece_arrives_whole_with_any_slots_and_guesses() {
                 }
             }
         }
+        pager.borrow(0);
         let traffic = pager.traffic();
         assert!(traffic.hits > 0 && traffic.slot_bytes <= num_slots * 3 * ALIGNMENT);
     }

@@ -84,6 +84,8 @@ def _attach(
     stay_shared = os.environ.get("SNUGLLM_SHARE_WEIGHTS") == "1"
     try:
         executor.attach(stored.paths, extents, paging.pool_bytes if paging else 0, stay_shared)
+        if paging and paging.borrows:
+            executor.lend_idle_cache()
     except StoreError as error:
         raise explain_damage(stored, error) from None
     except MemoryError as error:

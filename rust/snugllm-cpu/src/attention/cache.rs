@@ -144,6 +144,12 @@ impl KvCache {
         self.pages.release_units(self.block_bytes, &mut self.written, blocks);
     }
 
+    /// What lies beyond the last block that has been written.
+    pub fn idle_bytes(&self) -> usize {
+        let end = self.written.iter().rposition(|&written| written).map_or(0, |last| last + 1);
+        self.pages.untouched_bytes(end * self.block_bytes)
+    }
+
     pub fn committed_bytes(&self) -> usize {
         self.written.iter().filter(|&&written| written).count() * self.block_bytes
     }

@@ -122,6 +122,15 @@ impl Executor {
         Ok(())
     }
 
+    /// Lets paged weights use the memory of KV blocks and state slots, until those are written.
+    pub fn lend_idle_cache(&mut self) -> Result<()> {
+        let blocks: usize = self.caches.iter().map(KvCache::idle_bytes).sum();
+        if let Some(pager) = self.weights.pager() {
+            pager.allow_borrowing(blocks + self.states.idle_bytes(&[]))?;
+        }
+        Ok(())
+    }
+
     pub fn store(&self) -> Option<&Store> {
         self.weights.store.as_ref()
     }

@@ -104,6 +104,14 @@ impl<'a> Run<'a> {
         packed
     }
 
+    /// Lets the pager have what the caches leave idle. It goes before every write to them.
+    fn lend_idle_cache(&self, state_writes: &[i32]) {
+        if let Some(pager) = self.weights.pager() {
+            let blocks: usize = self.caches.iter().map(KvCache::idle_bytes).sum();
+            pager.borrow(blocks + self.states.idle_bytes(state_writes));
+        }
+    }
+
     pub fn indices(&self, input: usize, allowed: Range<i32>) -> Result<&'a [i32]> {
         let indices = self.inputs.indices[input];
         let stray = indices.iter().find(|index| !allowed.contains(index));
@@ -260,6 +268,7 @@ impl<'a> Run<'a> {
                 let ([keys, values], slots) =
                     (self.views([keys, values]), self.inputs.indices[slots]);
                 self.caches[group].claim(slots)?;
+                self.lend_idle_cache(&[]);
                 self.caches[group]
                     .layer(layer)
                     .write(&mut self.context, keys, values, &|row| slots[row] as usize);
@@ -287,6 +296,7 @@ impl<'a> Run<'a> {
             }
             Op::CausalConv { out, x, state, weight, bias, taps, activation } => {
                 let ([out, x], slots) = (self.views([out, x]), self.inputs.indices);
+                self.lend_idle_cache(slots[state.writes]);
                 let states = self.states.claim(state, (taps - 1) * x.width, slots)?;
                 let (weight, bias) = (weights.vector(weight), weights.vector(bias));
                 CausalConv { x, taps, weight, bias, activation, states, out }
@@ -294,6 +304,7 @@ impl<'a> Run<'a> {
             }
             Op::GatedDelta { out, x, state, gates, log_rates, step_bias, heads } => {
                 let [out, x, gates] = self.views([out, x, gates]);
+                self.lend_idle_cache(self.inputs.indices[state.writes]);
                 let states = self.states.claim(state, heads.state_floats(), self.inputs.indices)?;
                 let [log_rates, step_bias] = [log_rates, step_bias].map(|at| &weights.vectors[at]);
                 GatedDelta { heads, x, gates, log_rates, step_bias, states, out }

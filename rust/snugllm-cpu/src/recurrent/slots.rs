@@ -109,6 +109,15 @@ impl StateSlots {
         self.pages.release_units(4 * self.slot_floats, &mut self.written, slots);
     }
 
+    /// What lies beyond the last slot that has been written, or is among `writes`.
+    pub fn idle_bytes(&self, writes: &[i32]) -> usize {
+        let written = self.written.iter().rposition(|&written| written);
+        let last =
+            writes.iter().filter_map(|&slot| usize::try_from(slot).ok()).chain(written).max();
+        let end = last.map_or(0, |last| self.num_slots.min(last + 1));
+        self.pages.untouched_bytes(end * 4 * self.slot_floats)
+    }
+
     pub fn committed_bytes(&self) -> usize {
         self.written.iter().filter(|&&written| written).count() * 4 * self.slot_floats
     }

@@ -1,38 +1,73 @@
-"""The grouped product in Triton against plain torch. It is run as kernel_cases.py is."""
+"""The experts' kernels against plain torch. It is run as kernel_cases.py is."""
 
 from dataclasses import replace
 
 import pytest
 import torch
 
+from snugllm.backends.torch.kernels import routing, row_matmul
 from snugllm.backends.torch.kernels.grouped_matmul import grouped_matmul
 from snugllm.backends.torch.ops import experts
+from snugllm.graph.experts import Route
+from snugllm.graph.model import TOKENS
+from snugllm.graph.ops import new_value
 from tests.torch_backend.banks import expert_bank
 from tests.torch_backend.kernel_cases import DEVICE, HALF, TOLERANCE
+from tests.torch_backend.operands import moved
 from tests.torch_backend.rig import FORMATS
 
 
 @pytest.mark.parametrize(
-    ("name", "num_rows", "dtype"),
-    [*((name, 9, HALF) for name in FORMATS), (None, 70, "float32"), ("int4", 1, "float32")],
+    ("name", "num_rows", "num_inputs", "dtype"),
+    [
+        *((name, 9, 75, HALF) for name in FORMATS),
+        (None, 70, 75, "float32"),
+        ("int4", 1, 75, "float32"),
+    ],
 )
-def test_grouped_matmul(name, num_rows, dtype):
-    """Experts -1 and 3 are another rank's, and 1 lies in another bank."""
+def test_grouped_matmul(name, num_rows, num_inputs, dtype, multiply=grouped_matmul):
+    """Experts 4 and 8 are another rank's, and 6 lies in another bank."""
     torch.manual_seed(0)
-    bank = expert_bank(name, 67, 75, getattr(torch, dtype))
-    x = torch.randn(num_rows, 75).to(getattr(torch, dtype))
+    bank = expert_bank(name, 67, num_inputs, getattr(torch, dtype))
+    x = torch.randn(num_rows, num_inputs).to(getattr(torch, dtype))
     others = torch.tensor([-1, 0, 1, 3])[torch.arange(num_rows) % 4]
-    chosen = torch.stack((torch.full_like(others, 2), others), 1).int()
+    chosen = torch.stack((others, torch.full_like(others, 2), others), 1).add(5.0)[:, 1:]
     expected, found = (
         torch.zeros(2 * num_rows, 70, dtype=x.dtype, device=d) for d in ("cpu", DEVICE)
     )
-    experts.grouped_matmul(x, bank, experts.Groups(chosen, 3), expected[:, 3:])
-    assert expected.any(1).tolist() == [each in (0, 2) for each in chosen.flatten().tolist()]
+    experts.grouped_matmul(x, bank, experts.Groups(chosen, 5, 3), expected[:, 3:])
+    assert expected.any(1).tolist() == [each in (5, 7) for each in chosen.flatten().tolist()]
 
-    def moved(holder):
-        tensors = {key: each for key, each in vars(holder).items() if torch.is_tensor(each)}
-        return replace(holder, **{key: each.to(DEVICE) for key, each in tensors.items()})
-
-    bank = replace(moved(bank), matrix=moved(bank.matrix))
-    grouped_matmul(x.to(DEVICE), bank, experts.Groups(chosen.to(DEVICE), 3), found[:, 3:])
+    bank = replace(moved(bank, DEVICE), matrix=moved(bank.matrix, DEVICE))
+    multiply(x.to(DEVICE), bank, experts.Groups(chosen.to(DEVICE), 5, 3), found[:, 3:])
     torch.testing.assert_close(found.cpu(), expected, rtol=0, atol=2 * TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize(("name", "num_inputs"), [(None, 1100), ("int4", 64), ("table", 64)])
+def test_a_choice_at_a_time(name, num_inputs):
+    test_grouped_matmul(name, 4, num_inputs, HALF, row_matmul.multiply_choices)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"renormalise": False}, {"scoring": "sigmoid", "eps": 0.1, "scale": 2.5}],
+    ids=str,
+)
+def test_routing_and_mixing(options):
+    torch.manual_seed(0)
+    op = Route(new_value(TOKENS, 37), 3, **options)
+    vectors = torch.rand(2, 37) if "scoring" in options else (None, None)
+    logits, outs = torch.randn(5, 40), torch.randn(5, 3, 300)
+    expected = experts.route(op, logits[:, 3:], *vectors)
+    on_device = (each if each is None else each.to(DEVICE) for each in vectors)
+    found = routing.route(op, logits.to(DEVICE)[:, 3:], *on_device)
+    torch.testing.assert_close(found.cpu(), expected)
+    mixed = routing.mix(outs.to(DEVICE), found[:, :3])
+    torch.testing.assert_close(mixed.cpu(), experts.mix(outs, expected[:, :3]))
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_any_logits_choose_distinct_experts_that_exist():
+    logits = torch.tensor([[torch.nan], [-torch.nan], [-torch.inf], [0.0]]).repeat(1, 5)
+    found = routing.route(Route(new_value(TOKENS, 5), 3), logits.to(DEVICE), None, None)
+    assert found[:, 3:].tolist() == [[0, 1, 2]] * 4

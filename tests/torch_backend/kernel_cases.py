@@ -1,25 +1,25 @@
 """Each Triton kernel against plain torch.
 
 Triton decides whether to interpret when it is imported, so test_interpreted.py runs this file in a
-process of its own. test_gpu.py runs it on a GPU. The interpreter has no bfloat16.
+process of its own. tests/gpu runs it on a GPU. The interpreter has no bfloat16.
 """
 
 import os
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 import triton
 import triton.language as tl
+from torch.nn import functional
 
 from snugllm.backends.torch.kernels import (
     fp8,
     gated_delta,
     kv_write,
     paged_attention,
-    quantized_matmul,
 )
+from snugllm.backends.torch.kernels.product import product
 from snugllm.backends.torch.ops import attention, recurrent
 from snugllm.backends.torch.sampling.history import History, sampling_arrays
 from snugllm.backends.torch.sampling.sampler import sample
@@ -27,7 +27,7 @@ from snugllm.backends.torch.storage import matrix
 from snugllm.graph.model import KVGroup
 from snugllm.graph.recurrent import DeltaHeads
 from tests.torch_backend.delta_operands import delta_operands
-from tests.torch_backend.operands import attention_operands, quantized_matrix
+from tests.torch_backend.operands import attention_operands, moved, quantized_matrix
 from tests.torch_backend.rig import FORMATS, sampling
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -126,17 +126,17 @@ def test_decode_at_any_number_of_shares(most_splits, monkeypatch):
 
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize(
-    ("num_rows", "num_inputs", "dtype"), [(1, 544, HALF), (17, 75, "float32"), (130, 200, HALF)]
+    ("num_rows", "num_inputs", "dtype"),
+    [(1, 544, HALF), (17, 75, "float32"), (130, 200, HALF), (5, 544, HALF)],
 )
-def test_quantized_matmul(name, num_rows, num_inputs, dtype):
-    weight, _ = quantized_matrix(FORMATS[name], 67, num_inputs)
+def test_products(name, num_rows, num_inputs, dtype):
+    weight, expanded = quantized_matrix(FORMATS[name], 35, num_inputs)
     torch.manual_seed(0)
-    wider = torch.randn(num_rows, num_inputs + 3).to(getattr(torch, dtype))
-    expected = matrix.quantized_matmul(wider[:, 3:].float(), weight)
-    on_device = weight.map_rows(lambda part: part.to(DEVICE))
-    if weight.table is not None:
-        on_device = replace(on_device, table=weight.table.to(DEVICE))
-    found = quantized_matmul.quantized_matmul(wider.to(DEVICE)[:, 3:], on_device)
+    wider, bias = (
+        torch.randn(n).to(getattr(torch, dtype)) for n in ((num_rows, num_inputs + 3), 35)
+    )
+    expected = functional.linear(wider[:, 3:].float(), expanded, bias.float() / 4)
+    found = product(wider.to(DEVICE)[:, 3:], moved(weight, DEVICE), bias.to(DEVICE) / 4)
     assert found.dtype == wider.dtype
     torch.testing.assert_close(found.cpu().float(), expected, rtol=0, atol=TOLERANCE[dtype])
 
@@ -152,14 +152,18 @@ def test_the_delta_rule_row_by_row_equals_the_chunked_one(heads, dtype):
     torch.testing.assert_close(operands[-2], plain[-2], **close)
 
 
-@pytest.mark.parametrize(("name", "num_inputs"), [("int4", 1056), ("int5 nested", 1280)])
-def test_one_row_in_bfloat16_over_several_programs(name, num_inputs):
+@pytest.mark.parametrize(
+    ("name", "num_inputs"), [("int4", 4128), ("int5 nested", 1280), ("fp8", 64)]
+)
+def test_one_long_row_in_bfloat16(name, num_inputs):
     weight, _ = quantized_matrix(FORMATS[name], 17, num_inputs)
     torch.manual_seed(0)
     x = torch.randn(1, num_inputs).mul(1e4).bfloat16()
-    on_device = weight.map_rows(lambda part: part.to(DEVICE))
-    found = quantized_matmul.quantized_matmul(x.to(DEVICE), on_device).cpu().float()
-    torch.testing.assert_close(found, matrix.quantized_matmul(x.float(), weight), rtol=5e-3, atol=1)
+    found = product(x.to(DEVICE), moved(weight, DEVICE), None).cpu().float()
+    # The interpreter truncates to bfloat16, where a GPU rounds.
+    limit = 2**-7 if INTERPRETED else 5e-3
+    expected = matrix.quantized_matmul(x.float(), weight)
+    torch.testing.assert_close(found, expected, rtol=limit, atol=1)
 
 
 @pytest.mark.parametrize("vocab_size", [37, 5000])

@@ -55,6 +55,11 @@ def attention_operands(
     return layer, rows.to(device, getattr(torch, dtype))[:, 16:], paging
 
 
+def moved(holder, device):
+    tensors = {key: each for key, each in vars(holder).items() if torch.is_tensor(each)}
+    return replace(holder, **{key: each.to(device) for key, each in tensors.items()})
+
+
 def quantized_matrix(form, num_outputs, num_inputs):
     """A loaded matrix, and the float weights that its slabs stand for, in stored order."""
     spec = WeightSpec("w", "w", (num_outputs, num_inputs), "linear", (num_outputs, num_inputs))

@@ -10,6 +10,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import jit
 
 from snugllm.backends.torch.kernels import (
+    causal_conv,
     draw,
     gated_delta,
     kv_write,
@@ -30,6 +31,10 @@ SHARED_MEMORY_BYTES = 99 << 10
 
 class Launches(list):
     last = None
+
+
+def instructions(kernel):
+    return re.findall(r"^\S+\t(?!NOP)(.*);", kernel.asm["sass"], re.M)
 
 
 @pytest.fixture(params=[80, 90], ids=["sm_80", "sm_90"])
@@ -95,7 +100,7 @@ def test_attention_kernels_compile(compiled, group, heads_per_kv, kv_type, dtype
 def test_quantized_products_compile(compiled, name, num_rows, dtype):
     weight, _ = quantized_matrix(FORMATS[name], 64, 1024)
     quantized_matmul.quantized_matmul(torch.zeros(num_rows, 1024, dtype=dtype), weight)
-    assert compiled == ["_quantized_matmul"]
+    assert compiled[0] == "_quantized_matmul"
 
 
 def test_the_delta_rule_compiles(compiled):
@@ -108,15 +113,37 @@ def test_the_delta_rule_compiles(compiled):
 )
 def test_one_row_takes_under_four_instructions_a_weight(compiled, form):
     weight, _ = quantized_matrix(form, 64, 4096)
-    quantized_matmul.quantized_matmul(torch.zeros(1, 4096, dtype=torch.bfloat16), weight)
-    code = compiled.last.asm["sass"]
-    steps = re.findall(r"^\S+\t(?!NOP)(.*);", code, re.M)
-    assert compiled == ["_row_matmul"] and ".FTZ" not in code
+    row_matmul.multiply_rows(torch.zeros(1, 4096, dtype=torch.bfloat16), weight, None)
+    steps = instructions(compiled.last)
+    assert compiled == ["_row_matmul"] and not any(".FTZ" in each for each in steps)
     # It has no loop, so each thread runs every instruction once.
     assert sum("BRA" in each for each in steps) <= 1
-    each_weight = len(steps) / (row_matmul.OUTPUTS * row_matmul.INPUTS // 32)
+    each_weight = len(steps) / (row_matmul.OUTPUTS * 32)
     print(f"{form.kind}: {each_weight:.2f} instructions a weight")
     assert 2 < each_weight < 4
+
+
+@pytest.mark.parametrize("name", ["fp8", "table"])
+def test_one_row_of_other_levels_compiles(compiled, name):
+    x = torch.zeros(1, 1024, dtype=torch.bfloat16)
+    row_matmul.multiply_rows(x, quantized_matrix(FORMATS[name], 64, 1024)[0], x[0])
+    assert compiled == ["_row_matmul"]
+    assert len(instructions(compiled.last)) < 5 * row_matmul.OUTPUTS * 32
+
+
+@pytest.mark.parametrize("name", ["int3", "int6 nested", "int8"])
+def test_a_batch_reads_codes_by_the_word(compiled, name):
+    weight, _ = quantized_matrix(FORMATS[name], 64, 128)
+    quantized_matmul.quantized_matmul(torch.zeros(16, 128, dtype=torch.bfloat16), weight)
+    # A thread has 64 weights, and only their multipliers and zeros are single bytes.
+    assert sum(bool(re.search(r"LDG\.E\.[US]8", it)) for it in instructions(compiled.last)) <= 4
+
+
+def test_the_filter_compiles(compiled):
+    x, weight = torch.zeros(8, 512, dtype=torch.bfloat16), torch.zeros(512, 4)
+    *_, states, step = delta_operands(DeltaHeads(1, 3, 1, 512), x.dtype)
+    causal_conv.causal_conv(x, weight, None, "silu", states[:, 0], step)
+    assert compiled == ["_causal_conv"]
 
 
 def test_the_draw_compiles(compiled):

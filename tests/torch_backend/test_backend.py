@@ -75,7 +75,7 @@ def test_compiled_equals_plain_and_batch_size_never_recompiles(tiny, monkeypatch
 
     def compile_counted(function, dynamic, options):
         # Inductor needs seconds for each function, so it gets one, and the rest are only traced.
-        if function.__name__ == "rotate":
+        if function.__name__ == "rope":
             return compile_function(function, dynamic=dynamic, options=options, fullgraph=True)
         return compile_function(function, dynamic=dynamic, backend=counter, fullgraph=True)
 

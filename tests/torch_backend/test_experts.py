@@ -7,11 +7,14 @@ import torch
 from snugllm.backends import create_backend
 from snugllm.backends.interface import Step
 from snugllm.backends.torch.devices import Device
+from snugllm.backends.torch.kernels import routing
 from snugllm.backends.torch.kernels.grouped_matmul import grouped_matmul
 from snugllm.backends.torch.layout import stacks
 from snugllm.backends.torch.ops.experts import Groups
 from snugllm.config.section import Section
-from snugllm.graph.model import Shard
+from snugllm.graph.experts import Route
+from snugllm.graph.model import TOKENS, Shard
+from snugllm.graph.ops import new_value
 from snugllm.layers.decoder import trace_model
 from snugllm.layers.experts import RoutedMLP, Router, with_ffn
 from snugllm.layers.mlp import MLP
@@ -49,12 +52,29 @@ def test_every_option_of_a_router_means_the_same_on_both_backends():
     np.testing.assert_allclose(results[0][1], results[1][1], atol=1e-4)
 
 
-@pytest.mark.parametrize(("name", "num_rows"), [(None, 1), ("int4 reordered", 100), ("table", 1)])
-def test_grouped_products_compile(compiled, name, num_rows):  # noqa: F811
+@pytest.mark.parametrize(
+    ("name", "num_rows", "kernel"),
+    [
+        (None, 1, "_float_row_matmul"),
+        ("int4", 1, "_row_matmul"),
+        (None, 9, "_grouped_matmul"),
+        ("int4 reordered", 100, "_grouped_matmul"),
+        ("table", 9, "_grouped_matmul"),
+    ],
+)
+def test_grouped_products_compile(compiled, name, num_rows, kernel):  # noqa: F811
     x, out = (torch.zeros(num_rows, width, dtype=torch.bfloat16) for width in (1024, 64))
-    groups = Groups(torch.zeros(num_rows, 1, dtype=torch.int32), 3)
-    grouped_matmul(x, expert_bank(name, 64, 1024, x.dtype), groups, out)
-    assert compiled == ["_grouped_matmul"]
+    grouped_matmul(
+        x, expert_bank(name, 64, 1024, x.dtype), Groups(torch.zeros(num_rows, 1), 0, 3), out
+    )
+    assert compiled == [kernel]
+
+
+def test_routing_and_mixing_compile(compiled):  # noqa: F811
+    logits, vector = torch.zeros(2, 128, dtype=torch.bfloat16), torch.zeros(128)
+    routes = routing.route(Route(new_value(TOKENS, 128), 8), logits, vector, vector)
+    routing.mix(logits.view(2, 8, 16), routes[:, :8])
+    assert compiled == ["_route", "_mix"]
 
 
 def test_experts_are_offloaded_first_and_copied_only_for_a_crowd(tiny, monkeypatch):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 def test_kernels_and_replay_under_the_triton_interpreter():
     here = Path(__file__).parent
-    cases = [str(here / name) for name in ("kernel_cases.py", "replay_cases.py", "expert_cases.py")]
+    cases = sorted(here.glob("*_cases.py"))
     run = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *cases],
         env={**os.environ, "TRITON_INTERPRET": "1"},

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-import sys
 import os
 import shutil
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property

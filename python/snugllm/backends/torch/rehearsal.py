@@ -15,8 +15,8 @@ from snugllm.graph import ops
 from snugllm.graph.model import Model
 from snugllm.graph.program import Program
 
-# The first row count at which a product takes each of its shapes.
-_ROW_COUNTS = (1, 2, 17, 65, 129)
+# Row counts that between them give a product each of its shapes.
+_ROW_COUNTS = (1, 2, 5, 17, 65, 129)
 
 
 def rehearse(model: Model, settings: BackendSettings, executor: Executor, device: Device) -> None:

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from snugllm.backends.torch.kernels import row_matmul
 from snugllm.backends.torch.kernels.quantized_matmul import matrix_arguments, weight_tile
 from snugllm.backends.torch.ops.experts import Groups
 from snugllm.backends.torch.storage.weights import Bank
@@ -13,17 +14,22 @@ from snugllm.backends.torch.storage.weights import Bank
 
 def grouped_matmul(x: Tensor, bank: Bank, groups: Groups, out: Tensor) -> None:
     matrix, num_outputs = bank.matrix, out.shape[1]
+    # With so few, experts seldom share rows, and sorting the choices would be most of the work.
+    are_few = groups.chosen.numel() <= groups.num_held
+    if are_few and matrix.order is None and row_matmul.suits(x, matrix, num_outputs):
+        row_matmul.multiply_choices(x, bank, groups, out)
+        return
     outputs, inputs = (32, 32) if x.dtype == torch.float32 else (64, 64)
-    tile_experts, tile_starts = groups.tiles
+    (choices, starts), (tile_experts, tile_starts) = groups.runs, groups.tiles
     _grouped_matmul[len(tile_experts), triton.cdiv(num_outputs, outputs)](
         out,
         x,
-        **matrix_arguments(matrix, inputs),
+        **matrix_arguments(matrix),
         order=matrix.order,
         bias=bank.bias,
         slots=bank.slots,
-        choices=groups.choices,
-        starts=groups.starts,
+        choices=choices,
+        starts=starts,
         tile_experts=tile_experts,
         tile_starts=tile_starts,
         num_experts=len(bank.slots),
@@ -76,7 +82,6 @@ def _grouped_matmul(
     NUM_INPUTS: tl.constexpr,
     GROUP: tl.constexpr,
     SUBGROUP: tl.constexpr,
-    RUN: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -89,6 +94,7 @@ def _grouped_matmul(
     real_rows = places[:, None] < tl.load(starts + expert + 1)
     own = tl.load(choices + places[:, None], mask=real_rows, other=0)
     outputs = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+    first = slot * num_outputs + tl.program_id(1) * OUTPUTS
     stacked, real_outputs = slot * num_outputs + outputs, outputs < num_outputs
     total = tl.zeros((ROWS, OUTPUTS), tl.float32)
     for tile in range((NUM_INPUTS + INPUTS - 1) // INPUTS):
@@ -96,9 +102,9 @@ def _grouped_matmul(
         real_inputs = inputs < NUM_INPUTS
         if QUANTIZED:
             b = weight_tile(
-                codes, scales, zeros, offsets, multipliers, table, stacked, real_outputs[:, None],
+                codes, scales, zeros, offsets, multipliers, table, first, (slot + 1) * num_outputs,
                 tile, KIND, BITS, IS_EXPONENT, HAS_ZEROS, HAS_OFFSETS, NUM_INPUTS, GROUP, SUBGROUP,
-                RUN, OUTPUTS, INPUTS,
+                OUTPUTS, INPUTS,
             )  # fmt: skip
         else:
             sources = codes + stacked[:, None] * NUM_INPUTS + inputs

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
-"""`x @ weight.T` for quantized weights, which are expanded only in registers."""
+"""`x @ weight.T` for quantized weights, which are expanded a tile at a time on the chip."""
 
 import math
 
@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugllm.backends.torch.kernels import fp8, row_matmul
 from snugllm.backends.torch.kernels.grids import grid_arguments, read_grid
+from snugllm.backends.torch.kernels.unpacking import UNIT, gain, raw_level, read_chunks, read_table
 from snugllm.backends.torch.storage.matrix import Matrix
 
 # With few rows the product is bound by reading the weights, and the outputs alone make too few
@@ -19,8 +19,6 @@ _MOST_SPLITS = 8
 
 
 def quantized_matmul(x: Tensor, matrix: Matrix) -> Tensor:
-    if row_matmul.suits(x, matrix):
-        return row_matmul.row_matmul(x, matrix)
     num_rows, num_inputs = x.shape
     num_outputs = len(matrix.values)
     if x.dtype == torch.float32:
@@ -39,7 +37,7 @@ def quantized_matmul(x: Tensor, matrix: Matrix) -> Tensor:
     _quantized_matmul[(*grid, num_splits)](
         out,
         x,
-        **matrix_arguments(matrix, inputs),
+        **matrix_arguments(matrix),
         num_rows=num_rows,
         num_outputs=num_outputs,
         x_stride=x.stride(0),
@@ -50,13 +48,18 @@ def quantized_matmul(x: Tensor, matrix: Matrix) -> Tensor:
         num_stages=3,
         enable_fp_fusion=True,
     )
-    return out[0] if num_splits == 1 else out.sum(0).to(x.dtype)
+    if num_splits == 1:
+        return out[0]
+    total = x.new_empty((num_rows, num_outputs))
+    _sum_shares[(triton.cdiv(total.numel(), 512),)](
+        total, out, num_rows, num_splits, num_outputs, _MOST_SPLITS, 512, enable_fp_fusion=True
+    )
+    return total
 
 
-def matrix_arguments(matrix: Matrix, tile_inputs: int) -> dict[str, object]:
+def matrix_arguments(matrix: Matrix) -> dict[str, object]:
     """What a kernel hands on to `weight_tile`."""
-    run = math.gcd(matrix.form.subgroup_size or matrix.form.group_size, tile_inputs)
-    return {"codes": matrix.values, "table": matrix.table, "RUN": run, **grid_arguments(matrix)}
+    return {"codes": matrix.values, "table": matrix.table, **grid_arguments(matrix)}
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -80,29 +83,49 @@ def _quantized_matmul(
     NUM_INPUTS: tl.constexpr,
     GROUP: tl.constexpr,
     SUBGROUP: tl.constexpr,
-    RUN: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
 ):
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
-    outputs = (tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)).to(tl.int64)
+    first = tl.program_id(1) * OUTPUTS
+    outputs = first + tl.arange(0, OUTPUTS)
     split = tl.program_id(2)
-    real_rows, real_outputs = rows[:, None] < num_rows, outputs[:, None] < num_outputs
+    real_rows = rows[:, None] < num_rows
+    TILES: tl.constexpr = (NUM_INPUTS + INPUTS - 1) // INPUTS
+    share = tl.cdiv(TILES, tl.num_programs(2))
     total = tl.zeros((ROWS, OUTPUTS), tl.float32)
-    for tile in range(split, (NUM_INPUTS + INPUTS - 1) // INPUTS, tl.num_programs(2)):
+    for tile in range(split * share, tl.minimum((split + 1) * share, TILES)):
         inputs = tile * INPUTS + tl.arange(0, INPUTS)[None, :]
         real_inputs = inputs < NUM_INPUTS
         a = tl.load(x + rows[:, None] * x_stride + inputs, mask=real_rows & real_inputs, other=0.0)
         b = weight_tile(
-            codes, scales, zeros, offsets, multipliers, table, outputs, real_outputs, tile, KIND,
-            BITS, IS_EXPONENT, HAS_ZEROS, HAS_OFFSETS, NUM_INPUTS, GROUP, SUBGROUP, RUN,
+            codes, scales, zeros, offsets, multipliers, table, first, num_outputs, tile, KIND,
+            BITS, IS_EXPONENT, HAS_ZEROS, HAS_OFFSETS, NUM_INPUTS, GROUP, SUBGROUP,
             OUTPUTS, INPUTS,
         )  # fmt: skip
         total = tl.dot(a, tl.trans(b.to(a.dtype)), total, input_precision="ieee")
     targets = out + (split * num_rows + rows[:, None]) * num_outputs + outputs[None, :]
     real_targets = real_rows & (outputs[None, :] < num_outputs)
     tl.store(targets, total.to(out.dtype.element_ty), mask=real_targets)
+
+
+@triton.jit(do_not_specialize=["num_rows", "num_splits"])
+def _sum_shares(
+    out,
+    shares,
+    num_rows,
+    num_splits,
+    WIDTH: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    places, count = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), num_rows * WIDTH
+    total = tl.zeros((BLOCK,), tl.float32)
+    for split in tl.static_range(SPLITS):
+        real = places < tl.where(split < num_splits, count, 0)
+        total += tl.load(shares + split * count + places, mask=real, other=0.0)
+    tl.store(out + places, total.to(out.dtype.element_ty), mask=places < count)
 
 
 @triton.jit
@@ -113,8 +136,8 @@ def weight_tile(
     offsets,
     multipliers,
     table,
-    outputs,
-    real_outputs,
+    first,
+    stop,
     tile,
     KIND: tl.constexpr,
     BITS: tl.constexpr,
@@ -124,40 +147,31 @@ def weight_tile(
     NUM_INPUTS: tl.constexpr,
     GROUP: tl.constexpr,
     SUBGROUP: tl.constexpr,
-    RUN: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
 ):
-    """`[OUTPUTS, INPUTS]` floats. The inputs fall into runs of `RUN`, each within one group."""
-    inputs = tile * INPUTS + tl.arange(0, INPUTS)[None, :]
-    real_inputs = inputs < NUM_INPUTS
-    if BITS == 4:
-        pairs = tile * (INPUTS // 2) + tl.arange(0, INPUTS // 2)[None, :]
-        sources = codes + outputs[:, None] * ((NUM_INPUTS + 1) // 2) + pairs
-        real = real_outputs & (pairs < (NUM_INPUTS + 1) // 2)
-        packed = tl.load(sources, mask=real, other=0)
-        code = tl.interleave(packed & 15, packed >> 4)
-    else:
-        sources = codes + outputs[:, None] * ((NUM_INPUTS * BITS + 7) // 8) + inputs * BITS // 8
-        code = tl.load(sources, mask=real_outputs & real_inputs, other=0)
-        if BITS < 8:
-            shift = inputs * BITS % 8
-            spills = real_outputs & real_inputs & (shift + BITS > 8)
-            rest = tl.load(sources + 1, mask=spills, other=0).to(tl.int32)
-            code = (code.to(tl.int32) | rest << 8) >> shift & (1 << BITS) - 1
-    if KIND == "table4":
-        w = tl.load(table + code.to(tl.int32))
-    else:
-        w = fp8.decode_e4m3(code) if KIND == "fp8" else code.to(tl.float32)
-    w = tl.reshape(w, (OUTPUTS, INPUTS // RUN, RUN))
-
-    run_starts = tile * INPUTS + RUN * tl.arange(0, INPUTS // RUN)[None, :]
-    scale, zero, offset = read_grid(
-        scales, zeros, offsets, multipliers, outputs[:, None], 0, run_starts,
-        real_outputs & (run_starts < NUM_INPUTS),
-        KIND, BITS, IS_EXPONENT, HAS_ZEROS, HAS_OFFSETS, NUM_INPUTS, GROUP, SUBGROUP,
-    )  # fmt: skip
-    w = (w - zero[:, :, None]) * scale[:, :, None]
-    if HAS_OFFSETS:
-        w += offset[:, :, None]
-    return tl.reshape(w, (OUTPUTS, INPUTS))
+    """`[OUTPUTS, INPUTS]` floats from row `first` on. Past `stop` or a row's end, they repeat."""
+    RUN: tl.constexpr = 16 if SUBGROUP == 16 else 32
+    CHUNKS: tl.constexpr = INPUTS // 32
+    lanes = tl.arange(0, OUTPUTS * CHUNKS)
+    rows = tl.minimum(first + lanes // CHUNKS, stop - 1).to(tl.int64)
+    chunks = tl.minimum(tile * CHUNKS + lanes % CHUNKS, (NUM_INPUTS - 1) // 32)
+    words = read_chunks(codes, rows, chunks, NUM_INPUTS, BITS)
+    levels = read_table(table, OUTPUTS * CHUNKS)
+    columns = ()  # type: tuple[tl.tensor, ...]
+    for run in tl.static_range(32 // RUN):
+        scale, zero, offset = read_grid(
+            scales, zeros, offsets, multipliers, rows, 0, chunks * 32 + run * RUN,
+            KIND, BITS, IS_EXPONENT, HAS_ZEROS, HAS_OFFSETS, NUM_INPUTS, GROUP, SUBGROUP,
+        )  # fmt: skip
+        step, base = scale * UNIT, offset - zero * scale
+        for column in tl.static_range(run * RUN, (run + 1) * RUN):
+            level = raw_level(words, levels, column, BITS, KIND) * gain(column, BITS, KIND)
+            columns = columns + (level * step + base,)  # noqa: RUF005
+    # Joining keeps a lane's weights in its own registers.
+    for depth in tl.static_range(5):
+        joined = ()  # type: tuple[tl.tensor, ...]
+        for index in tl.static_range(16 >> depth):
+            joined = joined + (tl.join(columns[index], columns[index + (16 >> depth)]),)  # noqa: RUF005
+        columns = joined
+    return tl.reshape(columns[0], (OUTPUTS, INPUTS))

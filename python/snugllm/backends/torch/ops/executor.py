@@ -5,16 +5,14 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from snugllm.arrays import Array
 from snugllm.backends.torch.devices import Device
-from snugllm.backends.torch.ops import attention, collectives, experts, recurrent
-from snugllm.backends.torch.ops.elementwise import Elementwise
+from snugllm.backends.torch.ops import attention, collectives
 from snugllm.backends.torch.ops.experts import Groups
+from snugllm.backends.torch.ops.routines import Routines
 from snugllm.backends.torch.step.paging import Paging
 from snugllm.backends.torch.step.recurrence import Recurrence
-from snugllm.backends.torch.storage import matrix
 from snugllm.backends.torch.storage.adapters import Adapters
 from snugllm.backends.torch.storage.kv_cache import KVCache
 from snugllm.backends.torch.storage.states import StateSlots
@@ -64,28 +62,9 @@ class Executor:
         self._states = states
         self._device = device
         self._dtype = dtype
-        self._each = Elementwise(compiled)
+        self._do = Routines(device.runs_triton, compiled)
         self._schedules = {program: list(_schedule(program)) for program in programs}
         self._unrounded = {x.buffer for each in programs for op in each.ops for x in op.unrounded()}
-        self._write_kv = attention.write_kv
-        self._paged_attention = attention.paged_attention
-        self._quantized_matmul = matrix.quantized_matmul
-        self._grouped_matmul = experts.grouped_matmul
-        self._gated_delta = recurrent.gated_delta
-        if device.runs_triton:
-            from snugllm.backends.torch.kernels import (
-                gated_delta,
-                grouped_matmul,
-                kv_write,
-                paged_attention,
-                quantized_matmul,
-            )
-
-            self._gated_delta = gated_delta.gated_delta
-            self._write_kv = kv_write.write_kv
-            self._paged_attention = paged_attention.paged_attention
-            self._quantized_matmul = quantized_matmul.quantized_matmul
-            self._grouped_matmul = grouped_matmul.grouped_matmul
 
     def run(
         self,
@@ -101,7 +80,7 @@ class Executor:
         # Kernels and collectives need at least one row, so an op with none is skipped: all those
         # after the last attention of a chunk that samples nothing, for one.
         empty = {each.rows.name for name, each in program.inputs.items() if not len(inputs[name])}
-        with self._each.running():
+        with self._do.running():
             for op, row_counts, last_used in self._schedules[program]:
                 if not empty.isdisjoint(row_counts):
                     for new in {value.buffer for value in op.values()} - run.buffers.keys():
@@ -123,56 +102,55 @@ class Executor:
     def linear(self, op: ops.Linear, run: _Run) -> Tensor:
         out = self._project(op, run[op.x])
         out = out if op.scale == 1 else out.mul_(op.scale)
-        return self._each.activate(out, op.activation) if op.activation else out
+        return self._do.activate(out, op.activation) if op.activation else out
 
     def gated_linear(self, op: ops.GatedLinear, run: _Run) -> Tensor:
-        return self._each.gate(self._project(op, run[op.x]), op.activation)
+        return self._do.gate(self._project(op, run[op.x]), op.activation)
 
     def route(self, op: Route, run: _Run) -> Tensor:
         vectors = map(self._weights.optional, (op.bias, op.expert_scales))
-        return experts.route(op, run[op.logits], *vectors)
+        return self._do.route(op, run[op.logits], *vectors)
 
     def experts(self, op: Experts, run: _Run) -> Tensor:
         x, (weights, chosen) = run[op.x], run[op.routes].chunk(2, 1)
-        groups = Groups(chosen.int() - op.first_expert, len(op.experts))
+        groups = Groups(chosen, op.first_expert, len(op.experts))
         gates, ups, downs = self._weights.banks[id(op)]
         inner = x.new_empty((chosen.numel(), 2 * op.inner_width))
         for banks, half in zip((gates, ups), inner.chunk(2, 1), strict=True):
             self._multiply_grouped(x, banks, groups, half)
-        if op.clamp:
-            inner = experts.clamped_gate(inner, op.clamp)
-        else:
-            inner = self._each.gate(inner, op.activation)
-        outs = x.new_zeros((*chosen.shape, op.x.width))
+        inner = self._do.gate(inner, op.activation, op.clamp)
+        outs = x.new_empty((*chosen.shape, op.x.width))
+        if len(op.experts) < op.num_experts:
+            outs.zero_()
         self._multiply_grouped(inner, downs, groups, outs.flatten(0, 1))
-        return weights.to(x.dtype).unsqueeze(1).bmm(outs).squeeze(1)
+        return self._do.mix(outs, weights)
 
     def low_rank(self, op: LowRank, run: _Run) -> Tensor | None:
         assert self.adapters
         slots = run[op.slots].index_select(0, run[op.picks]) if op.picks else run[op.slots]
         self.adapters.add(op, run[op.x], slots, run[op.total])
-        return self._each.activate(run[op.total], op.activation) if op.activation else None
+        return self._do.activate(run[op.total], op.activation) if op.activation else None
 
     def norm(self, op: ops.Norm, run: _Run) -> Tensor:
         weight, bias = self._weights.vectors[op.weight.name], self._weights.optional(op.bias)
-        return self._each.norm(run[op.x], op.centred, weight, bias, op.eps)
+        return self._do.norm(run[op.x], op.centred, weight, bias, op.eps)
 
     def add_norm(self, op: ops.AddNorm, run: _Run) -> Tensor:
         weight, bias = self._weights.vectors[op.weight.name], self._weights.optional(op.bias)
-        run.buffers[op.total.buffer], out = self._each.add_norm(
+        run.buffers[op.total.buffer], out = self._do.add_norm(
             run[op.residual], run[op.x], op.scale, op.centred, weight, bias, op.eps
         )
         return out
 
     def add(self, op: ops.Add, run: _Run) -> Tensor:
         weight = self._weights.optional(op.weight)
-        return self._each.add(run[op.residual], run[op.x], op.scale, weight)
+        return self._do.add(run[op.residual], run[op.x], op.scale, weight)
 
     def multiply(self, op: ops.Multiply, run: _Run) -> Tensor:
-        return self._each.multiply(run[op.x], run[op.factor], op.activation)
+        return self._do.multiply(run[op.x], run[op.factor], op.activation)
 
     def unit_norm(self, op: ops.UnitNorm, run: _Run) -> Tensor:
-        return self._each.unit_norm(run[op.x], op.width, op.eps)
+        return self._do.unit_norm(run[op.x], op.width, op.eps)
 
     def scale(self, op: ops.Scale, run: _Run) -> None:
         run[op.x].mul_(self._weights.vectors[op.factor.name])
@@ -182,11 +160,11 @@ class Executor:
 
     def rope(self, op: ops.Rope, run: _Run) -> None:
         heads = torch.unflatten(run[op.x], 1, (-1, op.head_size)).narrow(2, 0, op.table.width)
-        heads.copy_(self._each.rotate(heads, run[op.table]))
+        self._do.rope(heads, run[op.table])
 
     def write_kv(self, op: ops.WriteKV, run: _Run) -> None:
         layer = self._caches[op.group].layers[op.layer]
-        self._write_kv(layer, run[op.keys], run[op.vals], run[op.slots])
+        self._do.write_kv(layer, run[op.keys], run[op.vals], run[op.slots])
 
     def paged_attention(self, op: ops.PagedAttention, run: _Run) -> Tensor:
         layer, paging = self._caches[op.group].layers[op.layer], Paging.of(run.inputs)
@@ -195,7 +173,7 @@ class Executor:
             # The kernels take whole sequences, so the other rows get queries of zeros.
             blank = queries.new_zeros((len(paging.positions), op.queries.width))
             queries = blank.index_copy_(0, run[op.rows].long(), queries)
-        out = self._paged_attention(layer, queries, paging, op.group, op.scale, sinks)
+        out = self._do.paged_attention(layer, queries, paging, op.group, op.scale, sinks)
         return out.index_select(0, run[op.rows]) if op.rows else out
 
     def attention(self, op: ops.Attention, run: _Run) -> Tensor:
@@ -209,17 +187,17 @@ class Executor:
         else:
             weight = torch.eye(1, op.taps, device=self._device.where)
         states = self._states.part(op.state.offset, op.taps - 1, op.x.width)
-        out = recurrent.causal_conv(run[op.x], weight, states, Recurrence.of(run.inputs))
-        if op.bias:
-            out.add_(self._weights.vectors[op.bias.name])
-        return (self._each.activate(out, op.activation) if op.activation else out).to(self._dtype)
+        bias, recurrence = self._weights.optional(op.bias), Recurrence.of(run.inputs)
+        return self._do.causal_conv(run[op.x], weight, bias, op.activation, states, recurrence)
 
     def gated_delta(self, op: GatedDelta, run: _Run) -> Tensor:
         heads, recurrence = op.heads, Recurrence.of(run.inputs)
         shape = (heads.num_value_heads, heads.key_size, heads.value_size)
         states = self._states.part(op.state.offset, *shape)
         rates, bias = (self._weights.vectors[each.name] for each in (op.log_rates, op.step_bias))
-        return self._gated_delta(run[op.x], run[op.gates], rates, bias, heads, states, recurrence)
+        return self._do.gated_delta(
+            run[op.x], run[op.gates], rates, bias, heads, states, recurrence
+        )
 
     def take_rows(self, op: ops.TakeRows, run: _Run) -> Tensor:
         indices = run[op.indices].flatten()
@@ -252,7 +230,7 @@ class Executor:
             # With many rows it would fetch each several times, and one copy of all is less.
             if bank.offloaded and groups.is_crowded:
                 bank = replace(bank, matrix=bank.matrix.map_rows(self._device.upload))
-            self._grouped_matmul(x, bank, groups, out)
+            self._do.grouped_matmul(x, bank, groups, out)
 
     def _multiply(self, x: Tensor, product: Product) -> Tensor:
         weight = product.matrix
@@ -260,10 +238,7 @@ class Executor:
             weight = weight.map_rows(self._device.upload)
         if weight.order is not None:
             x = x.index_select(1, weight.order)
-        if not weight.form.quantized:
-            return functional.linear(x, weight.values, product.bias)
-        out = self._quantized_matmul(x, weight)
-        return out if product.bias is None else out.add_(product.bias)
+        return self._do.product(x, weight, product.bias)
 
 
 def _schedule(program: Program) -> Iterator[tuple[ops.Op, set[str], set[Buffer]]]:

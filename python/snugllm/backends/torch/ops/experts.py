@@ -3,16 +3,15 @@
 Choice `row * top_k + i` is the `i`th of that row.
 """
 
-from dataclasses import replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from snugllm.backends.torch.storage.matrix import quantized_matmul
+from snugllm.backends.torch.storage.matrix import product
 from snugllm.backends.torch.storage.weights import Bank
-from snugllm.graph.experts import Clamp, Route
+from snugllm.graph.experts import Route
 
 
 def route(op: Route, logits: Tensor, bias: Tensor | None, expert_scales: Tensor | None) -> Tensor:
@@ -29,33 +28,38 @@ def route(op: Route, logits: Tensor, bias: Tensor | None, expert_scales: Tensor 
     return torch.cat((weights, experts.float()), 1)
 
 
-def clamped_gate(gate_and_up: Tensor, clamp: Clamp) -> Tensor:
-    gates, ups = gate_and_up.chunk(2, 1)
-    gates.clamp_(max=clamp.limit)
-    ups.clamp_(-clamp.limit, clamp.limit).add_(1)
-    return (gates * clamp.slope).sigmoid_().mul_(gates).mul_(ups)
+def mix(outs: Tensor, weights: Tensor) -> Tensor:
+    """From `[rows, top_k, width]` and `[rows, top_k]`."""
+    return weights.to(outs.dtype).unsqueeze(1).bmm(outs).squeeze(1)
 
 
 class Groups:
-    """A step's choices in order of their experts, which are counted from this rank's first."""
+    """A step's choices by expert. They are sorted only for a kernel that asks."""
 
-    def __init__(self, experts: Tensor, num_held: int) -> None:
-        ordered, self.choices = experts.flatten().sort(stable=True)
-        edges = torch.arange(num_held + 1, dtype=experts.dtype, device=experts.device)
-        self.starts = torch.searchsorted(ordered, edges)
-        """Where each held expert's run of `choices` starts, and where the last ends."""
-        self.is_crowded = len(ordered) > 16 * num_held
+    def __init__(self, chosen: Tensor, first: int, num_held: int) -> None:
+        """`chosen` is `[rows, top_k]`. This rank holds `num_held` experts, from `first` on."""
+        self.chosen, self.first, self.num_held = chosen, first, num_held
+        self.is_crowded = chosen.numel() > 16 * num_held
         self.tile_rows = 64 if self.is_crowded else 16
 
     @cached_property
+    def runs(self) -> tuple[Tensor, Tensor]:
+        """The choices in order; where each held expert's run of them starts, and the last ends."""
+        ordered, choices = self.chosen.int().flatten().sort(stable=True)
+        last = self.first + self.num_held
+        edges = torch.arange(self.first, last + 1, dtype=ordered.dtype, device=ordered.device)
+        return choices, torch.searchsorted(ordered, edges)
+
+    @cached_property
     def tiles(self) -> tuple[Tensor, Tensor]:
-        """Each tile's expert and first place in `choices`. Spare ones name an expert too many."""
-        count, num_held, rows = len(self.choices), len(self.starts) - 1, self.tile_rows
-        ends = self.starts.diff().add_(rows - 1).floor_divide_(rows).cumsum(0)
-        tiles = torch.arange(min(count, count // rows + num_held), device=ends.device)
+        """Each tile's expert and first place in the order. Spare ones name an expert too many."""
+        (choices, starts), rows = self.runs, self.tile_rows
+        count = len(choices)
+        ends = starts.diff().add_(rows - 1).floor_divide_(rows).cumsum(0)
+        tiles = torch.arange(min(count, count // rows + self.num_held), device=ends.device)
         experts = torch.searchsorted(ends, tiles, right=True)
         within = tiles - functional.pad(ends, (1, 0)).index_select(0, experts)
-        return experts, self.starts.index_select(0, experts) + within * rows
+        return experts, starts.index_select(0, experts) + within * rows
 
 
 def grouped_matmul(x: Tensor, bank: Bank, groups: Groups, out: Tensor) -> None:
@@ -64,17 +68,14 @@ def grouped_matmul(x: Tensor, bank: Bank, groups: Groups, out: Tensor) -> None:
     `x` has a row for each choice, or one for each token. This form reads the routing on the host,
     so it is for the CPU.
     """
-    starts, num_outputs = groups.starts.tolist(), out.shape[1]
+    ordered, starts, num_outputs = groups.runs[0], groups.runs[1].tolist(), out.shape[1]
     for expert, slot in enumerate(bank.slots.tolist()):
         if slot < 0 or starts[expert] == starts[expert + 1]:
             continue
-        choices = groups.choices[starts[expert] : starts[expert + 1]]
+        choices = ordered[starts[expert] : starts[expert + 1]]
         rows = x.index_select(0, choices // (len(out) // len(x)))
         matrix = bank.matrix.rows(slot * num_outputs, (slot + 1) * num_outputs)
         if matrix.order is not None:
             rows = rows.index_select(1, matrix.order[slot])
-        if matrix.form.quantized:
-            result = quantized_matmul(rows, replace(matrix, order=None))
-        else:
-            result = functional.linear(rows, matrix.values)
-        out.index_copy_(0, choices, result if bank.bias is None else result.add_(bank.bias[slot]))
+        bias = None if bank.bias is None else bank.bias[slot]
+        out.index_copy_(0, choices, product(rows, matrix, bias))

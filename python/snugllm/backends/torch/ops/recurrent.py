@@ -1,8 +1,4 @@
-"""The recurrent ops in plain torch.
-
-The filter runs on any device. The delta rule has the signature of its Triton kernel, whose
-reference it is.
-"""
+"""The recurrent ops in plain torch. They are the reference for their Triton kernels."""
 
 from itertools import pairwise
 
@@ -11,12 +7,28 @@ from torch import Tensor
 from torch.nn import functional
 
 from snugllm.backends.torch.footprint import PLAIN_DELTA_ROWS
+from snugllm.backends.torch.ops.elementwise import activate
 from snugllm.backends.torch.step.recurrence import Recurrence
+from snugllm.graph.ops import Activation
 from snugllm.graph.recurrent import DeltaHeads
 
 
-def causal_conv(x: Tensor, weight: Tensor, states: Tensor, recurrence: Recurrence) -> Tensor:
-    """`weight` is `[width, taps]`, and `states` `[slots, taps - 1, width]`. Gives float32."""
+def causal_conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: Activation | None,
+    states: Tensor,
+    recurrence: Recurrence,
+) -> Tensor:
+    """`weight` is `[width, taps]`, and `states` `[slots, taps - 1, width]`."""
+    total = _filter(x, weight, states, recurrence)
+    if bias is not None:
+        total.add_(bias)
+    return (activate(total, activation) if activation else total).to(x.dtype)
+
+
+def _filter(x: Tensor, weight: Tensor, states: Tensor, recurrence: Recurrence) -> Tensor:
     x, num_kept, writers = x.float(), states.shape[1], recurrence.writers
     ages, sources = recurrence.ages, recurrence.sources
     total = x * weight.select(1, num_kept)

@@ -102,6 +102,13 @@ def _unpack(packed: Tensor, bits: int) -> Tensor:
     return torch.stack(codes, 2).flatten(1)
 
 
+def product(x: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
+    if not matrix.form.quantized:
+        return functional.linear(x, matrix.values, bias)
+    out = quantized_matmul(x, matrix)
+    return out if bias is None else out.add_(bias)
+
+
 def quantized_matmul(x: Tensor, matrix: Matrix) -> Tensor:
     """Expands a bounded slice of the matrix at a time."""
     num_outputs = len(matrix.values)

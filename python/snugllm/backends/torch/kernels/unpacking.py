@@ -1,0 +1,109 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
+"""Turns packed codes into floats. A lane takes a chunk, which is 32 inputs of one output.
+
+A code that is masked where it lies in its word is a subnormal float: the code times a power of two.
+So a weight costs one AND, and `gain` says what undoes that power.
+"""
+
+import triton
+import triton.language as tl
+
+UNIT = tl.constexpr(2.0**69)
+"""A weight's level is `raw_level * gain * UNIT`. This keeps each factor far from float32's ends."""
+
+
+@triton.jit
+def read_words(pointers, COUNT: tl.constexpr):
+    """Each lane's next words, by the widest loads that their alignment allows."""
+    WIDTH: tl.constexpr = 1 if COUNT % 2 else 2 if COUNT % 4 else 4
+    words = ()  # type: tuple[tl.tensor, ...]
+    for start in tl.static_range(0, COUNT, WIDTH):
+        if WIDTH == 1:
+            words = words + (tl.load(pointers + start).to(tl.uint32),)  # noqa: RUF005
+        else:
+            loaded = tl.load(pointers[:, None] + (start + tl.arange(0, WIDTH))[None, :]).to(
+                tl.uint32
+            )
+            if WIDTH == 2:
+                first, second = tl.split(loaded)
+                words = words + (first, second)  # noqa: RUF005
+            else:
+                evens, odds = tl.split(tl.reshape(loaded, (pointers.shape[0], 2, 2)))
+                first, third = tl.split(evens)
+                second, fourth = tl.split(odds)
+                words = words + (first, second, third, fourth)  # noqa: RUF005
+    return words
+
+
+@triton.jit
+def read_chunks(codes, rows, chunks, NUM_INPUTS: tl.constexpr, BITS: tl.constexpr):
+    """The words of each lane's chunk, from a matrix of bytes."""
+    ROW_BYTES: tl.constexpr = (NUM_INPUTS * BITS + 7) // 8
+    if NUM_INPUTS % 32 == 0:
+        aligned = codes.to(tl.pointer_type(tl.int32))
+        words = read_words(aligned + (rows * (NUM_INPUTS // 32) + chunks) * BITS, BITS)
+    else:
+        words = ()
+        for index in tl.static_range(BITS):
+            word = tl.zeros(chunks.shape, tl.uint32)
+            for byte in tl.static_range(4):
+                at = tl.minimum((chunks * BITS + index) * 4 + byte, ROW_BYTES - 1)
+                word |= tl.load(codes + rows * ROW_BYTES + at).to(tl.uint32) << 8 * byte
+            words = words + (word,)  # noqa: RUF005
+    return words
+
+
+@triton.constexpr_function
+def _place(column, bits):
+    """The 32 bits from a multiple of 16 that hold a code, and its lowest bit within those."""
+    start = column * bits // 16 * 16
+    # A float's bits count as an integer only below 2^24.
+    if start % 32 and column * bits - start + 16 + bits <= 24:
+        start -= 16
+    return start, column * bits - start
+
+
+@triton.constexpr_function
+def gain(column, bits, kind):
+    return 2.0 ** {"table4": -69, "fp8": 51}.get(kind, 80 - _place(column, bits)[1])
+
+
+@triton.constexpr_function
+def _window(column, bits):
+    return _place(column, bits)[0]
+
+
+@triton.jit
+def raw_level(words, table, COLUMN: tl.constexpr, BITS: tl.constexpr, KIND: tl.constexpr):
+    if KIND == "table4":
+        # Each warp holds the table in its lanes, and looks a level up with one shuffle.
+        WARPS: tl.constexpr = words[0].shape[0] // 32
+        codes = tl.reshape(words[COLUMN // 8] >> COLUMN % 8 * 4 & 15, (WARPS, 32)).to(tl.int32)
+        level = tl.reshape(tl.gather(table, codes, 1), (WARPS * 32,))
+    elif KIND == "fp8":
+        # The shift spreads the sign, and leaves the fields at the low end of a float32's exponent.
+        signed = (words[COLUMN // 4] << 24 - COLUMN % 4 * 8).to(tl.int32) >> 4
+        level = (signed.to(tl.uint32) & 0x87F00000).to(tl.float32, bitcast=True)
+    else:
+        level = _code(words, COLUMN, BITS)
+    return level
+
+
+@triton.jit
+def _code(words, COLUMN: tl.constexpr, BITS: tl.constexpr):
+    START: tl.constexpr = _window(COLUMN, BITS)
+    word = words[START // 32]
+    if START % 32:
+        word = word >> 16
+        if COLUMN * BITS + BITS > START + 16:
+            word = word | words[START // 32 + 1] << 16
+    return (word & ((1 << BITS) - 1) << COLUMN * BITS - START).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def read_table(table, LANES: tl.constexpr):
+    """What `raw_level` takes as the table."""
+    levels = tl.zeros((LANES,), tl.float32)
+    if table is not None:
+        levels = tl.load(table + tl.arange(0, LANES) % 16)
+    return tl.reshape(levels, (LANES // 32, 32))

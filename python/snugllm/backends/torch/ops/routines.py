@@ -1,0 +1,84 @@
+"""Chooses what does each op's work: plain torch, torch.compile or a Triton kernel."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from snugllm.backends.torch.ops import attention, elementwise, experts, recurrent
+from snugllm.backends.torch.storage import matrix
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# A function is compiled for each width and option that it meets, at one row and at several.
+_MOST_VARIANTS = 256
+
+
+class Routines:
+    """Call them within `running`."""
+
+    def __init__(self, runs_triton: bool, compiled: bool) -> None:
+        self._compiled = compiled
+        self.norm = self._prepare(elementwise.norm)
+        self.unit_norm = self._prepare(elementwise.unit_norm)
+        self.add = self._prepare(elementwise.add)
+        self.add_norm = self._prepare(elementwise.add_norm)
+        self.activate = self._prepare(elementwise.activate)
+        self.gate = self._prepare(elementwise.gate)
+        self.multiply = self._prepare(elementwise.multiply)
+        self.rope = self._prepare(elementwise.rope)
+        self.product = matrix.product
+        self.write_kv = attention.write_kv
+        self.paged_attention = attention.paged_attention
+        self.route = experts.route
+        self.grouped_matmul = experts.grouped_matmul
+        self.mix = experts.mix
+        self.causal_conv = recurrent.causal_conv
+        self.gated_delta = recurrent.gated_delta
+        if runs_triton:
+            self._take_kernels()
+
+    def running(self) -> AbstractContextManager[object]:
+        if not self._compiled:
+            return nullcontext()
+        return cast(
+            AbstractContextManager[object],
+            torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS),
+        )
+
+    def _take_kernels(self) -> None:
+        from snugllm.backends.torch.kernels import (
+            causal_conv,
+            gated_delta,
+            grouped_matmul,
+            kv_write,
+            paged_attention,
+            product,
+            routing,
+        )
+
+        self.product = product.product
+        self.write_kv = kv_write.write_kv
+        self.paged_attention = paged_attention.paged_attention
+        self.route = routing.route
+        self.grouped_matmul = grouped_matmul.grouped_matmul
+        self.mix = routing.mix
+        self.causal_conv = causal_conv.causal_conv
+        self.gated_delta = gated_delta.gated_delta
+
+    def _prepare(self, function: _Function) -> _Function:
+        if not self._compiled:
+            return function
+        # Only the row count is symbolic: a norm over a known width is a much better kernel.
+        # Compiling on this thread spares a pool of worker processes, each with torch loaded.
+        compiled = torch.compile(function, dynamic=False, options={"compile_threads": 1})
+
+        def call(*arguments: object) -> object:
+            for argument in arguments:
+                if isinstance(argument, Tensor) and argument.dim() > 1:
+                    torch._dynamo.maybe_mark_dynamic(argument, 0)
+            return compiled(*arguments)
+
+        return cast(_Function, call)

@@ -14,7 +14,7 @@ from tests.torch_backend.delta_operands import READS, WRITES
 from tests.torch_backend.kernel_cases import DEVICE, HALF, TOLERANCE
 
 
-def filtered(module, device, reads, writes, taps, dtype, activation):
+def filtered(module, device, reads, writes, taps, dtype, activation, num_filters=40):
     """The output and the states, which lie within wider ones."""
     random = torch.Generator().manual_seed(0)
 
@@ -24,7 +24,8 @@ def filtered(module, device, reads, writes, taps, dtype, activation):
     arrays = recurrence_arrays(np.array(reads), np.array(writes))
     step = Recurrence.of({key: torch.tensor(it, device=device).int() for key, it in arrays.items()})
     x, states = normal(len(reads), 43).to(getattr(torch, dtype))[:, 3:], normal(6, taps, 40)[:, 1:]
-    return module.causal_conv(x, normal(40, taps), normal(40), activation, states, step), states
+    weight = normal(num_filters, taps)
+    return module.causal_conv(x, weight, normal(40), activation, states, step), states
 
 
 @pytest.mark.parametrize(
@@ -33,6 +34,7 @@ def filtered(module, device, reads, writes, taps, dtype, activation):
         pytest.param((READS, WRITES, 4, "float32", "silu"), id="a snapshot and a fork"),
         pytest.param(([1, -2, 0], [1, 2, 0], 3, HALF, None), id="decoding"),
         pytest.param(([2, *[-1] * 69], [*[-1] * 64, 4, *[-1] * 4, 2], 2, HALF, None), id="2 tiles"),
+        pytest.param((READS, WRITES, 2, "float32", None, 1), id="one filter for all columns"),
         *(pytest.param(([0], [0], 2, "float32", it), id=it) for it in typing.get_args(Activation)),
     ],
 )

@@ -17,7 +17,7 @@ def causal_conv(
     states: Tensor,
     recurrence: Recurrence,
 ) -> Tensor:
-    out, (width, taps) = x.new_empty(x.shape), weight.shape
+    out, width, taps = x.new_empty(x.shape), x.shape[1], weight.shape[1]
     num_sequences = len(recurrence.starts) - 1
     rows, columns = (1, 256) if num_sequences == len(x) else (64, 32)
     _causal_conv[(num_sequences, triton.cdiv(width, columns))](
@@ -34,6 +34,7 @@ def causal_conv(
         ACTIVATION=activation,
         WIDTH=width,
         TAPS=taps,
+        WEIGHT_STRIDE=weight.expand(width, taps).stride(0),
         ROWS=rows,
         COLUMNS=columns,
         num_warps=8,
@@ -57,6 +58,7 @@ def _causal_conv(
     ACTIVATION: tl.constexpr,
     WIDTH: tl.constexpr,
     TAPS: tl.constexpr,
+    WEIGHT_STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
@@ -74,7 +76,7 @@ def _causal_conv(
             stored = states + source * slot_stride + (seen - first + TAPS - 1) * WIDTH + columns
             is_stored = real & (seen < tl.where(source < 0, -TAPS, first))
             values = values.to(tl.float32) + tl.load(stored, mask=is_stored, other=0.0)
-            total += values * tl.load(weight + columns * TAPS + tap, mask=columns < WIDTH)
+            total += values * tl.load(weight + columns * WEIGHT_STRIDE + tap, mask=columns < WIDTH)
             window = window + (values,)  # noqa: RUF005
         if bias is not None:
             total += tl.load(bias + columns, mask=columns < WIDTH)

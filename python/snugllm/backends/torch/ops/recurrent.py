@@ -21,7 +21,7 @@ def causal_conv(
     states: Tensor,
     recurrence: Recurrence,
 ) -> Tensor:
-    """`weight` is `[width, taps]`, and `states` `[slots, taps - 1, width]`."""
+    """`weight` is `[width or 1, taps]`, and `states` `[slots, taps - 1, width]`."""
     total = _filter(x, weight, states, recurrence)
     if bias is not None:
         total.add_(bias)

@@ -39,12 +39,13 @@ def test_experts_borrow_the_idle_cache_and_give_it_back(tiny, family):
     arguments = SMALL | sizes | {"dtype": "float32"}
     least = snugllm.plan(str(folder), **arguments).start_bytes
     crowd = [[3 + row, *range(5, 250)] for row in range(60)]
-    expected = answers_from(folder, **arguments, weight_cache=False)
+    with started(folder, **arguments, weight_cache=False) as llm:
+        expected, crowded = answers(llm), answers(llm, crowd)
     with started(folder, **arguments, memory_budget=least) as llm:
         plan, borrowed = llm.memory_plan, []
-        for prompts in (PROMPTS, crowd, PROMPTS):
+        for prompts, wanted in ((PROMPTS, expected), (crowd, crowded), (PROMPTS, expected)):
             llm.reset_prefix_cache()
-            assert answers(llm, prompts) == expected or prompts is crowd
+            assert answers(llm, prompts) == wanted
             held = llm.memory_usage()
             borrowed.append(held["weights_bytes"] - plan.weights_bytes)
             assert borrowed[-1] + held["kv_cache_bytes"] <= plan.kv_cache_bytes

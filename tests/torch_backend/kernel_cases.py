@@ -18,6 +18,7 @@ from snugllm.backends.torch.kernels import (
     gated_delta,
     kv_write,
     paged_attention,
+    row_matmul,
 )
 from snugllm.backends.torch.kernels.product import product
 from snugllm.backends.torch.ops import attention, recurrent
@@ -130,10 +131,10 @@ def test_decode_at_any_number_of_shares(most_splits, monkeypatch):
     [(1, 544, HALF), (17, 75, "float32"), (130, 200, HALF), (5, 544, HALF)],
 )
 def test_products(name, num_rows, num_inputs, dtype):
-    weight, expanded = quantized_matrix(FORMATS[name], 35, num_inputs)
+    weight, expanded = quantized_matrix(FORMATS[name], 67, num_inputs)
     torch.manual_seed(0)
     wider, bias = (
-        torch.randn(n).to(getattr(torch, dtype)) for n in ((num_rows, num_inputs + 3), 35)
+        torch.randn(n).to(getattr(torch, dtype)) for n in ((num_rows, num_inputs + 3), 67)
     )
     expected = functional.linear(wider[:, 3:].float(), expanded, bias.float() / 4)
     found = product(wider.to(DEVICE)[:, 3:], moved(weight, DEVICE), bias.to(DEVICE) / 4)
@@ -153,17 +154,17 @@ def test_the_delta_rule_row_by_row_equals_the_chunked_one(heads, dtype):
 
 
 @pytest.mark.parametrize(
-    ("name", "num_inputs"), [("int4", 4128), ("int5 nested", 1280), ("fp8", 64)]
+    ("name", "num_inputs"), [("int4", 1056), ("int4", 4128), ("int5 nested", 1280), ("fp8", 64)]
 )
 def test_one_long_row_in_bfloat16(name, num_inputs):
     weight, _ = quantized_matrix(FORMATS[name], 17, num_inputs)
     torch.manual_seed(0)
     x = torch.randn(1, num_inputs).mul(1e4).bfloat16()
-    found = product(x.to(DEVICE), moved(weight, DEVICE), None).cpu().float()
-    # The interpreter truncates to bfloat16, where a GPU rounds.
-    limit = 2**-7 if INTERPRETED else 5e-3
-    expected = matrix.quantized_matmul(x.float(), weight)
-    torch.testing.assert_close(found, expected, rtol=limit, atol=1)
+    # torch does the rounding, because the interpreter would truncate to bfloat16.
+    sums = torch.empty(1, 17, device=DEVICE)
+    row_matmul._launch(sums, x.to(DEVICE), moved(weight, DEVICE), None)
+    found = sums.bfloat16().cpu().float()
+    torch.testing.assert_close(found, matrix.quantized_matmul(x.float(), weight), rtol=5e-3, atol=1)
 
 
 @pytest.mark.parametrize("vocab_size", [37, 5000])

@@ -100,7 +100,8 @@ def test_attention_kernels_compile(compiled, group, heads_per_kv, kv_type, dtype
 def test_quantized_products_compile(compiled, name, num_rows, dtype):
     weight, _ = quantized_matrix(FORMATS[name], 64, 1024)
     quantized_matmul.quantized_matmul(torch.zeros(num_rows, 1024, dtype=dtype), weight)
-    assert compiled[0] == "_quantized_matmul"
+    # The largest tile never splits its inputs.
+    assert compiled == ["_quantized_matmul", *["_sum_shares"] * (num_rows <= 128)]
 
 
 def test_the_delta_rule_compiles(compiled):

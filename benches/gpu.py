@@ -37,8 +37,8 @@ MODELS = [
 ]
 GRAPH_SETTINGS = {
     "enforce_eager": {"enforce_eager": True},
+    "compiled, no graphs": {"compilation_config": {"cudagraph_mode": "NONE"}},
     "sizes [1]": {"cudagraph_capture_sizes": [1]},
-    "sizes [1], torch.compile": {"cudagraph_capture_sizes": [1], "compilation_config": 1},
     "sizes [1, 2, 4, 8, 16]": {"cudagraph_capture_sizes": [1, 2, 4, 8, 16]},
     "default, up to 256": {},
 }

@@ -158,10 +158,7 @@ def test_faults_are_caught(cuda, tiny, monkeypatch, fault, message):
 def test_graphs_are_captured_largest_first_in_one_pool(cuda, tiny):
     on_gpu(cuda, trace(tiny(num_hidden_layers=1)), [1, 2, 4])
     rehearsal, *sizes = [grid[0] for name, grid in cuda.launches if name == "_write_kv"]
-    assert (rehearsal, sizes) == (
-        SETTINGS.max_num_batched_tokens,
-        [1, 2, 5, 17, 65, 4, 4, 2, 2, 1, 1],
-    )
+    assert (rehearsal, sizes) == (SETTINGS.max_num_batched_tokens, [1, 2, 17, 65, 4, 4, 2, 2, 1, 1])
     cuda.graph_pool_handle.assert_called_once()
     pools = [call.kwargs["pool"] for call in cuda.graph.call_args_list]
     assert pools == [cuda.graph_pool_handle.return_value] * 3

@@ -16,7 +16,7 @@ from snugllm.graph.model import Model
 from snugllm.graph.program import Program
 
 # Row counts that between them give a product each of its shapes.
-_ROW_COUNTS = (1, 2, 5, 17, 65, 129)
+_ROW_COUNTS = (1, 2, 17, 65, 129)
 
 
 def rehearse(model: Model, settings: BackendSettings, executor: Executor, device: Device) -> None:

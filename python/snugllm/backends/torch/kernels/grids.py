@@ -33,7 +33,7 @@ def read_grid(
     offsets,
     multipliers,
     outputs,
-    later,
+    LATER: tl.constexpr,
     inputs,
     KIND: tl.constexpr,
     BITS: tl.constexpr,
@@ -44,27 +44,27 @@ def read_grid(
     GROUP: tl.constexpr,
     SUBGROUP: tl.constexpr,
 ):
-    """For row `outputs + later`, a weight is `(level - zero) * scale + offset`.
+    """For row `outputs + LATER`, a weight is `(level - zero) * scale + offset`.
 
-    `later` is added last, so that it is a constant in each load and costs no instruction.
+    `LATER` is added last, so that it is a constant in each load and costs no instruction.
     """
     NUM_GROUPS: tl.constexpr = (NUM_INPUTS + GROUP - 1) // GROUP
     groups = outputs * NUM_GROUPS + inputs // GROUP
-    scale = tl.load(scales + groups + later * NUM_GROUPS).to(tl.float32)
+    scale = tl.load(scales + groups + LATER * NUM_GROUPS).to(tl.float32)
     if IS_EXPONENT:
         scale = tl.exp2(scale - 128.0)
     zero = tl.zeros_like(scale)
     offset = zero
     if HAS_ZEROS:
-        zero = tl.load(zeros + groups + later * NUM_GROUPS).to(tl.float32) * ((1 << BITS) / 256)
+        zero = tl.load(zeros + groups + LATER * NUM_GROUPS).to(tl.float32) * ((1 << BITS) / 256)
     elif HAS_OFFSETS:
-        offset = tl.load(offsets + groups + later * NUM_GROUPS).to(tl.float32)
+        offset = tl.load(offsets + groups + LATER * NUM_GROUPS).to(tl.float32)
     elif KIND != "fp8" and KIND != "table4":
         zero += 1 << BITS - 1
     if SUBGROUP > 0:
         STEP: tl.constexpr = 16 if HAS_OFFSETS else SUBGROUP
         ROW: tl.constexpr = NUM_GROUPS * (GROUP // STEP)
-        places = multipliers + (outputs * ROW + inputs // STEP) + later * ROW
+        places = multipliers + (outputs * ROW + inputs // STEP) + LATER * ROW
         times = tl.load(places)
         if not HAS_OFFSETS:
             scale *= times.to(tl.int8, bitcast=True)

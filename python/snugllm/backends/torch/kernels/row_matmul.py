@@ -24,7 +24,7 @@ _FLOAT_OUTPUTS, _FLOAT_INPUTS = 4, 1024
 
 def suits(x: Tensor, matrix: Matrix, num_outputs: int) -> bool:
     is_whole = matrix.num_inputs % 32 == 0 and x.element_size() == 2
-    return num_outputs >= 16 and (is_whole or not matrix.form.quantized)
+    return num_outputs >= OUTPUTS and (is_whole or not matrix.form.quantized)
 
 
 def multiply_rows(x: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:

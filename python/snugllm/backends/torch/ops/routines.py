@@ -29,7 +29,7 @@ class Routines:
         self.gate = self._prepare(elementwise.gate)
         self.multiply = self._prepare(elementwise.multiply)
         self.rope = self._prepare(elementwise.rope)
-        self.product = matrix.product
+        self.product: Callable[[Tensor, matrix.Matrix, Tensor | None], Tensor] = matrix.product
         self.write_kv = attention.write_kv
         self.paged_attention = attention.paged_attention
         self.route = experts.route

@@ -102,13 +102,6 @@ def _unpack(packed: Tensor, bits: int) -> Tensor:
     return torch.stack(codes, 2).flatten(1)
 
 
-def product(x: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
-    if not matrix.form.quantized:
-        return functional.linear(x, matrix.values, bias)
-    out = quantized_matmul(x, matrix)
-    return out if bias is None else out.add_(bias)
-
-
 def quantized_matmul(x: Tensor, matrix: Matrix) -> Tensor:
     """Expands a bounded slice of the matrix at a time."""
     num_outputs = len(matrix.values)
@@ -118,3 +111,15 @@ def quantized_matmul(x: Tensor, matrix: Matrix) -> Tensor:
         weights = matrix.rows(start, start + step).expand(x.dtype)
         out[:, start : start + step] = functional.linear(x, weights)
     return out
+
+
+def product(
+    x: Tensor,
+    matrix: Matrix,
+    bias: Tensor | None,
+    quantized: Callable[[Tensor, Matrix], Tensor] = quantized_matmul,
+) -> Tensor:
+    if not matrix.form.quantized:
+        return functional.linear(x, matrix.values, bias)
+    out = quantized(x, matrix)
+    return out if bias is None else out.add_(bias)

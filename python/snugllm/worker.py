@@ -28,6 +28,8 @@ _BOOTSTRAP = (
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1", "RUST_BACKTRACE": "0"}
 _LEAST_STACK_BYTES, _MOST_STACK_BYTES = 2 << 20, 8 << 20
 _EXIT_SECONDS = 5
+# For what no call pays for: starting, and the messages.
+_OWN_SECONDS = 60
 _OUT_OF_MEMORY_STATUS = 3
 _running: set[Worker] = set()
 
@@ -73,7 +75,7 @@ class Worker:
         try:
             if self._process is None or self._process.poll() is not None:
                 self._start()
-            failed, result = self._exchange((method, arguments, seconds))
+            failed, result = self._exchange((method, arguments, seconds), seconds)
         except BaseException:
             self.close()
             raise
@@ -109,15 +111,19 @@ class Worker:
             **detached,
         )
         _running.add(self)
-        failed, error = self._exchange((self._factory, self._arguments(), self._data_bytes))
+        greeting = self._factory, self._arguments(), self._data_bytes
+        failed, error = self._exchange(greeting, _OWN_SECONDS)
         if failed:
             raise error
 
-    def _exchange(self, message: object) -> tuple[bool, Any]:
+    def _exchange(self, message: object, seconds: float) -> tuple[bool, Any]:
         process: Any = self._process
         while True:
             try:
                 _send(process.stdin, message)
+                if sys.platform == "linux" and _deadlocks(process, seconds):
+                    # A Rust library does when it cannot allocate the backtrace of a panic.
+                    raise WorkerDied("memory", None)
                 kind, content = pickle.load(process.stdout)
             except (EOFError, OSError, pickle.UnpicklingError):
                 status = process.wait(_EXIT_SECONDS)
@@ -125,6 +131,38 @@ class Worker:
             if kind != "question" or self._answer is None:
                 return kind != "result", content
             message = self._answer(content)
+
+
+def _deadlocks(process: Any, seconds: float) -> bool:
+    """Waits for its next message, or until all its threads have slept for half the `seconds`.
+
+    Its timer counts only the time that it computes, so that a busy machine fails no call.
+    """
+    import select
+
+    pipe, before = select.poll(), None
+    pipe.register(process.stdout, select.POLLIN)
+    while not pipe.poll(500 * seconds):
+        now = _sleep_counts(process.pid)
+        if now and now == before:
+            return True
+        before = now
+    return False
+
+
+def _sleep_counts(pid: int) -> list[bytes] | None:
+    """How often each thread has left the CPU. None if one is awake, stopped or reading a disk."""
+    counts = []
+    try:
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with open(f"/proc/{pid}/task/{thread}/status", "rb") as file:
+                lines = file.readlines()
+            if b"State:\tS (sleeping)\n" not in lines:
+                return None
+            counts += [line for line in lines if b"ctxt_switches" in line]
+    except OSError:
+        return None
+    return counts
 
 
 def _cause(status: int) -> str:
@@ -181,6 +219,7 @@ def _serve() -> None:
             try:
                 if target is None:
                     _limit_memory(limit)
+                    limit_time(_OWN_SECONDS)
                     module, _, factory = name.partition(":")
                     target, result = getattr(import_module(module), factory)(*arguments), None
                 else:
@@ -191,7 +230,8 @@ def _serve() -> None:
                 raise
             except Exception as error:
                 report = ("error", error.with_traceback(None))
-            limit_time(0)
+            # On Windows the timer would run while the process is idle.
+            limit_time(0 if sys.platform == "win32" else _OWN_SECONDS)
             _send(reports, report)
             arguments = result = report = None
     except MemoryError:

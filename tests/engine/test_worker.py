@@ -1,8 +1,11 @@
 """The process that can die alone. This file is also what it runs."""
 
 import os
+import signal
 import subprocess
 import sys
+import threading
+import time
 from contextlib import closing
 
 from snugllm.worker import Worker, WorkerDied, ask
@@ -31,6 +34,14 @@ class Subject:
     def time(self):
         return sum(range(10**12))
 
+    def deadlock(self):
+        threading.Event().wait()
+
+    def doze(self):
+        for _ in range(100):
+            time.sleep(0.005)
+        return "awake"
+
 
 def start():
     return Worker("tests.engine.test_worker:Subject", lambda: (1,), 32 << 20, answer=lambda n: n)
@@ -52,6 +63,19 @@ def test_an_error_keeps_its_state_and_a_death_starts_it_anew():
         for cause in ("memory", "stack", "time"):
             assert [outcome(worker, cause), outcome(worker, "add")] == [cause, 2]
     assert worker.pid is None
+
+
+def test_a_deadlock_ends_it_though_it_uses_no_time():
+    with closing(start()) as worker:
+        assert [outcome(worker, "deadlock"), outcome(worker, "add")] == ["memory", 2]
+
+
+def test_waiting_for_a_slow_disk_or_for_the_cpu_is_no_deadlock():
+    with closing(start()) as worker:
+        assert outcome(worker, "doze") == "awake"
+        os.kill(worker.pid, signal.SIGSTOP)
+        threading.Timer(0.5, os.kill, (worker.pid, signal.SIGCONT)).start()
+        assert outcome(worker, "add") == 2
 
 
 PARENT = """

@@ -43,7 +43,8 @@ build: $(DEV)/installed
 
 test: build
 	cargo test --workspace --locked
-	$(DEV)/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	@# A restarted worker would run the test that hung or crashed again.
+	$(DEV)/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --max-worker-restart 0
 
 # The oldest releases that pyproject.toml allows, under some tests of each dependency.
 test-lowest: build $(LOWEST)/installed

@@ -3,11 +3,12 @@
 //! A block's products are summed exactly, in integers. Only then are they scaled and added to
 //! the float total, so the several ways of taking that sum give the same bits.
 
+use std::ptr::null_mut;
+
 use super::prepare::{BlockHeader, HEADER_BYTES, Recipe, Rows};
 use super::tile::{Fetch, NARROW_INTEGER_ROWS, Pair, Tile, for_shape, reads_twice};
 use crate::matrix::{Kind, Matrix};
 use crate::simd::{LANES, Simd, vectorized};
-use crate::view::Scratch;
 
 // The ways of multiplying.
 const NIBBLES: u8 = 0;
@@ -15,37 +16,63 @@ const BYTES: u8 = 1;
 /// Bytes, by `w0 x0 + w1 x1 = (w0 + x1)(w1 + x0) - w0 w1 - x0 x1`. That halves the multiplications,
 /// because the last two terms are shared by all rows and by all outputs.
 const WINOGRAD: u8 = 2;
+/// The same, but the tile works out the weights' terms as it goes, and stores them for later ones.
+const FIRST_WINOGRAD: u8 = 3;
+
+/// Where `-Σ w0 w1` is kept for each block of a pair of int8 panels, in `terms_bytes` of room.
+#[derive(Clone, Copy)]
+pub(super) enum Terms {
+    Unused,
+    /// The pair's first tile writes them.
+    Unknown(*mut u8),
+    Known(*mut u8),
+}
+
+/// The room for `Terms`, if a block of so many rows gains by them.
+pub(super) fn terms_bytes<S: Simd>(s: S, recipe: &Recipe, rows: usize) -> Option<usize> {
+    let fewest_rows = if S::WIDE { 6 } else { 8 };
+    (s.winograd() && rows >= fewest_rows).then(|| 2 * 64 * recipe.num_blocks())
+}
+
+/// With twice as many adders as multipliers, both are busiest when every other row goes that way.
+#[inline(always)]
+const fn by_winograd<S: Simd>(way: u8, row: usize) -> bool {
+    way >= WINOGRAD && (!S::WIDE || row % 2 == 0)
+}
 
 /// Multiplies rows that were prepared for `matrix` by a pair of its panels.
 ///
-/// `terms` is what `winograd_terms` wrote for this pair, if it was called.
-pub(super) fn multiply<S: Simd>(
+/// # Safety
+/// No other thread may use the room of `terms`.
+pub(super) unsafe fn multiply<S: Simd>(
     s: S,
     matrix: &Matrix,
     pair: Pair,
     fetch: Fetch,
     x: Rows,
-    terms: Option<Scratch>,
+    terms: Terms,
     out: &mut Tile,
 ) {
-    let no_terms = std::ptr::null();
-    match (matrix.format.kind, terms) {
-        (Kind::Int4, _) => for_shape!(S, x.count, NARROW_INTEGER_ROWS, R, P, half => {
-            panels::<S, NIBBLES, R, P>(s, matrix, pair, fetch, half, x, no_terms, out)
-        }),
-        (_, Some(terms)) if const { S::MAY_WINOGRAD } && x.count > 2 => {
-            for half in 0..2 {
-                let terms = terms.piece(half, terms.len / 2).as_ptr();
-                match x.count {
-                    3 => panels::<S, WINOGRAD, 3, 1>(s, matrix, pair, fetch, half, x, terms, out),
-                    4 => panels::<S, WINOGRAD, 4, 1>(s, matrix, pair, fetch, half, x, terms, out),
-                    _ => unreachable!("the tile has too many rows"),
-                }
-            }
+    macro_rules! by {
+        ($way:ident, $terms:expr $(, $counts:tt)?) => {
+            for_shape!(S, x.count, NARROW_INTEGER_ROWS, $($counts,)? R, P, half => {
+                panels::<S, $way, R, P>(s, matrix, pair, fetch, half, x, $terms, out)
+            })
+        };
+    }
+    match terms {
+        _ if matrix.format.kind == Kind::Int4 => by!(NIBBLES, null_mut()),
+        Terms::Unknown(room) if const { S::MAY_WINOGRAD && S::WIDE } => {
+            by!(FIRST_WINOGRAD, room, [5 6 7 8])
         }
-        _ => for_shape!(S, x.count, NARROW_INTEGER_ROWS, R, P, half => {
-            panels::<S, BYTES, R, P>(s, matrix, pair, fetch, half, x, no_terms, out)
-        }),
+        Terms::Unknown(room) | Terms::Known(room) if const { S::MAY_WINOGRAD } => {
+            if matches!(terms, Terms::Unknown(_)) {
+                // SAFETY: the caller's promise.
+                unsafe { write_terms(s, matrix, &x.recipe, pair, room) };
+            }
+            by!(WINOGRAD, room, [3 4 5 6 7 8])
+        }
+        _ => by!(BYTES, null_mut()),
     }
 }
 
@@ -61,22 +88,39 @@ unsafe fn broadcast<S: Simd>(s: S, at: *const u8) -> S::I {
 unsafe fn add_line<S: Simd, const WAY: u8, const R: usize, const P: usize>(
     s: S,
     sums: &mut [[S::I; R]; P],
+    crossed: &mut [S::I; P],
     codes: [*const u8; P],
     x: *const u8,
     stride: usize,
 ) {
     // SAFETY: the caller points at lines, and at their 8 bytes of each of `R` rows.
     unsafe {
-        if WAY == WINOGRAD {
+        if WAY >= WINOGRAD {
+            let mut weights = [[s.splat_int(0); 2]; P];
             for p in 0..P {
-                let weights =
+                weights[p] =
                     [s.load_i8_pairs(codes[p].cast()), s.load_i8_pairs(codes[p].add(32).cast())];
-                for r in 0..R {
-                    let left = s.add_shorts(weights[0], broadcast(s, x.add(r * stride + 4)));
-                    let right = s.add_shorts(weights[1], broadcast(s, x.add(r * stride)));
-                    sums[p][r] = s.dot_pairs(sums[p][r], left, right);
+                if WAY == FIRST_WINOGRAD {
+                    crossed[p] = s.dot_pairs(crossed[p], weights[p][0], weights[p][1]);
                 }
             }
+            // The compiler would keep this loop, and with it the sums in memory.
+            macro_rules! rows {
+                ($($r:literal)*) => {$(if $r < R {
+                    let at = x.add($r * stride);
+                    let inputs = [broadcast(s, at), broadcast(s, at.add(4))];
+                    for p in 0..P {
+                        let (sum, [first, second]) = (&mut sums[p][$r], weights[p]);
+                        *sum = if by_winograd::<S>(WAY, $r) {
+                            let left = s.add_shorts(first, inputs[1]);
+                            s.dot_pairs(*sum, left, s.add_shorts(second, inputs[0]))
+                        } else {
+                            s.dot_pairs(s.dot_pairs(*sum, first, inputs[0]), second, inputs[1])
+                        };
+                    }
+                })*};
+            }
+            rows!(0 1 2 3 4 5 6 7);
             return;
         }
         for half in 0..2 {
@@ -116,11 +160,12 @@ fn panels<S: Simd, const WAY: u8, const R: usize, const P: usize>(
     fetch: Fetch,
     half: usize,
     x: Rows,
-    terms: *const u8,
+    terms: *mut u8,
     out: &mut Tile,
 ) {
     let panels: [*const u8; P] = std::array::from_fn(|p| matrix.panel(pair[half + p]));
     let Matrix { format, padded_inputs, group_len, .. } = *matrix;
+    let terms_stride = if WAY >= WINOGRAD { 64 * x.recipe.num_blocks() } else { 0 };
     let (block_len, x) = (x.recipe.block_len, x.start.cast_const());
     assert!(half + P <= 2);
     // SAFETY: the walk follows the layouts of the panels, of `R` prepared rows and of the terms.
@@ -129,7 +174,7 @@ fn panels<S: Simd, const WAY: u8, const R: usize, const P: usize>(
         let (lines, zero_step) = if WAY == NIBBLES { (2, 1.0 / 16.0) } else { (4, 1.0) };
         let (stride, header_bytes) = (8 * lines, format.header_bytes());
         let (mut x, mut terms, mut at, mut header, mut group_end, mut first) =
-            (x, terms, 0, 0, 0, 0);
+            (x, terms.wrapping_add(half * terms_stride), 0, 0, 0, 0);
         // The totals stay in memory, which leaves the registers to the sums.
         let totals = out.0.as_mut_ptr().cast::<f32>().add(half * LANES);
         let total = |r: usize, p: usize| totals.add((2 * r + p) * LANES);
@@ -144,16 +189,18 @@ fn panels<S: Simd, const WAY: u8, const R: usize, const P: usize>(
             }
             let len = block_len.min(padded_inputs - first);
             let blocks = &*x.cast::<[BlockHeader; R]>();
-            let mut starts = [s.splat_int(0); R];
+            let (mut sums, mut crossed) = ([[s.splat_int(0); R]; P], [s.splat_int(0); P]);
             for r in 0..R {
-                starts[r] = match WAY {
-                    NIBBLES => s.splat_int(blocks[r].start),
-                    WINOGRAD => s.add_int(s.load_int(terms), s.splat_int(blocks[r].start)),
-                    _ => s.splat_int(0),
-                };
+                for p in 0..P {
+                    if WAY == NIBBLES || by_winograd::<S>(WAY, r) {
+                        sums[p][r] = s.splat_int(blocks[r].start);
+                    }
+                    if WAY == WINOGRAD && by_winograd::<S>(WAY, r) {
+                        sums[p][r] = s.add_int(sums[p][r], s.load_int(terms.add(p * terms_stride)));
+                    }
+                }
             }
-            let mut sums = [starts; P];
-            (x, terms) = (x.add(R * HEADER_BYTES), terms.wrapping_add(64));
+            x = x.add(R * HEADER_BYTES);
             let (mut ahead, mut steps) = (fetch.offset(at), len / LANES);
             loop {
                 macro_rules! line {
@@ -164,7 +211,8 @@ fn panels<S: Simd, const WAY: u8, const R: usize, const P: usize>(
                             s.fetch(panels[p].wrapping_add(ahead + 64 * $line));
                             s.fetch_near(codes[p]);
                         }
-                        add_line::<S, WAY, R, P>(s, &mut sums, codes, x.add(8 * $line), stride);
+                        let x = x.add(8 * $line);
+                        add_line::<S, WAY, R, P>(s, &mut sums, &mut crossed, codes, x, stride);
                     };
                 }
                 line!(0);
@@ -178,6 +226,15 @@ fn panels<S: Simd, const WAY: u8, const R: usize, const P: usize>(
                 steps -= 1;
                 if steps == 0 {
                     break;
+                }
+            }
+            for p in 0..P * usize::from(WAY == FIRST_WINOGRAD) {
+                let term = negated(s, crossed[p]);
+                terms.add(p * terms_stride).cast::<S::I>().write_unaligned(term);
+                for r in 0..R {
+                    if by_winograd::<S>(WAY, r) {
+                        sums[p][r] = s.add_int(sums[p][r], term);
+                    }
                 }
             }
             for p in 0..P {
@@ -205,29 +262,20 @@ fn panels<S: Simd, const WAY: u8, const R: usize, const P: usize>(
                     add_to_totals!(|r, sum| sum);
                 }
             }
-            first += len;
+            (first, terms) = (first + len, terms.wrapping_add(64));
         }
     })
 }
 
-/// The room that `winograd_terms` needs.
-pub(super) fn terms_bytes(recipe: &Recipe) -> usize {
-    2 * 64 * recipe.num_blocks()
+/// A block's sum of weights' products is under 2^24, so negating it as a float is exact.
+#[inline(always)]
+fn negated<S: Simd>(s: S, sum: S::I) -> S::I {
+    s.round(s.sub(s.splat(0.0), s.to_float(sum)))
 }
 
-/// Writes `-Σ w0 w1` for each block of each of the pair's int8 panels.
-///
-/// # Safety
-/// No other thread may use `out`.
-pub(super) unsafe fn winograd_terms<S: Simd>(
-    s: S,
-    matrix: &Matrix,
-    recipe: &Recipe,
-    pair: Pair,
-    out: Scratch,
-) {
-    assert_eq!(out.len, terms_bytes(recipe));
-    let mut out = out.as_ptr().cast::<S::I>();
+/// Fills the room of `Terms`, where a tile has no registers to spare for them.
+unsafe fn write_terms<S: Simd>(s: S, matrix: &Matrix, recipe: &Recipe, pair: Pair, out: *mut u8) {
+    let mut out = out.cast::<S::I>();
     // SAFETY: the walk follows the panels' layout, and writes one vector a block.
     vectorized!(s, unsafe {
         for panel in pair {
@@ -247,8 +295,7 @@ pub(super) unsafe fn winograd_terms<S: Simd>(
                     );
                     at = at.add(64);
                 }
-                // The sum is under 2^24, so negating it as a float is exact.
-                out.write_unaligned(s.round(s.sub(s.splat(0.0), s.to_float(sum))));
+                out.write_unaligned(negated(s, sum));
                 out = out.add(1);
             }
         }

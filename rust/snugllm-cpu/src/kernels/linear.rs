@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::expanded_tile::{self, Totals};
-use super::integer_tile;
+use super::integer_tile::{self, Terms, terms_bytes};
 use super::prepare::{Recipe, Rows};
 use super::tile::{self, EvenRuns, Fetch, Pair, Tile};
 use super::{Context, PRIVATE_BYTES, float_tile};
@@ -270,12 +270,9 @@ impl<'a> Block<'a> {
     fn operand(&self, matrix: &'a Matrix, private: &mut Scratch) -> Operand<'a> {
         let recipe = Recipe::of(self.isa, matrix);
         let prepared = self.prepared.iter().copied().find(|(each, _)| Some(*each) == recipe);
-        let pays = matrix.format.kind == Kind::Int8
-            && self.x.rows >= 8
-            && dispatch!(self.isa, s => s.winograd());
-        let bytes = recipe.map(|recipe| integer_tile::terms_bytes(&recipe));
-        let terms = bytes
-            .filter(|&bytes| pays && bytes <= private.len.saturating_sub(TOTALS_BYTES))
+        let terms = (recipe.filter(|_| matrix.format.kind == Kind::Int8))
+            .and_then(|it| dispatch!(integer self.isa, s => terms_bytes(s, &it, self.x.rows)))
+            .filter(|&bytes| bytes <= private.len.saturating_sub(TOTALS_BYTES))
             .map(|bytes| private.take(bytes));
         let totals =
             matrix.format.is_expanded().then(|| private.take(self.x.rows * size_of::<Totals>()));
@@ -298,12 +295,8 @@ impl<'a> Block<'a> {
                         dispatch!(self.isa, s => Fetch::begin(s, operand.matrix.panel(panel)));
                     }
                 }
-                if let (Some((recipe, _)), Some(terms)) = (&operand.prepared, operand.terms) {
-                    // SAFETY: the terms lie in this thread's own scratch.
-                    dispatch!(self.isa, s => unsafe { integer_tile::winograd_terms(s, operand.matrix, recipe, pair, terms) });
-                }
                 if let (Some(x), Some(totals)) = (operand.prepared, operand.totals) {
-                    // SAFETY: so do the totals.
+                    // SAFETY: the totals lie in this thread's own scratch.
                     dispatch!(integer self.isa, s => unsafe { expanded_tile::multiply(s, operand.matrix, pair, x, self.tiles, totals) });
                 }
             }
@@ -333,8 +326,14 @@ impl<'a> Block<'a> {
             let totals: &[Totals] = unsafe { totals.floats() }.as_chunks().0.as_chunks().0;
             tile.0[..rows.len()].copy_from_slice(&totals[rows]);
         } else if let Some((recipe, data)) = operand.prepared {
+            let terms = match operand.terms {
+                Some(room) if rows.start == 0 => Terms::Unknown(room.as_ptr()),
+                Some(room) => Terms::Known(room.as_ptr()),
+                None => Terms::Unused,
+            };
             let x = Rows::new(recipe, data, rows);
-            dispatch!(integer self.isa, s => integer_tile::multiply(s, operand.matrix, pair, fetch, x, operand.terms, tile));
+            // SAFETY: the terms lie in this thread's own scratch.
+            dispatch!(integer self.isa, s => unsafe { integer_tile::multiply(s, operand.matrix, pair, fetch, x, terms, tile) });
         } else {
             let x = self.x.slice_rows(rows.start, rows.len());
             dispatch!(self.isa, s => float_tile::multiply(s, operand.matrix, pair, fetch, x, tile));

@@ -174,7 +174,7 @@ unsafe fn quantize<S: Simd, const CODE_BYTES: usize>(
     }
     let size = s.max_lanes(sizes);
     let (scale, inverse) = (size / largest, if size > 1e-30 { largest / size } else { 0.0 });
-    let (mut sums, mut poison, mut start) = (s.splat_int(0), s.splat(0.0), 0i32);
+    let (mut sums, mut poison, mut crossed) = (s.splat_int(0), s.splat(0.0), [0i32; LANES]);
     for (index, part) in parts.iter().enumerate() {
         let rounded = s.round(s.mul(s.read(part), s.splat(inverse)));
         sums = s.add_int(sums, rounded);
@@ -188,14 +188,18 @@ unsafe fn quantize<S: Simd, const CODE_BYTES: usize>(
             } else {
                 s.store_i16(at.cast(), rounded)
             }
-            if CODE_BYTES == 2 && s.winograd() {
-                for four in at.cast::<[[i16; 4]; 4]>().read() {
-                    let [a, b, c, d] = [0, 1, 2, 3].map(|index| i32::from(four[index]));
-                    start = start.wrapping_sub(a * c + b * d);
-                }
+        }
+        if CODE_BYTES == 2 && s.winograd() {
+            // SAFETY: the vector is 16 of these.
+            let lanes: [i32; LANES] = unsafe { std::mem::transmute_copy(&rounded) };
+            for lane in 0..LANES {
+                let product = lanes[lane].wrapping_mul(lanes[lane ^ 2]);
+                crossed[lane] = crossed[lane].wrapping_sub(product);
             }
         }
     }
+    let each_once = crossed.as_chunks::<4>().0.iter().flat_map(|four| &four[..2]);
+    let mut start = each_once.fold(0i32, |sum, &each| sum.wrapping_add(each));
     let sums = s.add(s.to_float(sums), poison);
     let sum = s.sum_lanes(sums);
     if CODE_BYTES == 1 {

@@ -16,10 +16,7 @@ impl Avx2 {
             && is_x86_feature_detected!("fma")
             && is_x86_feature_detected!("f16c");
         // AMD's family 17h, Zen to Zen 2, has one integer multiplier to three adders.
-        #[allow(unused_unsafe)]
-        // SAFETY: every x86-64 CPU has this leaf.
-        let signature = unsafe { __cpuid(1) }.eax;
-        let one_multiplier = (signature >> 8 & 0xF) + (signature >> 20 & 0xFF) == 0x17;
+        let one_multiplier = super::x86_family() == 0x17;
         present.then_some(Self { winograd: one_multiplier == suited })
     }
 }

@@ -5,16 +5,28 @@ use std::arch::x86_64::*;
 use super::{Simd, intrinsics};
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Avx512<const VNNI: bool>(());
+pub(crate) struct Avx512<const VNNI: bool> {
+    winograd: bool,
+}
 
-impl<const VNNI: bool> Avx512<VNNI> {
+impl Avx512<false> {
     pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw");
-        (present && (!VNNI || is_x86_feature_detected!("avx512vnni"))).then_some(Self(()))
+        present.then_some(Self { winograd: false })
+    }
+}
+
+impl Avx512<true> {
+    /// The variant that suits this CPU, or else the other one.
+    pub fn detect(suited: bool) -> Option<Self> {
+        // Zen 5 has two adders beside its two multipliers, and all are 512 bits wide.
+        let has_spare_adders = super::x86_family() == 0x1A;
+        let present = Avx512::<false>::detect().is_some() && is_x86_feature_detected!("avx512vnni");
+        present.then_some(Self { winograd: has_spare_adders == suited })
     }
 
     pub fn plain(self) -> Avx512<false> {
-        Avx512(())
+        Avx512 { winograd: false }
     }
 }
 
@@ -75,7 +87,12 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     const WIDE: bool = true;
     const SHORT_QUADS: bool = !VNNI;
     const SIGNED_CENTRE: u8 = if VNNI { 128 } else { 0 };
+    const MAY_WINOGRAD: bool = VNNI;
     const FETCH_AHEAD_BYTES: usize = 4096;
+
+    fn winograd(self) -> bool {
+        self.winograd
+    }
 
     /// On Zen 4, long streams fetched into the first-level cache are about a fifth slower.
     #[inline(always)]
@@ -159,7 +176,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         @unsafe fn dot_pairs_from(sum: I, a: I, at: *const u8) -> I = if VNNI {
             broadcasting_pairs::<0>(sum, a, at)
         } else {
-            Self(()).dot_pairs(sum, a, _mm512_set1_epi32(*at.cast()))
+            Self { winograd: false }.dot_pairs(sum, a, _mm512_set1_epi32(*at.cast()))
         };
 
         @unsafe fn load_f16(at: *const u16) -> F = _mm512_cvtph_ps(_mm256_loadu_si256(at.cast()));

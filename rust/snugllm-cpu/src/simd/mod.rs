@@ -237,6 +237,14 @@ pub(crate) fn prefetch_outer(at: *const u8) {
     prefetch(at);
 }
 
+#[cfg(target_arch = "x86_64")]
+fn x86_family() -> u32 {
+    #[allow(unused_unsafe)]
+    // SAFETY: every x86-64 CPU has this leaf.
+    let signature = unsafe { std::arch::x86_64::__cpuid(1) }.eax;
+    (signature >> 8 & 0xF) + (signature >> 20 & 0xFF)
+}
+
 /// An instruction set that this CPU has.
 #[derive(Clone, Copy, Debug)]
 pub struct Isa(pub(crate) Token);
@@ -261,9 +269,11 @@ impl Isa {
     pub fn available() -> Vec<Self> {
         let found = [
             #[cfg(target_arch = "x86_64")]
-            avx512::Avx512::detect().map(Token::Avx512Vnni),
+            avx512::Avx512::<true>::detect(true).map(Token::Avx512Vnni),
             #[cfg(target_arch = "x86_64")]
-            avx512::Avx512::detect().map(Token::Avx512),
+            avx512::Avx512::<true>::detect(false).map(Token::Avx512Vnni),
+            #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::<false>::detect().map(Token::Avx512),
             #[cfg(target_arch = "x86_64")]
             avx2::Avx2::detect(true).map(Token::Avx2),
             #[cfg(target_arch = "x86_64")]
@@ -290,6 +300,8 @@ impl Isa {
             Token::Avx2(_) => "avx2",
             #[cfg(target_arch = "x86_64")]
             Token::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512Vnni(s) if s.winograd() => "avx512-winograd",
             #[cfg(target_arch = "x86_64")]
             Token::Avx512Vnni(_) => "avx512-vnni",
             #[cfg(target_arch = "aarch64")]

@@ -108,8 +108,8 @@ fn check(format: Format) {
         let mut executor = executor(isa, 2, &[]);
         let matrix = executor.add_matrix(format, [OUTPUTS, INPUTS], None).unwrap();
         executor.write_rows(matrix, stored.slab()).unwrap();
-        // Every tile shape, and from 8 rows on, Winograd's too.
-        for rows in (1..=9).chain([ROWS]) {
+        // Every tile shape, as a block's first and as a later one, which Winograd's way tells apart.
+        for rows in 1..=ROWS {
             let out = multiply(&mut executor, matrix, &x[..rows * INPUTS], [OUTPUTS, INPUTS]);
             let out: Vec<_> = out.into_iter().map(f64::from).collect();
             assert!(out == expected[..rows * OUTPUTS], "{isa:?} {format:?} {rows} rows");
@@ -183,6 +183,20 @@ fn the_largest_codes_and_inputs_overflow_no_sum() {
             };
             let out = multiply(&mut executor, matrix, &[input; 512], [1, 512]);
             assert_eq!(out, [512.0 * level * input], "{isa:?} {format:?}");
+        }
+    }
+}
+
+#[test]
+fn nor_do_those_of_int8_whose_sums_wrap_on_winograds_way() {
+    for isa in Isa::available() {
+        let mut executor = executor(isa, 1, &[]);
+        for (code, input) in [0u8, 255].into_iter().flat_map(|c| [(c, 32000.0), (c, -32000.0)]) {
+            let matrix = executor.add_matrix(Format::dense(Kind::Int8), [1, 512], None).unwrap();
+            let slab = Slab { values: &[code; 512], scales: &[1.0], ..Slab::default() };
+            executor.write_rows(matrix, slab).unwrap();
+            let out = multiply(&mut executor, matrix, &[input; ROWS * 512], [1, 512]);
+            assert_eq!(out, [512.0 * (f32::from(code) - 128.0) * input; ROWS], "{isa:?}");
         }
     }
 }

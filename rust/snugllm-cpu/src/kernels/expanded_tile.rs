@@ -59,7 +59,7 @@ pub(super) unsafe fn multiply<S: Simd>(
     s: S,
     matrix: &Matrix,
     pair: Pair,
-    (recipe, data): (Recipe, Scratch),
+    &(recipe, data): &(Recipe, Scratch),
     tiles: EvenRuns,
     out: Scratch,
 ) {

@@ -295,7 +295,7 @@ impl<'a> Block<'a> {
                         dispatch!(self.isa, s => Fetch::begin(s, operand.matrix.panel(panel)));
                     }
                 }
-                if let (Some(x), Some(totals)) = (operand.prepared, operand.totals) {
+                if let (Some(x), Some(totals)) = (&operand.prepared, operand.totals) {
                     // SAFETY: the totals lie in this thread's own scratch.
                     dispatch!(integer self.isa, s => unsafe { expanded_tile::multiply(s, operand.matrix, pair, x, self.tiles, totals) });
                 }

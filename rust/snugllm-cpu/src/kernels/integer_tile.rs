@@ -37,7 +37,7 @@ pub(super) fn terms_bytes<S: Simd>(s: S, recipe: &Recipe, rows: usize) -> Option
 /// With twice as many adders as multipliers, both are busiest when every other row goes that way.
 #[inline(always)]
 const fn by_winograd<S: Simd>(way: u8, row: usize) -> bool {
-    way >= WINOGRAD && (!S::WIDE || row % 2 == 0)
+    way >= WINOGRAD && (!S::WIDE || row.is_multiple_of(2))
 }
 
 /// Multiplies rows that were prepared for `matrix` by a pair of its panels.

@@ -5,7 +5,7 @@
 
 use std::ptr::null_mut;
 
-use super::prepare::{BlockHeader, HEADER_BYTES, Recipe, Rows};
+use super::prepare::{BlockHeader, HEADER_BYTES, Recipe, Rows, may_cross};
 use super::tile::{Fetch, NARROW_INTEGER_ROWS, Pair, Tile, for_shape, reads_twice};
 use crate::matrix::{Kind, Matrix};
 use crate::simd::{LANES, Simd, vectorized};
@@ -29,21 +29,27 @@ pub(super) enum Terms {
 }
 
 /// The room for `Terms`, if a block of so many rows gains by them.
+///
+/// `multiply` lists the sizes of such blocks' first and later tiles.
 pub(super) fn terms_bytes<S: Simd>(s: S, recipe: &Recipe, rows: usize) -> Option<usize> {
     let fewest_rows = if S::WIDE { 6 } else { 8 };
-    (s.winograd() && rows >= fewest_rows).then(|| 2 * 64 * recipe.num_blocks())
+    (s.winograd() && rows >= fewest_rows).then(|| 2 * panel_terms_bytes::<S>(recipe))
 }
 
-/// With twice as many adders as multipliers, both are busiest when every other row goes that way.
 #[inline(always)]
-const fn by_winograd<S: Simd>(way: u8, row: usize) -> bool {
-    way >= WINOGRAD && (!S::WIDE || row.is_multiple_of(2))
+fn panel_terms_bytes<S: Simd>(recipe: &Recipe) -> usize {
+    size_of::<S::I>() * recipe.num_blocks()
+}
+
+#[inline(always)]
+const fn by_winograd<S: Simd>(way: u8, row: usize, rows: usize) -> bool {
+    way >= WINOGRAD && may_cross::<S>(row, rows)
 }
 
 /// Multiplies rows that were prepared for `matrix` by a pair of its panels.
 ///
 /// # Safety
-/// No other thread may use the room of `terms`.
+/// The room of `terms` must be `terms_bytes` long, and no other thread may use it.
 pub(super) unsafe fn multiply<S: Simd>(
     s: S,
     matrix: &Matrix,
@@ -111,7 +117,7 @@ unsafe fn add_line<S: Simd, const WAY: u8, const R: usize, const P: usize>(
                     let inputs = [broadcast(s, at), broadcast(s, at.add(4))];
                     for p in 0..P {
                         let (sum, [first, second]) = (&mut sums[p][$r], weights[p]);
-                        *sum = if by_winograd::<S>(WAY, $r) {
+                        *sum = if by_winograd::<S>(WAY, $r, R) {
                             let left = s.add_shorts(first, inputs[1]);
                             s.dot_pairs(*sum, left, s.add_shorts(second, inputs[0]))
                         } else {
@@ -165,7 +171,7 @@ fn panels<S: Simd, const WAY: u8, const R: usize, const P: usize>(
 ) {
     let panels: [*const u8; P] = std::array::from_fn(|p| matrix.panel(pair[half + p]));
     let Matrix { format, padded_inputs, group_len, .. } = *matrix;
-    let terms_stride = if WAY >= WINOGRAD { 64 * x.recipe.num_blocks() } else { 0 };
+    let terms_stride = if WAY >= WINOGRAD { panel_terms_bytes::<S>(&x.recipe) } else { 0 };
     let (block_len, x) = (x.recipe.block_len, x.start.cast_const());
     assert!(half + P <= 2);
     // SAFETY: the walk follows the layouts of the panels, of `R` prepared rows and of the terms.
@@ -192,10 +198,10 @@ fn panels<S: Simd, const WAY: u8, const R: usize, const P: usize>(
             let (mut sums, mut crossed) = ([[s.splat_int(0); R]; P], [s.splat_int(0); P]);
             for r in 0..R {
                 for p in 0..P {
-                    if WAY == NIBBLES || by_winograd::<S>(WAY, r) {
+                    if WAY == NIBBLES || by_winograd::<S>(WAY, r, R) {
                         sums[p][r] = s.splat_int(blocks[r].start);
                     }
-                    if WAY == WINOGRAD && by_winograd::<S>(WAY, r) {
+                    if WAY == WINOGRAD && by_winograd::<S>(WAY, r, R) {
                         sums[p][r] = s.add_int(sums[p][r], s.load_int(terms.add(p * terms_stride)));
                     }
                 }
@@ -232,7 +238,7 @@ fn panels<S: Simd, const WAY: u8, const R: usize, const P: usize>(
                 let term = negated(s, crossed[p]);
                 terms.add(p * terms_stride).cast::<S::I>().write_unaligned(term);
                 for r in 0..R {
-                    if by_winograd::<S>(WAY, r) {
+                    if by_winograd::<S>(WAY, r, R) {
                         sums[p][r] = s.add_int(sums[p][r], term);
                     }
                 }
@@ -262,7 +268,7 @@ fn panels<S: Simd, const WAY: u8, const R: usize, const P: usize>(
                     add_to_totals!(|r, sum| sum);
                 }
             }
-            (first, terms) = (first + len, terms.wrapping_add(64));
+            (first, terms) = (first + len, terms.wrapping_add(size_of::<S::I>()));
         }
     })
 }

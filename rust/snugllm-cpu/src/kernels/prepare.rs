@@ -35,6 +35,14 @@ pub(super) struct BlockHeader {
 
 pub(super) const HEADER_BYTES: usize = size_of::<BlockHeader>();
 
+/// Whether a row of a tile of `rows` may go by Winograd's inner product, and so needs its `start`.
+///
+/// With twice as many adders as multipliers, both are busiest when every other row goes that way.
+#[inline(always)]
+pub(super) const fn may_cross<S: Simd>(row: usize, rows: usize) -> bool {
+    rows >= 3 && (!S::WIDE || row.is_multiple_of(2))
+}
+
 /// How one matrix wants its input.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Recipe<'a> {
@@ -148,9 +156,11 @@ impl<'a> Rows<'a> {
                         &staged[..len]
                     };
                     let (codes, stride) = (codes.add(row * step_bytes), count * step_bytes);
+                    let crosses = s.winograd() && may_cross::<S>(row, count);
                     headers.add(row).write(match recipe.code_bytes {
-                        1 => quantize::<S, 1>(s, block, codes, stride, centre),
-                        _ => quantize::<S, 2>(s, block, codes, stride, centre),
+                        1 => quantize::<S, 1, false>(s, block, codes, stride, centre),
+                        _ if crosses => quantize::<S, 2, true>(s, block, codes, stride, centre),
+                        _ => quantize::<S, 2, false>(s, block, codes, stride, centre),
                     });
                 }
             }
@@ -160,7 +170,7 @@ impl<'a> Rows<'a> {
 
 /// Writes a block's codes, 16 at a time and `stride` bytes apart.
 #[inline(always)]
-unsafe fn quantize<S: Simd, const CODE_BYTES: usize>(
+unsafe fn quantize<S: Simd, const CODE_BYTES: usize, const CROSSES: bool>(
     s: S,
     block: &[f32],
     codes: *mut u8,
@@ -189,7 +199,7 @@ unsafe fn quantize<S: Simd, const CODE_BYTES: usize>(
                 s.store_i16(at.cast(), rounded)
             }
         }
-        if CODE_BYTES == 2 && s.winograd() {
+        if CROSSES {
             // SAFETY: the vector is 16 of these.
             let lanes: [i32; LANES] = unsafe { std::mem::transmute_copy(&rounded) };
             for lane in 0..LANES {

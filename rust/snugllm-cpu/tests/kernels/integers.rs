@@ -164,16 +164,17 @@ fn so_are_those_with_tables() {
 fn the_largest_codes_and_inputs_overflow_no_sum() {
     let tables =
         [SMALL_TABLE, LARGE_TABLE].map(|table| Format { table, ..Format::dense(Kind::Table4) });
-    let integers = [Kind::Int2, Kind::Int3, Kind::Int5, Kind::Int6].map(Format::dense);
+    let integers = [Kind::Int2, Kind::Int3, Kind::Int5, Kind::Int6, Kind::Int8].map(Format::dense);
     for (isa, format) in Isa::available()
         .into_iter()
         .flat_map(|isa| tables.into_iter().chain(integers).map(move |format| (isa, format)))
     {
         let coding = format.kind.coding();
         let mut executor = executor(isa, 1, &[]);
-        for (code, input) in
-            [0, (1u8 << coding.bits) - 1].into_iter().flat_map(|c| [(c, 127.0), (c, -127.0)])
-        {
+        // Int8's sums wrap on Winograd's way, which takes several rows.
+        let largest = if format.kind == Kind::Int8 { 32000.0 } else { 127.0 };
+        let codes = [0, u8::MAX >> (8 - coding.bits)];
+        for (code, input) in codes.into_iter().flat_map(|c| [(c, largest), (c, -largest)]) {
             let matrix = executor.add_matrix(format, [1, 512], None).unwrap();
             let slab = Slab { values: &[code; 512], scales: &[1.0], ..Slab::default() };
             executor.write_rows(matrix, slab).unwrap();
@@ -181,22 +182,10 @@ fn the_largest_codes_and_inputs_overflow_no_sum() {
                 Kind::Table4 => f32::from(format.table[usize::from(code)]),
                 _ => f32::from(code) - f32::from(coding.middle_code),
             };
-            let out = multiply(&mut executor, matrix, &[input; 512], [1, 512]);
-            assert_eq!(out, [512.0 * level * input], "{isa:?} {format:?}");
-        }
-    }
-}
-
-#[test]
-fn nor_do_those_of_int8_whose_sums_wrap_on_winograds_way() {
-    for isa in Isa::available() {
-        let mut executor = executor(isa, 1, &[]);
-        for (code, input) in [0u8, 255].into_iter().flat_map(|c| [(c, 32000.0), (c, -32000.0)]) {
-            let matrix = executor.add_matrix(Format::dense(Kind::Int8), [1, 512], None).unwrap();
-            let slab = Slab { values: &[code; 512], scales: &[1.0], ..Slab::default() };
-            executor.write_rows(matrix, slab).unwrap();
-            let out = multiply(&mut executor, matrix, &[input; ROWS * 512], [1, 512]);
-            assert_eq!(out, [512.0 * (f32::from(code) - 128.0) * input; ROWS], "{isa:?}");
+            for rows in [1, ROWS] {
+                let out = multiply(&mut executor, matrix, &vec![input; rows * 512], [1, 512]);
+                assert_eq!(out, vec![512.0 * level * input; rows], "{isa:?} {format:?}");
+            }
         }
     }
 }

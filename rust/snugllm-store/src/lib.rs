@@ -8,6 +8,7 @@ mod error;
 mod file;
 #[cfg(target_os = "linux")]
 mod mapping;
+mod pace;
 mod pager;
 mod pages;
 mod queue;

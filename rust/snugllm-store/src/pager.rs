@@ -4,10 +4,12 @@ use std::collections::VecDeque;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
 
 use crc32fast::Hasher;
 
 use crate::file::{PackedFile, Piece};
+use crate::pace::Pace;
 use crate::pages::HUGE_PAGE_BYTES;
 use crate::queue::{self, MOST_IN_FLIGHT, Queue, Read};
 use crate::{Error, Pages, Result, Slots};
@@ -68,11 +70,12 @@ struct Region {
 pub(crate) struct State {
     pub slots: Slots,
     pub statuses: Vec<Status>,
-    /// Reads that an op waits for, and guesses. None has begun.
-    pub queued: [VecDeque<usize>; 2],
+    /// Reads that have a slot, and have not begun.
+    pub queued: VecDeque<usize>,
     pub in_flight: Vec<usize>,
     pub guesses: Vec<usize>,
     pub traffic: Traffic,
+    pub pace: Pace,
     /// Dropped before the memory that it writes to.
     queue: Box<dyn Queue>,
     /// The pool's own slots, and then any that it may borrow.
@@ -106,6 +109,7 @@ impl Pager {
             in_flight: Vec::new(),
             guesses: Vec::new(),
             traffic: Traffic::default(),
+            pace: Pace::new(Instant::now()),
             queue: queue::open(&files)?,
             memory: vec![Region { pages, num_slots, num_filled: 0 }],
             slot_bytes,
@@ -140,7 +144,6 @@ impl Pager {
         let count = (usable / state.slot_bytes).min(state.pieces.len() - own.num_slots);
         let (total, before) = (own.num_slots + count, borrowed.num_slots);
         if count < before {
-            state.cancel(1);
             while !state.in_flight.is_empty() {
                 state.end_reads(true).expect("nothing is pinned between ops");
             }
@@ -181,24 +184,25 @@ impl State {
         self.slots.vacate(piece);
     }
 
-    /// Begins the queued reads whose turn has come.
-    ///
-    /// Some disks, virtual ones above all, answer only once all their reads are done. So the last
-    /// third of an op's are held back, to be read while the rest are computed on, and guesses wait
-    /// for all. A disk that answers one by one is topped up before it runs dry.
-    pub fn start_reads(&mut self) {
-        let awaited = self.in_flight.iter().filter(|&&it| self.statuses[it].is_wanted).count();
-        let (queue, count) = match self.queued[0].len() {
-            0 if awaited == 0 => (1, self.queued[1].len()),
-            held => (0, ((held + awaited) * 2 / 3).max(1).saturating_sub(awaited).min(held)),
-        };
+    pub fn read_bytes(&self, piece: usize) -> usize {
+        self.pieces[piece].read_bytes()
+    }
+
+    /// How many of the reads in flight the op in hand will need.
+    pub fn num_awaited(&self) -> usize {
+        self.in_flight.iter().filter(|&&it| self.statuses[it].is_wanted).count()
+    }
+
+    /// Begins up to so many of the queued reads.
+    pub fn start_reads(&mut self, count: usize) {
         let mut reads = Vec::new();
         for _ in 0..count.min(MOST_IN_FLIGHT - self.in_flight.len()) {
-            let tag = self.queued[queue].pop_front().expect("so many are queued");
+            let Some(tag) = self.queued.pop_front() else { break };
             let (piece, start) = (self.pieces[tag], self.slot_start(tag));
             self.statuses[tag].stage = Stage::Reading;
             self.in_flight.push(tag);
             self.traffic.bytes_read += piece.read_bytes() as u64;
+            self.pace.begin_read(Instant::now(), piece.read_bytes());
             let (region, slot) = self.place_of(tag);
             self.memory[region].num_filled = self.memory[region].num_filled.max(slot + 1);
             reads.push(Read {
@@ -217,8 +221,9 @@ impl State {
     /// Takes note of the reads that have ended. A guess that failed is tried again if it is needed.
     pub fn end_reads(&mut self, wait: bool) -> Result<()> {
         assert!(!wait || !self.in_flight.is_empty(), "no read could end this wait");
-        let mut result = Ok(());
+        let (mut result, since) = (Ok(()), Instant::now());
         for (piece, outcome) in self.queue.ended(wait) {
+            self.pace.end_read(self.read_bytes(piece));
             self.in_flight.retain(|&each| each != piece);
             self.statuses[piece].stage = Stage::Unchecked;
             if outcome.is_err() {
@@ -227,6 +232,9 @@ impl State {
                     result = outcome;
                 }
             }
+        }
+        if wait {
+            self.pace.end_wait(since, Instant::now());
         }
         result
     }

@@ -2,9 +2,11 @@
 
 use std::ops::Range;
 use std::sync::MutexGuard;
+use std::time::Instant;
 
 use crate::Result;
 use crate::pager::{Crew, Pager, Stage, State};
+use crate::queue::MOST_IN_FLIGHT;
 
 /// Pieces that are used once may hold this many slots. More would only push experts out.
 const MOST_PASSING: usize = 8;
@@ -20,15 +22,15 @@ pub struct Reading<'a> {
     num_started: usize,
     num_pinned: usize,
     most_pinned: usize,
-    /// What a later op will probably need, with the likeliest last.
-    guesses: Vec<usize>,
+    /// The guesses that are still on disk, each with its chance. The likeliest is last.
+    guesses: Vec<(usize, f32)>,
 }
 
 impl Pager {
     /// Starts to read distinct pieces that will not be needed again soon, and then `next`.
     pub fn read_passing(&self, pieces: Vec<usize>, next: &[usize]) -> Reading<'_> {
         let mut reading = Reading::new(self.lock(), pieces, MOST_PASSING);
-        reading.guess(&next[..next.len().min(MOST_PASSING / 2)]);
+        reading.guess(next.iter().take(MOST_PASSING / 2).map(|&piece| (piece, 1.0)));
         reading
     }
 
@@ -50,7 +52,8 @@ impl Pager {
 impl<'a> Reading<'a> {
     fn new(mut state: MutexGuard<'a, State>, wanted: Vec<usize>, most_pinned: usize) -> Self {
         // Whatever was guessed for this op is now either wanted or wrong.
-        state.cancel(1);
+        let is_foretold = !state.guesses.is_empty();
+        state.pace.begin_op(Instant::now(), is_foretold);
         for piece in std::mem::take(&mut state.guesses) {
             let status = &mut state.statuses[piece];
             (status.is_expected, status.is_guess) = (false, false);
@@ -64,10 +67,25 @@ impl<'a> Reading<'a> {
         reading
     }
 
-    /// Names what the next op will probably need, likeliest first, to be read after this one's.
-    pub fn guess(&mut self, pieces: &[usize]) {
-        self.guesses = pieces.iter().rev().copied().collect();
+    /// Names the pieces that the next op may need, each with its chance. Those in slots keep
+    /// them. The others are read after this op's, as far as the disk would otherwise idle.
+    pub fn guess(&mut self, pieces: impl IntoIterator<Item = (usize, f32)>) {
+        for (piece, chance) in pieces {
+            self.state.statuses[piece].is_expected = true;
+            self.state.guesses.push(piece);
+            if self.lacks(piece) {
+                self.guesses.push((piece, chance));
+            }
+        }
+        // Of equal chances, the one that was named first goes first.
+        self.guesses.reverse();
+        self.guesses.sort_by(|a, b| a.1.total_cmp(&b.1));
         self.advance();
+    }
+
+    /// Whether a piece has no slot.
+    pub fn lacks(&self, piece: usize) -> bool {
+        self.state.statuses[piece].stage == Stage::Absent
     }
 
     /// Waits until one of these places in the list has its piece. Gives some that have, with the
@@ -84,7 +102,8 @@ impl<'a> Reading<'a> {
             let state = &mut *self.state;
             let mut lent = Vec::new();
             // The caller must be back soon after a read ends, to begin those that are held back.
-            let is_holding = state.queued.iter().any(|queue| !queue.is_empty());
+            let is_holding =
+                !state.queued.is_empty() || !self.guesses.is_empty() && state.num_awaited() > 0;
             let most = if is_holding { state.in_flight.len().max(2) } else { usize::MAX };
             for &place in places {
                 let piece = self.wanted[place];
@@ -116,9 +135,41 @@ impl<'a> Reading<'a> {
         self.advance();
     }
 
+    /// Begins the reads whose turn has come.
+    ///
+    /// Some disks, virtual ones above all, answer only once all their reads are done. So the last
+    /// third of an op's are held back, to be read while the rest are computed on, and guesses wait
+    /// for all. A disk that answers one by one is topped up before it runs dry.
     fn advance(&mut self) {
         self.claim_slots();
-        self.state.start_reads();
+        let (held, awaited) = (self.state.queued.len(), self.state.num_awaited());
+        if held + awaited == 0 && self.num_started == self.wanted.len() {
+            self.queue_guesses();
+            self.state.start_reads(usize::MAX);
+        } else {
+            let due = (2 * (held + awaited)).div_ceil(3);
+            self.state.start_reads(due.saturating_sub(awaited));
+        }
+    }
+
+    fn queue_guesses(&mut self) {
+        let state = &mut *self.state;
+        let mut idle = state.pace.idle_seconds(Instant::now(), self.num_pinned);
+        while let Some(&(piece, chance)) = self.guesses.last() {
+            let seconds = state.pace.read_seconds(state.read_bytes(piece));
+            // A read cannot be called back. If the guess is right it gains the idle time, and if it
+            // is wrong the rest of its own time delays the next op's reads.
+            let pays = idle.max(0.0) >= (1.0 - chance) * seconds;
+            let has_room = state.in_flight.len() + state.queued.len() < MOST_IN_FLIGHT;
+            if state.statuses[piece].stage == Stage::Absent {
+                if !(pays && has_room && state.enqueue(piece, false)) {
+                    return;
+                }
+                state.statuses[piece].is_guess = true;
+                idle -= seconds;
+            }
+            self.guesses.pop();
+        }
     }
 
     fn claim_slots(&mut self) {
@@ -127,33 +178,20 @@ impl<'a> Reading<'a> {
             let piece = self.wanted[self.num_started];
             // A piece that is wanted later gives way only if nothing else could make room.
             let has_slot = state.statuses[piece].stage != Stage::Absent
-                || state.enqueue(piece, 0, false)
-                || self.num_pinned < 2 && state.enqueue(piece, 0, true);
+                || state.enqueue(piece, false)
+                || self.num_pinned < 2 && state.enqueue(piece, true);
             if !has_slot {
                 return;
             }
             state.statuses[piece].is_pinned = true;
             (self.num_started, self.num_pinned) = (self.num_started + 1, self.num_pinned + 1);
         }
-        while let Some(&piece) =
-            self.guesses.last().filter(|_| self.num_started == self.wanted.len())
-        {
-            if state.statuses[piece].stage == Stage::Absent {
-                if !state.enqueue(piece, 1, false) {
-                    return;
-                }
-                state.statuses[piece].is_guess = true;
-            }
-            state.statuses[piece].is_expected = true;
-            state.guesses.push(piece);
-            self.guesses.pop();
-        }
     }
 }
 
 impl State {
     /// Queues a read, if a slot can be had.
-    fn enqueue(&mut self, piece: usize, queue: usize, must: bool) -> bool {
+    fn enqueue(&mut self, piece: usize, must: bool) -> bool {
         let State { slots, statuses, .. } = self;
         let may_go = |holder: usize| {
             let status = statuses[holder];
@@ -165,20 +203,17 @@ impl State {
             statuses[evicted].stage = Stage::Absent;
         }
         statuses[piece].stage = Stage::Queued;
-        self.queued[queue].push_back(piece);
+        self.queued.push_back(piece);
         true
-    }
-
-    pub fn cancel(&mut self, queue: usize) {
-        while let Some(piece) = self.queued[queue].pop_front() {
-            self.forget(piece);
-        }
     }
 }
 
 impl Drop for Reading<'_> {
     fn drop(&mut self) {
-        self.state.cancel(0);
+        while let Some(piece) = self.state.queued.pop_front() {
+            self.state.forget(piece);
+        }
+        self.state.pace.end_op(Instant::now(), self.wanted.len());
         for &piece in &self.wanted {
             let status = &mut self.state.statuses[piece];
             (status.is_pinned, status.is_wanted) = (false, false);

@@ -68,7 +68,7 @@ fn every_piece_arrives_whole_with_any_slots_guesses_and_loans() {
                 _ => pager.read_experts(0..PIECES, &chosen),
             };
             if round % 3 == 1 {
-                reading.guess(&guesses);
+                reading.guess(guesses.map(|piece| (piece, draw(5) as f32 / 4.0)));
             }
             // In waves, and sometimes given up half way.
             let places = Vec::from_iter(0..pieces.len() / (1 + draw(5) / 4));

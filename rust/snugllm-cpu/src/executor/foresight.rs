@@ -2,22 +2,32 @@
 //!
 //! A guess only starts a read, so it changes no result.
 
+use std::collections::BTreeMap;
+
+use snugllm_store::Reading;
+
 use super::run::Run;
 use crate::kernels::linear::{self, Part};
 use crate::kernels::route::Router;
 use crate::program::{Checked, Op};
 use crate::view::View;
 
-/// More rows than these choose most experts anyway.
-const MOST_ROWS: usize = 4;
-/// A wrong guess delays a read that is needed, so guesses are followed only while this share holds.
-const LEAST_PRECISION: f32 = 0.6;
+/// So many rows name more experts than can be read ahead.
+const MOST_ROWS: usize = 16;
+/// Even on an idle disk, a guess takes another expert's slot.
+const LEAST_CHANCE: f32 = 0.3;
 const PRECISION_FADING: f32 = 0.98;
 
-/// A piece, and its place among a row's choices.
-type Guess = (usize, usize);
+/// That a row will choose an expert, at this place among its choices.
+pub(super) struct Guess {
+    row: usize,
+    place: usize,
+    expert: usize,
+    piece: usize,
+}
 
-/// What was last guessed, and how often the guess in each place has been right.
+/// The last guesses of experts that were on disk, and how often those in each place have been right.
+/// Experts in slots are the favoured ones, so guesses of them would flatter that.
 #[derive(Default)]
 pub(crate) struct Foresight {
     guesses: Vec<Guess>,
@@ -25,20 +35,30 @@ pub(crate) struct Foresight {
 }
 
 impl Foresight {
-    /// Scores the last guesses against what was then chosen. Gives the new ones that are worth a read.
-    pub fn follow(&mut self, chosen: &[(usize, f32)], guesses: Vec<Guess>) -> Vec<usize> {
-        for (piece, place) in std::mem::replace(&mut self.guesses, guesses) {
-            self.precisions.resize(self.precisions.len().max(place + 1), 0.0);
-            let right = f32::from(chosen.iter().any(|each| each.0 == piece));
-            self.precisions[place] = right + (self.precisions[place] - right) * PRECISION_FADING;
+    /// Scores the last guesses against the `routes` that were then taken, and passes on new ones.
+    pub(super) fn follow(&mut self, routes: View, mut guesses: Vec<Guess>, reading: &mut Reading) {
+        for Guess { row, place, expert, .. } in self.guesses.drain(..) {
+            if row < routes.rows {
+                self.precisions.resize(self.precisions.len().max(place + 1), 0.5);
+                let chosen = &routes.row(row)[routes.width / 2..];
+                let right = f32::from(chosen.contains(&(expert as f32)));
+                let precision = &mut self.precisions[place];
+                *precision = right + (*precision - right) * PRECISION_FADING;
+            }
         }
-        let pays = |place| self.precisions.get(place).is_some_and(|&it| it >= LEAST_PRECISION);
-        self.guesses.iter().filter(|guess| pays(guess.1)).map(|guess| guess.0).collect()
+        let mut chances = BTreeMap::new();
+        for guess in &guesses {
+            let chance: &mut f32 = chances.entry(guess.piece).or_default();
+            *chance += (1.0 - *chance) * self.precisions.get(guess.place).unwrap_or(&0.0);
+        }
+        guesses.retain(|guess| reading.lacks(guess.piece));
+        self.guesses = guesses;
+        reading.guess(chances.into_iter().filter(|each| each.1 >= LEAST_CHANCE));
     }
 }
 
 impl Run<'_> {
-    /// The pieces that the next mixture after op `index` would choose for `x`, the likeliest first.
+    /// The pieces that the next mixture after op `index` would choose for the first rows of `x`.
     pub(super) fn guess_experts(&mut self, checked: &Checked, index: usize, x: View) -> Vec<Guess> {
         let (weights, mut ops) = (self.weights, checked.program.ops[index + 1..].windows(3));
         let found = ops.find_map(|ops| match ops {
@@ -56,13 +76,10 @@ impl Run<'_> {
         let (matrix, bias) = (projection.matrix, weights.vector(bias));
         let fits = matrix.inputs == x.width && matrix.outputs >= out.width / 2;
         let is_usable = !matrix.is_paged() && !matrix.format.integer();
-        if x.rows > MOST_ROWS
-            || !fits
-            || !is_usable
-            || bias.is_some_and(|it| it.len() != matrix.outputs)
-        {
+        if !fits || !is_usable || bias.is_some_and(|it| it.len() != matrix.outputs) {
             return Vec::new();
         }
+        let x = x.slice_rows(0, x.rows.min(MOST_ROWS));
         let mut logits = vec![0.0; x.rows * matrix.outputs];
         // SAFETY: the vector has this shape, and outlives the product.
         let view =
@@ -75,11 +92,11 @@ impl Run<'_> {
             router.route(logits, routes);
         }
         let top_k = out.width / 2;
-        let guess = |place: usize, routes: &[f32]| {
-            let expert = experts.get((routes[top_k + place] as usize).checked_sub(first)?)?;
-            Some((weights.matrices[expert.gate.matrix].piece_of(0)?.0, place))
+        let guess = |row: usize, place: usize| {
+            let expert = routes[row * out.width + top_k + place] as usize;
+            let gate = experts.get(expert.checked_sub(first)?)?.gate;
+            Some(Guess { row, place, expert, piece: weights.matrices[gate.matrix].piece_of(0)?.0 })
         };
-        let rows = || routes.chunks(out.width);
-        (0..top_k).flat_map(|place| rows().filter_map(move |row| guess(place, row))).collect()
+        (0..x.rows * top_k).filter_map(|at| guess(at / top_k, at % top_k)).collect()
     }
 }

@@ -200,7 +200,7 @@ impl<'a> Run<'a> {
                 {
                     let reading = reading.insert(pager.read_experts(layer, &chosen));
                     let guesses = self.guess_experts(checked, index, x);
-                    reading.guess(&self.foresight.follow(&chosen, guesses));
+                    self.foresight.follow(routes, guesses, reading);
                 }
                 mixture.run(&mut self.context, reading, weights.upcoming(checked, index))?;
             }

@@ -391,8 +391,8 @@ class Executor:
         stay_shared: bool,
     ) -> None:
         """Each extent comes with whether it is paged. The others are checked now."""
-    def lend_idle_cache(self) -> None:
-        """Lets paged weights use the room of KV blocks and state slots until those are written."""
+    def lend_idle_memory(self, arena_bytes: int) -> None:
+        """Lets paged weights use unwritten KV blocks and state slots, and the arena's idle room."""
     def traffic(self) -> tuple[int, int, int, int]:
         """Paged experts asked for, found in a slot, and foreseen; and the bytes read."""
     def panels(self, matrix: int) -> Panels: ...

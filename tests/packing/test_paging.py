@@ -5,12 +5,17 @@ import pytest
 
 import snugllm
 from snugllm.cli import main
+from snugllm.engine.mixed_steps import mixed_prefill_tokens
 from snugllm.errors import ConfigError, StepError
 from snugllm.graph import extents
 from snugllm.memory import paging
 from snugllm.weights.packed import cache as cache_module
+from tests.checkpoints import FULL_SIZE
 from tests.gguf.files import converted, with_random_blocks, write
+from tests.memory.machines import plan_for
 from tests.packing.asking import PROMPTS, SMALL, answers, answers_from, budget, counters, started
+
+THIRTY = FULL_SIZE / "Qwen3-30B-A3B"
 
 
 @pytest.mark.parametrize("quantization", [None, "int4"])
@@ -54,6 +59,27 @@ def test_experts_borrow_the_idle_cache_and_give_it_back(tiny, family):
     assert "while that is idle" in str(plan)
 
 
+def test_experts_borrow_a_long_steps_room_and_give_it_back(tiny):
+    folder = tiny("mixtral", hidden_size=512, intermediate_size=512, num_local_experts=32)
+    arguments = SMALL | {"max_model_len": 2000, "max_num_batched_tokens": 2000, "dtype": "float32"}
+    least, long = snugllm.plan(str(folder), **arguments).start_bytes, PROMPTS[0] * 6
+    with started(folder, **arguments, weight_cache=False) as llm:
+        expected = answers(llm, [long, PROMPTS[1]])
+    with started(folder, **arguments, memory_budget=least) as llm:
+        plan, slots = llm.memory_plan, []
+        parts = ("weights_bytes", "kv_cache_bytes", "activation_bytes")
+        for is_long in (False, True, False):
+            if is_long:
+                llm.generate({"prompt_token_ids": long}, snugllm.SamplingParams(max_tokens=1))
+            else:
+                assert [answers(llm, PROMPTS[1:2])[0] for _ in range(3)] == expected[1:] * 3
+            held = llm.memory_usage()
+            assert sum(held[it] for it in parts) <= sum(getattr(plan, it) for it in parts)
+            slots.append(held["weights_bytes"])
+        assert slots[1] + plan.kv_cache_bytes < min(slots[0], slots[2])
+        assert answers(llm, [long]) == expected[:1]
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gemma4_text"])
 def test_dense_layers_stream_in_pieces(tiny, family, monkeypatch):
     monkeypatch.setattr(extents, "_PIECE_BYTES", 5000)
@@ -88,6 +114,37 @@ def test_an_unset_context_takes_a_quarter_of_the_room(mixture):
     assert 2.8 * 2**20 < plans[1].weights_bytes - plans[0].weights_bytes <= 4 * 2**20
     assert "stay on disk" in str(plans[1]) and plans[1].packed_bytes > plans[1].paged_bytes > 0
     assert not snugllm.plan(str(mixture), device="cpu", memory_budget=least - 1).fits
+
+
+@pytest.mark.parametrize("serving", [False, True])
+def test_paged_steps_are_long_and_cost_no_context(serving, monkeypatch):
+    def planned(**arguments):
+        return plan_for(THIRTY, quantization="int4", serving=serving, **arguments)
+
+    plan = planned(memory_budget="4GiB")
+    assert plan.fits and plan.max_num_batched_tokens == 2048
+    assert planned(memory_budget="4GiB", max_num_batched_tokens=300).max_num_batched_tokens == 300
+    assert planned(memory_budget="40GiB").max_num_batched_tokens == 512
+    mixed = [mixed_prefill_tokens(planned(memory_budget=f"{gib}GiB")) for gib in (4, 12, 40)]
+    assert mixed[0] > mixed[1] > mixed[2] == 64
+    monkeypatch.setattr(paging, "LONGEST_STEP_TOKENS", 0)
+    short = planned(memory_budget="4GiB")
+    assert (short.max_model_len, short.num_blocks) == (plan.max_model_len, plan.num_blocks)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_moe_text"])
+def test_a_lengthened_step_fits_and_runs_a_full_context(tiny, family):
+    widths = {"intermediate_size": 2048, "moe_intermediate_size": 2048}
+    folder = tiny(family, **widths, num_local_experts=32, num_experts=32)
+    least, whole = (plan_for(folder, weight_paging=mode).start_bytes for mode in ("auto", "none"))
+    plans = [plan_for(folder, memory_budget=it) for it in range(least, whole, (whole - least) // 9)]
+    assert all(each.fits and each.paged_bytes and each.kv_cache_sequences >= 1 for each in plans)
+    assert plans[0].max_num_batched_tokens < plans[-2].max_num_batched_tokens
+    with snugllm.LLM(str(folder), device="cpu", memory_budget=plans[-2].limit_bytes) as llm:
+        prompt = [5 + at % 300 for at in range(llm.memory_plan.max_model_len - 8)]
+        found = answers(llm, [prompt])
+    with snugllm.LLM(str(folder), device="cpu", weight_cache=False) as llm:
+        assert answers(llm, [prompt]) == found
 
 
 def test_the_advice_offers_paging(mixture, tiny):

@@ -17,6 +17,7 @@ from snugllm.backends.interface import Backend
 from snugllm.config import EngineArgs, ModelConfig, load_model_config
 from snugllm.engine.adapters import AdapterFinder, AdapterSlots
 from snugllm.engine.defaults import load_sampling_defaults
+from snugllm.engine.mixed_steps import mixed_prefill_tokens
 from snugllm.engine.preparer import Preparer
 from snugllm.engine.request import Delta, Request
 from snugllm.engine.stats import EngineStats, StatsLog
@@ -45,10 +46,6 @@ logger = logging.getLogger(__name__)
 
 # While it is busy, the engine looks this often for cached blocks that have been idle too long.
 _SWEEP_SECONDS = 1.0
-# A whole chunk of a prompt would freeze a CPU server's other streams for seconds.
-_MIXED_PREFILL_TOKENS = 64
-# With this many rows for each thread, a dense model's step is already bound by arithmetic.
-_MIXED_TOKENS_A_THREAD = 8
 
 
 class Engine:
@@ -277,9 +274,6 @@ class Engine:
     def _create_scheduler(self, serving: bool) -> Scheduler:
         plan, model = self.plan, self.plan.model()
         streams_on_cpu = serving and plan.device == "cpu" and not self.args.max_num_batched_tokens
-        mixed_tokens = _MIXED_PREFILL_TOKENS
-        if plan.active_weights_bytes >= plan.weights_bytes and not plan.paged_bytes:
-            mixed_tokens = min(mixed_tokens, _MIXED_TOKENS_A_THREAD * max(2, plan.num_threads))
         return Scheduler(
             model.kv_groups,
             plan.num_blocks,
@@ -289,7 +283,7 @@ class Engine:
             max_num_batched_tokens=plan.max_num_batched_tokens,
             enable_chunked_prefill=self.args.enable_chunked_prefill,
             enable_prefix_caching=self.args.enable_prefix_caching,
-            mixed_prefill_tokens=mixed_tokens if streams_on_cpu else None,
+            mixed_prefill_tokens=mixed_prefill_tokens(plan) if streams_on_cpu else None,
             state_slots=plan.backend_settings().state_slots,
             max_snapshots=count_snapshots(plan.state_slots, plan.max_num_seqs),
             encoder_cache_rows=self.media.encoder_cache_rows,

@@ -19,7 +19,7 @@ from snugllm.config.sharded import PROGRAMS, PROGRAMS_TOKENIZER
 from snugllm.graph.footprint import KVType, kv_bytes_per_token
 from snugllm.graph.model import Model
 from snugllm.graph.program import Program
-from snugllm.memory.paging import least_slots, may_be_paged
+from snugllm.memory.paging import LONGEST_STEP_TOKENS, least_slots, may_be_paged
 from snugllm.memory.pricing.footprints import NativeFootprint
 from snugllm.memory.pricing.runtime import EXPERT_MATRIX_BYTES
 from snugllm.memory.pricing.tokenizer import TokenizerReserve
@@ -125,10 +125,18 @@ def _weights(footprint: NativeFootprint, rank: Rank, vectors: list[str]) -> dict
 
 
 def _costs(footprint: NativeFootprint, reserve: TokenizerReserve) -> dict[str, Any]:
+    def settings(num_tokens: int, num_threads: int = 0) -> BackendSettings:
+        logits_rows = min(num_tokens, _STEP_TOKENS[-1]) // 16
+        sizes = num_tokens, num_tokens, num_tokens, logits_rows, num_threads
+        return BackendSettings("native", "cpu", "float32", "float32", 16, (), *sizes)
+
     def working_bytes(num_tokens: int, num_threads: int = 0) -> int:
-        sizes = num_tokens, num_tokens, num_tokens, num_tokens // 16, num_threads
-        settings = BackendSettings("native", "cpu", "float32", "float32", 16, (), *sizes)
-        return sum(vars(footprint.workspace(settings, {})).values())
+        return sum(vars(footprint.workspace(settings(num_tokens, num_threads), {})).values())
+
+    def step(num_tokens: int) -> tuple[int, ...]:
+        sized = settings(num_tokens)
+        arena_bytes = footprint.arena_bytes(sized)
+        return num_tokens, sized.logits_rows, working_bytes(num_tokens), arena_bytes
 
     paged = list(filter(may_be_paged, footprint.groups))
     lists = EXPERT_MATRIX_BYTES // 2 * len(footprint.formats)
@@ -140,5 +148,6 @@ def _costs(footprint: NativeFootprint, reserve: TokenizerReserve) -> dict[str, A
         "weights": footprint.weights_bytes,
         "pageable": sum(each.num_bytes for each in paged),
         "least_pool": least_slots(footprint.model, paged) * slot_bytes,
-        "steps": [(each, each // 16, working_bytes(each)) for each in _STEP_TOKENS],
+        "steps": [step(each) for each in _STEP_TOKENS],
+        "paged_steps": [step(LONGEST_STEP_TOKENS // 2), step(LONGEST_STEP_TOKENS)],
     }

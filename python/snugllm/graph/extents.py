@@ -52,8 +52,12 @@ class Paging(NamedTuple):
     disk_bytes: int
     pool_bytes: int
     """For the slots that they are read into."""
+    swept_bytes: int = 0
+    """What a long step reads: the experts and dense layers that the slots cannot hold."""
     borrows: bool = False
     """Whether experts also get slots in the part of the KV cache that is idle."""
+    arena_bytes: int = 0
+    """The room of the longest step, which they borrow too while steps are short."""
 
 
 def aligned(num_bytes: int) -> int:

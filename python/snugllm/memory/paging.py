@@ -19,12 +19,17 @@ from snugllm.memory.estimate import Sizes
 from snugllm.memory.fitting import Fitter
 from snugllm.memory.pricing.costs import Costs
 from snugllm.memory.pricing.footprints import NativeFootprint
+from snugllm.memory.pricing.kv_pools import Pools
 from snugllm.weights.packed.cache import FOLDER_SETTING, WeightCache, is_in_memory, nearest_folder
 from snugllm.weights.packed.keys import model_key
 
 LARGE_TABLE_BYTES = 32 << 20
 # What the sizes that were left unset may take of the room. The rest holds weights.
 _CONTEXT_SHARE = 1 / 4
+# Each step of a prompt reads nearly all that is on disk, so steps may take this share of the room.
+_STEP_SHARE = 1 / 8
+# A request that arrives waits for the step in hand.
+LONGEST_STEP_TOKENS = 2048
 # Enough that reads run ahead of the products.
 _STREAMING_SLOTS = 8
 _WEIGHT_FILES = (".weights", ".safetensors", ".gguf")
@@ -70,8 +75,12 @@ class PagingFitter(Fitter):
             unused = int(self._spare(sizes)) - 2 * costs.grammar_bytes
         finally:
             costs.target = target
-        costs.paging = self._paging(for_weights + max(unused, 0))
-        return sizes
+        longer = self._lengthen_step(sizes, room * _STEP_SHARE)
+        paging = self._paging(for_weights + max(unused, 0) - self._added_bytes(sizes, longer))
+        footprint = costs.footprints[0]
+        assert isinstance(footprint, NativeFootprint)
+        costs.paging = paging._replace(arena_bytes=footprint.arena_bytes(costs.settings(longer, 0)))
+        return longer
 
     def problem(self, sizes: Sizes) -> str | None:
         problem = super().problem(sizes)
@@ -105,7 +114,7 @@ class PagingFitter(Fitter):
         yield (
             f"{format_size(paging.disk_bytes)} of {' and '.join(n for u, n in names if u in uses)} "
             f"stay on disk, and are read as needed into {format_size(paging.pool_bytes)} of slots."
-            + " Experts also use the KV cache's room while that is idle."
+            + " Experts also use the room of the KV cache and of activations while that is idle."
             * paging.borrows
         )
         download, packed = self.disk_bytes()
@@ -127,6 +136,26 @@ class PagingFitter(Fitter):
 
     def _needed(self, sizes: Sizes) -> int:
         return self.costs.target.needed_bytes(self.costs.estimates(sizes))
+
+    def _lengthen_step(self, sizes: Sizes, most_bytes: float) -> Sizes:
+        """Doubles a step that was left unset. A lookup table costs the same in any step."""
+        if self.costs.args.max_num_batched_tokens or all(it.use == "table" for it in self._groups):
+            return sizes
+        best, longest = sizes, min(LONGEST_STEP_TOKENS, sizes.max_num_seqs * sizes.max_model_len)
+        while (
+            tokens := min(2 * best.max_num_batched_tokens, longest)
+        ) > best.max_num_batched_tokens:
+            longer = replace(sizes, max_num_batched_tokens=tokens)
+            # A sliding window's blocks must hold the step too.
+            least = Pools(self.costs, longer).at(0).num_blocks
+            longer = replace(longer, num_blocks=tuple(map(max, least, sizes.num_blocks)))
+            if not self._under_ceiling(longer) or self._added_bytes(sizes, longer) > most_bytes:
+                break
+            best = longer
+        return best
+
+    def _added_bytes(self, before: Sizes, after: Sizes) -> int:
+        return int(self._running_spare(before) - self._running_spare(after))
 
     @cached_property
     def _groups(self) -> list[Group]:
@@ -164,7 +193,9 @@ class PagingFitter(Fitter):
         # Without a budget, the limit is all the RAM that other programs might want.
         borrows = bool(num_experts and self.costs.target.budget_bytes) and sys.platform == "linux"
         names = frozenset(each.name for each in paged)
-        return Paging(names, disk_bytes, num_slots * slot_bytes, borrows)
+        pool_bytes = num_slots * slot_bytes
+        swept_bytes = sum(each.num_bytes for each in paged if each.use != "table") - pool_bytes
+        return Paging(names, disk_bytes, pool_bytes, max(swept_bytes, 0), borrows)
 
     @cached_property
     def _is_packed(self) -> bool:

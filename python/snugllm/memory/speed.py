@@ -88,6 +88,7 @@ def _disk_bytes(costs: Costs, idle: Mapping[str, float], borrowed_bytes: int) ->
     if not experts:
         return dense
     chosen = sum((1 - idle[each.name]) * each.num_bytes for each in experts)
+    borrowed_bytes += paging.arena_bytes * paging.borrows
     num_slots = (paging.pool_bytes + borrowed_bytes) / max(each.slot_bytes for each in experts)
     held = min(num_slots / len(experts), 1)
     return int(dense + chosen * miss_rate(held, 1 - idle[experts[0].name]))

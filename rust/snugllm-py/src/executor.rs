@@ -235,8 +235,8 @@ impl Executor {
         })
     }
 
-    fn lend_idle_cache(&mut self) -> PyResult<()> {
-        self.0.lend_idle_cache().map_err(exception)
+    fn lend_idle_memory(&mut self, arena_bytes: usize) -> PyResult<()> {
+        self.0.lend_idle_memory(arena_bytes).map_err(exception)
     }
 
     fn traffic(&self) -> (u64, u64, u64, u64) {

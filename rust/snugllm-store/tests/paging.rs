@@ -90,6 +90,24 @@ fn every_piece_arrives_whole_with_any_slots_guesses_and_loans() {
 }
 
 #[test]
+fn a_certain_guess_is_read_once_and_a_guessed_piece_keeps_its_slot() {
+    let pager = Packed::new("guessed", PIECE_BYTES, true).open(4).unwrap().pager.unwrap();
+    let take = |chosen: &[(usize, f32)], guesses: &[(usize, f32)]| {
+        let mut reading = pager.read_experts(0..PIECES, chosen);
+        reading.guess(guesses.iter().copied());
+        for (place, &(piece, _)) in chosen.iter().enumerate() {
+            assert!(holds(reading.one(place, &mut Alone).unwrap(), PIECE_BYTES, piece));
+            reading.done(place);
+        }
+    };
+    take(&[(0, 0.1), (1, 1.0), (2, 1.0)], &[]);
+    take(&[(3, 1.0)], &[(0, 0.5), (4, 1.0)]);
+    take(&[(0, 1.0), (4, 1.0)], &[]);
+    let traffic = pager.traffic();
+    assert_eq!((traffic.queries, traffic.hits, traffic.foreseen), (6, 1, 1));
+}
+
+#[test]
 fn a_damaged_piece_fails_only_those_who_need_it() {
     let packed = Packed::new("damaged", PIECE_BYTES, true);
     let pager = packed.open(4).unwrap().pager.unwrap();

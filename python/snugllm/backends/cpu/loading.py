@@ -85,7 +85,7 @@ def _attach(
     try:
         executor.attach(stored.paths, extents, paging.pool_bytes if paging else 0, stay_shared)
         if paging and paging.borrows:
-            executor.lend_idle_cache()
+            executor.lend_idle_memory(paging.arena_bytes)
     except StoreError as error:
         raise explain_damage(stored, error) from None
     except MemoryError as error:

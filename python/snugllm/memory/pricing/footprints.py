@@ -96,6 +96,10 @@ class NativeFootprint:
             encoder_bytes=max([head, *encoding]) - head,
         )
 
+    def arena_bytes(self, settings: BackendSettings) -> int:
+        """The part of the activations that is given back while steps are short."""
+        return self._place(self.model.decoder).arena_bytes(_decoder_rows(self.model, settings))
+
     def _measure_run(
         self, program: Program, rows: tuple[tuple[str, int], ...], threads: int
     ) -> int:

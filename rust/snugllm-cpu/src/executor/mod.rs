@@ -1,6 +1,7 @@
 //! Owns one model's weights, KV cache, arena and threads, and runs its programs.
 
 mod adapting;
+mod arena;
 mod batch;
 mod foresight;
 mod frame;
@@ -8,11 +9,12 @@ mod run;
 
 use std::time::{Duration, Instant};
 
+use arena::Arena;
 pub use batch::Batch;
 use foresight::Foresight;
 use frame::Frame;
 use run::Run;
-use snugllm_store::{Pages, Store};
+use snugllm_store::Store;
 
 use crate::attention::cache::KvCache;
 use crate::error::ensure;
@@ -56,7 +58,7 @@ pub struct Usage {
     pub weights_bytes: usize,
     /// With the slots of recurrent state.
     pub kv_cache_bytes: usize,
-    /// The most that a run has laid out since the last `trim`.
+    /// The most that a run has laid out since the arena was last given back.
     pub arena_bytes: usize,
 }
 
@@ -67,8 +69,7 @@ pub struct Executor {
     caches: Vec<KvCache>,
     states: StateSlots,
     programs: Vec<Checked>,
-    arena: Option<Pages>,
-    arena_bytes: usize,
+    arena: Arena,
     foresight: Foresight,
 }
 
@@ -83,8 +84,7 @@ impl Executor {
             caches,
             states: StateSlots::reserve(0, 0)?,
             programs: Vec::new(),
-            arena: None,
-            arena_bytes: 0,
+            arena: Arena::default(),
             foresight: Foresight::default(),
         })
     }
@@ -122,11 +122,13 @@ impl Executor {
         Ok(())
     }
 
-    /// Lets paged weights use the memory of KV blocks and state slots, until those are written.
-    pub fn lend_idle_cache(&mut self) -> Result<()> {
-        let blocks: usize = self.caches.iter().map(KvCache::idle_bytes).sum();
+    /// Lets paged weights use the memory of KV blocks and state slots until those are written, and
+    /// what runs leave of the `arena_bytes` that the longest step takes.
+    pub fn lend_idle_memory(&mut self, arena_bytes: usize) -> Result<()> {
         if let Some(pager) = self.weights.pager() {
-            pager.allow_borrowing(blocks + self.states.idle_bytes(&[]))?;
+            let caches = idle_cache_bytes(&self.caches, &self.states, &[]);
+            pager.allow_borrowing(caches.saturating_add(arena_bytes))?;
+            self.arena.lent_bytes = arena_bytes;
         }
         Ok(())
     }
@@ -186,16 +188,10 @@ impl Executor {
         ensure!(program < self.programs.len(), "there is no program {program}");
         let program = &self.programs[program];
         let frame = Frame::lay_out(program, &inputs, out, self.pool.num_threads())?;
-        let bytes = frame.bytes();
-        let arena = match &mut self.arena {
-            Some(arena) if arena.len() >= bytes => arena,
-            outgrown => {
-                *outgrown = None;
-                // Spare address space costs nothing, and saves faulting pages in again.
-                outgrown.insert(Pages::reserve(bytes.saturating_mul(2))?)
-            }
-        };
-        self.arena_bytes = self.arena_bytes.max(bytes);
+        let (arena, idle_arena_bytes) = self.arena.take(frame.bytes())?;
+        if let Some(pager) = self.weights.pager() {
+            pager.borrow(idle_arena_bytes + idle_cache_bytes(&self.caches, &self.states, &[]));
+        }
         let _pinned = self.pool.pin_caller();
         let (views, private, shared) = frame.bind(arena);
         let context =
@@ -209,6 +205,7 @@ impl Executor {
             inputs,
             &mut self.foresight,
         );
+        run.idle_arena_bytes = idle_arena_bytes;
         let observing = hooks.observing();
         for (index, needs) in program.needs.iter().enumerate() {
             let started = observing.then(Instant::now);
@@ -235,7 +232,7 @@ impl Executor {
 
     /// Gives the arena back until the next run.
     pub fn trim(&mut self) {
-        (self.arena, self.arena_bytes) = (None, 0);
+        self.arena.trim();
     }
 
     pub fn usage(&self) -> Usage {
@@ -243,7 +240,12 @@ impl Executor {
             weights_bytes: self.weights.bytes(),
             kv_cache_bytes: self.caches.iter().map(KvCache::committed_bytes).sum::<usize>()
                 + self.states.committed_bytes(),
-            arena_bytes: self.arena_bytes,
+            arena_bytes: self.arena.used_bytes,
         }
     }
+}
+
+/// What lies beyond the blocks and slots that have been written, or are among `state_writes`.
+fn idle_cache_bytes(caches: &[KvCache], states: &StateSlots, state_writes: &[i32]) -> usize {
+    caches.iter().map(KvCache::idle_bytes).sum::<usize>() + states.idle_bytes(state_writes)
 }

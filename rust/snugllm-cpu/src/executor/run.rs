@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::batch::runs;
 use super::foresight::Foresight;
-use super::{Hooks, Inputs};
+use super::{Hooks, Inputs, idle_cache_bytes};
 use crate::Result;
 use crate::attention::cache::KvCache;
 use crate::attention::packed::Packed;
@@ -31,6 +31,8 @@ pub(super) struct Run<'a> {
     pub weights: &'a Weights,
     /// What the next op adds to its lone row, if the product before it has worked that out.
     pub adapted: Option<Vec<f32>>,
+    /// What the pager may have of the arena's room.
+    pub idle_arena_bytes: usize,
     foresight: &'a mut Foresight,
     caches: &'a mut [KvCache],
     states: &'a mut StateSlots,
@@ -83,6 +85,7 @@ impl<'a> Run<'a> {
             context,
             weights,
             adapted: None,
+            idle_arena_bytes: 0,
             foresight,
             caches,
             states,
@@ -107,8 +110,8 @@ impl<'a> Run<'a> {
     /// Lets the pager have what the caches leave idle. It goes before every write to them.
     fn lend_idle_cache(&self, state_writes: &[i32]) {
         if let Some(pager) = self.weights.pager() {
-            let blocks: usize = self.caches.iter().map(KvCache::idle_bytes).sum();
-            pager.borrow(blocks + self.states.idle_bytes(state_writes));
+            let caches = idle_cache_bytes(self.caches, self.states, state_writes);
+            pager.borrow(self.idle_arena_bytes + caches);
         }
     }
 

@@ -112,6 +112,9 @@ pub(super) struct Costs {
     pub least_pool: usize,
     /// From the smallest.
     pub steps: Vec<Step>,
+    /// Longer ones, which pay only if weights are on disk.
+    #[serde(default)]
+    pub paged_steps: Vec<Step>,
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -119,6 +122,9 @@ pub(super) struct Step {
     pub num_tokens: usize,
     pub logits_rows: usize,
     pub num_bytes: usize,
+    /// The part of those that paged weights may borrow while steps are short.
+    #[serde(default)]
+    pub arena_bytes: usize,
 }
 
 #[derive(Deserialize)]

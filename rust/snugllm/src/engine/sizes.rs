@@ -39,6 +39,7 @@ pub struct Sizes {
     /// The slots that those are read into.
     pub pool_bytes: usize,
     pub(super) logits_rows: usize,
+    pub(super) arena_bytes: usize,
     pub(super) num_blocks: Vec<usize>,
     pub(super) state_slots: usize,
     pub(super) queue_bytes: usize,
@@ -147,6 +148,12 @@ impl Sizes {
         for stride in strides() {
             try_out(&mut shape, &|it| it.level += stride, for_slots);
         }
+        // Each step of a prompt reads nearly all that is on disk, so steps get an eighth of the room.
+        for &step in costs.steps.iter().chain(&costs.paged_steps).filter(is_sound) {
+            if is_paged && step.num_tokens > shape.step.num_tokens {
+                try_out(&mut shape, &|it| it.step = step, for_slots - for_slots / 6);
+            }
+        }
         let spare = if is_paged { budget - claim.held_bytes() } else { 0 };
         Ok(Self {
             peak_bytes: opening.max(claim.held_bytes() + spare),
@@ -156,6 +163,7 @@ impl Sizes {
             paged_bytes: if is_paged { costs.pageable } else { 0 },
             pool_bytes: if is_paged { costs.least_pool + spare } else { 0 },
             logits_rows: shape.step.logits_rows,
+            arena_bytes: shape.step.arena_bytes.min(shape.step.num_bytes),
             num_blocks: shape.num_blocks().collect(),
             state_slots: shape.state_slots(),
             queue_bytes: shape.queue_bytes(),

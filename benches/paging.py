@@ -3,6 +3,7 @@
     python benches/paging.py granite
     python benches/paging.py thirty DIR      # DIR is from scripted_mixture.py
     python benches/paging.py stream
+    python benches/paging.py granite --disk 1.5     # on a model of a disk of 1.5 GB/s: slow_disk.c
 
 Each run is a process of its own, whose files were dropped from the page cache. The bound is
 1 / max(a resident token's time, the time that the best rate of the disk takes for the misses).
@@ -16,6 +17,7 @@ import random
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -30,6 +32,7 @@ DENSE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 GRANITE_BUDGETS = {"int4": (250, 400, 550, 700), "16-bit": (700, 1200, 1800)}
 THIRTY_BUDGETS = (4096, 8192, 12288)
 MIB = 1 << 20
+SLOW_RATE = "SLOW_DISK_RATE"
 
 
 def best_disk_rate(path):
@@ -49,6 +52,13 @@ def best_disk_rate(path):
             return sum(pool.map(read, buffers)) / (time.perf_counter() - started)
 
     return max(rate(readers, length * MIB) for readers in (2, 4, 8) for length in (1, 2, 4))
+
+
+def slow_the_disk(rate, folder):
+    """For the processes that are started from now on."""
+    source, library = Path(__file__).with_name("slow_disk.c"), f"{folder}/slow_disk.so"
+    subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", library], check=True)
+    os.environ.update({"LD_PRELOAD": library, SLOW_RATE: str(rate)})
 
 
 def weight_files():
@@ -98,6 +108,8 @@ def answer(llm, prompt, count):
 
 def decode(llm, files, script):
     """The figures of each answer but the first, which fills the slots."""
+    from snugllm.memory import memory_plan
+
     if script:
         first, steps, count = script
         runs = [({"prompt_token_ids": [first + at * steps]}, steps) for at in range(count)]
@@ -105,7 +117,9 @@ def decode(llm, files, script):
         chats = ([{"role": "user", "content": each}] for each in VARIED[::3])
         apply = llm.get_tokenizer().apply_chat_template
         runs = [(apply(each, tokenize=False, add_generation_prompt=True), 48) for each in chats]
-    plan = llm.memory_plan
+    plan, slow_rate = llm.memory_plan, float(os.environ.get(SLOW_RATE, 0))
+    if slow_rate:
+        memory_plan.measure_disk = lambda path: slow_rate
     expert_mib = plan.paged_bytes / sum(it.num_experts for it in plan.model().mixtures) / MIB
     for index, (prompt, count) in enumerate(runs):
         last, growth = answer(llm, prompt, count)
@@ -117,7 +131,7 @@ def decode(llm, files, script):
             figures["foreseen"] = growth["expert_prefetch_hits"] / queries
             figures["read_mib"] = growth["paged_read_bytes"] / MIB
             figures["missed_mib"] = min((queries - hits) * expert_mib, figures["read_mib"])
-            figures["disk_mib_s"] = in_child(best_disk_rate, str(files[0])) / MIB
+            figures["disk_mib_s"] = (slow_rate or in_child(best_disk_rate, str(files[0]))) / MIB
         figures["peak_mib"] = peak_resident_bytes() / MIB
         if index:
             figures["estimate"] = plan.tokens_per_second(num_context_tokens=100)
@@ -137,6 +151,22 @@ def prefill(llm):
         }
 
 
+def long_prompt_speed(llm, script):
+    """The median of three, of real text or else of the script's tokens."""
+    if script:
+        first, steps, count = script
+        ids, length = [*range(first, first + steps * count)] * 22, 2000
+    else:
+        ids, length = llm.get_tokenizer().encode("\n\n".join(VARIED)), 440
+    speeds = []
+    for start in (1, 50, 100):
+        started = time.monotonic()
+        llm.generate({"prompt_token_ids": ids[start : start + length]}, greedy(1), use_tqdm=False)
+        speeds.append(length / (time.monotonic() - started))
+    assert len(ids) >= start + length
+    return statistics.median(speeds)
+
+
 def work(model, arguments, script):
     from snugllm import LLM
 
@@ -146,8 +176,11 @@ def work(model, arguments, script):
             with path.open("rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         wait_until_idle()
-        is_dense = not llm.memory_plan.model().mixtures
-        return list(prefill(llm) if is_dense else decode(llm, files, script))
+        if not llm.memory_plan.model().mixtures:
+            return list(prefill(llm))
+        answers, prompt_speed = list(decode(llm, files, script)), long_prompt_speed(llm, script)
+        answers[-1]["peak_mib"] = max(answers[-1]["peak_mib"], peak_resident_bytes() / MIB)
+        return [each | {"prompt_speed": prompt_speed} for each in answers]
 
 
 def measure(group, model, budgets, arguments, script=None):
@@ -194,20 +227,22 @@ def draw():
 
 
 def main(options):
+    # On a modelled disk, each model has only its first line.
+    disk, count = (f", at {options.disk} GB/s", 1) if options.disk else ("", None)
     if options.what == "granite":
-        for weights, budgets in GRANITE_BUDGETS.items():
+        for weights, budgets in [*GRANITE_BUDGETS.items()][:count]:
             arguments = {"quantization": None if weights == "16-bit" else weights}
-            measure(f"Granite MoE, {weights}", GRANITE, budgets, arguments)
+            measure(f"Granite MoE, {weights}{disk}", GRANITE, budgets, arguments)
     elif options.what == "thirty":
         from scripted_mixture import STEPS
 
         arguments = {"skip_tokenizer_init": True, "max_model_len": 2048}
         # Each script's first token, the tokens of an answer, and the answers.
-        for name, script in (("real locality", (STEPS, 36, 6)), ("uniform", (0, 16, 6))):
-            measure(f"30B, {name}", options.folder, THIRTY_BUDGETS, arguments, script)
+        for name, script in (("real locality", (STEPS, 36, 6)), ("uniform", (0, 16, 6)))[:count]:
+            measure(f"30B, {name}{disk}", options.folder, THIRTY_BUDGETS, arguments, script)
     elif options.what == "stream":
         arguments = {"weight_paging": "all", "max_model_len": 512, "max_num_batched_tokens": 512}
-        measure("1.7B, prefill", DENSE, (1024,), arguments)
+        measure(f"1.7B, prefill{disk}", DENSE, (1024,), arguments)
     draw()
 
 
@@ -221,4 +256,9 @@ if __name__ == "__main__":
     )
     parser.add_argument("what", choices=("granite", "thirty", "stream", "chart"))
     parser.add_argument("folder", nargs="?")
-    main(parser.parse_args())
+    parser.add_argument("--disk", type=float, metavar="GB/S", help="models a slower disk")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        if options.disk:
+            slow_the_disk(options.disk * 1e9, folder)
+        main(options)

@@ -45,6 +45,13 @@ def test_the_expected_misses_are_those_of_real_routers(chosen, hits):
     assert expected == pytest.approx([0, *hits, 1], abs=0.03)
 
 
+def test_a_long_context_is_expected_to_take_back_the_experts_slots():
+    plan = plan_for(FULL_SIZE / "Qwen3-30B-A3B", quantization="int4", memory_budget="4GiB")
+    # With memory of any speed, only the disk counts.
+    short, long = (plan.tokens_per_second(1e30, count) for count in (1, plan.max_model_len))
+    assert 1.1 * long < short < 1.4 * long
+
+
 def test_a_token_reads_no_encoder_and_only_a_window_of_its_context():
     gemma = FULL_SIZE / "gemma-3-27b-it"
     plan = plan_for(gemma, memory_budget="80GiB")

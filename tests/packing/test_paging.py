@@ -40,7 +40,7 @@ def test_paged_weights_give_the_same_bits(mixture, quantization, mode, share):
 def test_experts_borrow_the_idle_cache_and_give_it_back(tiny, family):
     widths = {"head_dim": 128, "intermediate_size": 2048, "moe_intermediate_size": 2048}
     folder = tiny(family, **widths, num_local_experts=16, num_experts=16)
-    sizes = {"kv_cache_memory_bytes": 8 << 20, "max_num_seqs": 200, "enable_prefix_caching": True}
+    sizes = {"kv_cache_memory_bytes": 12 << 20, "max_num_seqs": 200, "enable_prefix_caching": True}
     arguments = SMALL | sizes | {"dtype": "float32"}
     least = snugllm.plan(str(folder), **arguments).start_bytes
     crowd = [[3 + row, *range(5, 250)] for row in range(60)]
@@ -52,7 +52,8 @@ def test_experts_borrow_the_idle_cache_and_give_it_back(tiny, family):
             llm.reset_prefix_cache()
             assert answers(llm, prompts) == wanted
             held = llm.memory_usage()
-            borrowed.append(held["weights_bytes"] - plan.weights_bytes)
+            idle_activations = plan.activation_bytes - held["activation_bytes"]
+            borrowed.append(held["weights_bytes"] - plan.weights_bytes - idle_activations)
             assert borrowed[-1] + held["kv_cache_bytes"] <= plan.kv_cache_bytes
             assert answers(llm) == expected
         assert borrowed[1] <= 0 < 1 << 20 < min(borrowed[0], borrowed[2])

@@ -65,7 +65,7 @@ def make_plan(
     unbounded = [index for index in own if not groups[index].window] or own
     queued = args.max_queued_requests
     chat_tokens = min(CHAT_TOKENS, sizes.max_model_len)
-    reads = Reads.of(costs, largest, _borrowed_bytes(costs, sizes, chat_tokens // 2))
+    reads = Reads.of(costs, largest, _borrowed_bytes(costs, sizes, 0))
     download_bytes, packed_bytes = fitter.disk_bytes()
     footprint = costs.footprints[largest]
     adapters = adapter_bytes(footprint.model, settings[largest])
@@ -169,7 +169,9 @@ def _chat_bytes(costs: Costs, sizes: Sizes, ranks: Sequence[Estimate], num_token
             replace(rank, kv_cache_bytes=each, **unused)
             for rank, each in zip(ranks, kv_bytes, strict=True)
         ]
-    return costs.target.needed_bytes(ranks) + _borrowed_bytes(costs, sizes, num_tokens)
+    unheld = costs.paging.disk_bytes - costs.paging.pool_bytes if costs.paging else 0
+    borrowed = min(_borrowed_bytes(costs, sizes, num_tokens), max(unheld, 0))
+    return costs.target.needed_bytes(ranks) + borrowed
 
 
 def _chat_sizes(costs: Costs, sizes: Sizes, num_tokens: int) -> Sizes:
@@ -181,12 +183,12 @@ def _chat_sizes(costs: Costs, sizes: Sizes, num_tokens: int) -> Sizes:
 
 
 def _borrowed_bytes(costs: Costs, sizes: Sizes, num_tokens: int) -> int:
-    """What paged experts take of the KV cache's room, during a chat of this length."""
+    """What paged experts may take of the KV cache's room, during a chat of this length."""
     if not (costs.paging and costs.paging.borrows):
         return 0
     chat = _chat_sizes(costs, sizes, max(num_tokens, 1))
     idle = costs.kv_bytes(sizes)[0] - costs.kv_bytes(chat)[0]
-    return max(0, min(idle, costs.paging.disk_bytes - costs.paging.pool_bytes))
+    return max(0, idle)
 
 
 def _estimates(costs: Costs) -> tuple[str, ...]:

@@ -36,6 +36,40 @@ _MATRIX_START_BYTES = 160 << 10
 
 
 @record
+class Misses:
+    """The part of a token's weights that is expected to come from disk."""
+
+    dense_bytes: int = 0
+    chosen_bytes: float = 0
+    chosen_share: float = 0
+    held_share: float = 1
+    """Of the experts, without the slots that are borrowed from the KV cache."""
+    share_a_byte: float = 0
+    idle_cache_bytes: int = 0
+    """What they borrow of it while it is empty."""
+
+    @classmethod
+    def of(cls, costs: Costs, idle: Mapping[str, float], idle_cache_bytes: int) -> Misses:
+        footprint, paging = costs.footprints[0], costs.paging
+        if paging is None or not isinstance(footprint, NativeFootprint):
+            return cls()
+        paged = [each for each in footprint.groups if each.name in paging.groups]
+        dense = sum(each.num_bytes for each in paged if each.use == "dense")
+        experts = [each for each in paged if each.use == "expert"]
+        if not experts:
+            return cls(dense)
+        chosen = sum((1 - idle[each.name]) * each.num_bytes for each in experts)
+        share = 1 / (max(each.slot_bytes for each in experts) * len(experts))
+        held = share * (paging.pool_bytes + paging.arena_bytes * paging.borrows)
+        return cls(dense, chosen, 1 - idle[experts[0].name], held, share, idle_cache_bytes)
+
+    def total_bytes(self, context_bytes: int) -> float:
+        borrowed = self.share_a_byte * max(0, self.idle_cache_bytes - context_bytes)
+        held = min(self.held_share + borrowed, 1)
+        return self.dense_bytes + self.chosen_bytes * miss_rate(held, self.chosen_share)
+
+
+@record
 class Reads:
     """What one rank reads to write one token."""
 
@@ -44,12 +78,11 @@ class Reads:
     """Each with its bytes for one token."""
     state_bytes: int
     """Recurrent state is read and written back whole."""
-    disk_bytes: int = 0
-    """The part of the weights that is expected to come from disk."""
-    num_matrices: float = 0
+    misses: Misses
+    num_matrices: float
 
     @classmethod
-    def of(cls, costs: Costs, rank: int, borrowed_bytes: int) -> Reads:
+    def of(cls, costs: Costs, rank: int, idle_cache_bytes: int) -> Reads:
         """Encoders, the embedding's other rows and the experts that are not chosen stay unread."""
         model, formats = costs.footprints[rank].model, costs.footprints[rank].formats
         idle = model.idle_shares()
@@ -59,12 +92,14 @@ class Reads:
         weights = int(sum(share * size for share, size in zip(shares, sizes, strict=True)))
         kv_groups = tuple(zip(model.kv_groups, costs.kv_bytes_per_token[rank], strict=True))
         state_bytes = 2 * costs.state_bytes[rank]
-        disk_bytes = _disk_bytes(costs, idle, borrowed_bytes)
-        return cls(weights, kv_groups, state_bytes, disk_bytes, sum(shares))
+        misses = Misses.of(costs, idle, idle_cache_bytes)
+        return cls(weights, kv_groups, state_bytes, misses, sum(shares))
 
     def total_bytes(self, num_context_tokens: int) -> int:
-        fixed = self.weights_bytes + self.state_bytes
-        return fixed + sum(
+        return self.weights_bytes + self.state_bytes + self._context_bytes(num_context_tokens)
+
+    def _context_bytes(self, num_context_tokens: int) -> int:
+        return sum(
             token_bytes * (group.cross_tokens or min(num_context_tokens, group.window or 1 << 62))
             for group, token_bytes in self.kv_groups
         )
@@ -74,24 +109,9 @@ class Reads:
     ) -> float:
         memory_bytes = self.total_bytes(num_context_tokens)
         memory_bytes += round(self.num_matrices * _MATRIX_START_BYTES)
+        disk_bytes = self.misses.total_bytes(self._context_bytes(num_context_tokens))
         # What overlap saves goes on checksums, wrong guesses, and the pauses between reads.
-        return 1 / (memory_bytes / bandwidth + self.disk_bytes / disk_bandwidth)
-
-
-def _disk_bytes(costs: Costs, idle: Mapping[str, float], borrowed_bytes: int) -> int:
-    footprint, paging = costs.footprints[0], costs.paging
-    if paging is None or not isinstance(footprint, NativeFootprint):
-        return 0
-    paged = [each for each in footprint.groups if each.name in paging.groups]
-    dense = sum(each.num_bytes for each in paged if each.use == "dense")
-    experts = [each for each in paged if each.use == "expert"]
-    if not experts:
-        return dense
-    chosen = sum((1 - idle[each.name]) * each.num_bytes for each in experts)
-    borrowed_bytes += paging.arena_bytes * paging.borrows
-    num_slots = (paging.pool_bytes + borrowed_bytes) / max(each.slot_bytes for each in experts)
-    held = min(num_slots / len(experts), 1)
-    return int(dense + chosen * miss_rate(held, 1 - idle[experts[0].name]))
+        return 1 / (memory_bytes / bandwidth + disk_bytes / disk_bandwidth)
 
 
 def miss_rate(held_share: float, chosen_share: float) -> float:

@@ -98,7 +98,8 @@ class NativeFootprint:
 
     def arena_bytes(self, settings: BackendSettings) -> int:
         """The part of the activations that is given back while steps are short."""
-        return self._place(self.model.decoder).arena_bytes(_decoder_rows(self.model, settings))
+        rows = tuple(_decoder_rows(self.model, settings).items())
+        return self._run_bytes(self.model.decoder, rows, settings.num_threads)
 
     def _measure_run(
         self, program: Program, rows: tuple[tuple[str, int], ...], threads: int

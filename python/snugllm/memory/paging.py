@@ -142,9 +142,8 @@ class PagingFitter(Fitter):
         if self.costs.args.max_num_batched_tokens or all(it.use == "table" for it in self._groups):
             return sizes
         best, longest = sizes, min(LONGEST_STEP_TOKENS, sizes.max_num_seqs * sizes.max_model_len)
-        while (
-            tokens := min(2 * best.max_num_batched_tokens, longest)
-        ) > best.max_num_batched_tokens:
+        while best.max_num_batched_tokens < longest:
+            tokens = min(2 * best.max_num_batched_tokens, longest)
             longer = replace(sizes, max_num_batched_tokens=tokens)
             # A sliding window's blocks must hold the step too.
             least = Pools(self.costs, longer).at(0).num_blocks

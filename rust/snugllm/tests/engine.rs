@@ -24,6 +24,18 @@ fn copy(name: &str) -> PathBuf {
     folder
 }
 
+fn programs() -> Value {
+    let text = std::fs::read_to_string(Path::new(TINY).join("programs.json")).unwrap();
+    serde_json::from_str::<Value>(&text).unwrap()["content"].take()
+}
+
+fn write_programs(folder: &Path, content: &Value) {
+    let content = content.to_string();
+    let crc32 = crc32fast::hash(content.as_bytes());
+    let text = format!(r#"{{"version":1,"crc32":{crc32},"content":{content}}}"#);
+    std::fs::write(folder.join("programs.json"), text).unwrap();
+}
+
 fn least_budget() -> usize {
     match open(TINY, Some(1)) {
         Err(Error::Budget { needed_bytes, .. }) => needed_bytes,
@@ -48,6 +60,35 @@ fn batched_streamed_and_paged_answers_are_the_same() {
     assert_eq!(paged.generate(prompts, &sampling).unwrap(), answers);
     let cut = paged.generate(["a"], &Sampling { max_tokens: 999, ..sampling }).unwrap();
     assert_eq!(cut[0].finish, Finish::FittedContext);
+}
+
+#[test]
+fn a_paged_model_with_room_reads_prompts_in_long_steps() {
+    // Its experts are priced as too many for any of these budgets.
+    let (folder, mut content) = (copy("heavy"), programs());
+    for name in ["weights", "pageable"] {
+        content["costs"][name] = (content["costs"][name].as_u64().unwrap() + (1 << 30)).into();
+    }
+    write_programs(&folder, &content);
+    let mut steps = Vec::new();
+    for room_mib in [0, 16, 32, 64] {
+        let budget = least_budget() + (room_mib << 20);
+        let sizes = open(&folder, Some(budget)).unwrap().sizes().clone();
+        assert!(sizes.peak_bytes <= budget && sizes.pool_bytes >= (room_mib << 20) / 8 * 5);
+        steps.push(sizes.max_num_batched_tokens);
+    }
+    assert_eq!(steps, [32, 512, 1024, 2048]);
+
+    let mut resident = open(TINY, None).unwrap();
+    let mut paged = open(&folder, Some(least_budget() + (64 << 20))).unwrap();
+    assert_eq!(resident.sizes().max_num_batched_tokens, 512);
+    // A long step takes back the room that the short ones lent.
+    for length in [9, 1100, 9] {
+        let prompt = || [Prompt::Tokens((0..length).map(|at| 3 + at * 7 % 500).collect())];
+        let sampling = Sampling { seed: Some(1), ..sampling(6) };
+        let expected = resident.generate(prompt(), &sampling).unwrap();
+        assert_eq!(paged.generate(prompt(), &sampling).unwrap(), expected);
+    }
 }
 
 #[test]
@@ -123,8 +164,7 @@ fn numbers<'a>(value: &'a mut Value, found: &mut Vec<&'a mut Value>) {
 #[test]
 fn no_number_in_a_stored_program_causes_a_panic() {
     let folder = copy("changed");
-    let text = std::fs::read_to_string(folder.join("programs.json")).unwrap();
-    let mut original = serde_json::from_str::<Value>(&text).unwrap()["content"].take();
+    let mut original = programs();
     original["text"]["tokenizer"] = Value::Null;
     let count = std::env::var("SNUGLLM_SEEDS").map_or(400, |text| text.parse().unwrap());
     let mut num_refused = 0;
@@ -139,10 +179,7 @@ fn no_number_in_a_stored_program_causes_a_panic() {
             let near = number.as_u64().unwrap_or(0) + 1;
             *number = rng.choice([0, 1, near, 7 * near, 1 << 31, 1 << 40, u64::MAX]).into();
         }
-        let content = content.to_string();
-        let crc32 = crc32fast::hash(content.as_bytes());
-        let text = format!(r#"{{"version":1,"crc32":{crc32},"content":{content}}}"#);
-        std::fs::write(folder.join("programs.json"), text).unwrap();
+        write_programs(&folder, &content);
         let budget = rng.choice([Some(least_budget()), Some(64 << 20), None]).flatten();
         match open(&folder, budget) {
             Ok(mut engine) => _ = engine.generate([Prompt::Tokens(vec![5; 20])], &sampling(2)),

@@ -31,6 +31,8 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 DENSE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 GRANITE_BUDGETS = {"int4": (250, 400, 550, 700), "16-bit": (700, 1200, 1800)}
 THIRTY_BUDGETS = (4096, 8192, 12288)
+# The token that begins the script of uniform routing.
+UNIFORM_FIRST = 0
 MIB = 1 << 20
 SLOW_RATE = "SLOW_DISK_RATE"
 
@@ -134,7 +136,8 @@ def decode(llm, files, script):
             figures["disk_mib_s"] = (slow_rate or in_child(best_disk_rate, str(files[0]))) / MIB
         figures["peak_mib"] = peak_resident_bytes() / MIB
         if index:
-            figures["estimate"] = plan.tokens_per_second(num_context_tokens=100)
+            least, usual = plan.speed_range(num_context_tokens=100)
+            figures["estimate"] = least if script and script[0] == UNIFORM_FIRST else usual
             figures["of_estimate"] = figures["speed"] / figures["estimate"]
             Path("/proc/self/clear_refs").write_text("5")  # The probe's memory is not the model's.
             yield figures
@@ -238,7 +241,8 @@ def main(options):
 
         arguments = {"skip_tokenizer_init": True, "max_model_len": 2048}
         # Each script's first token, the tokens of an answer, and the answers.
-        for name, script in (("real locality", (STEPS, 36, 6)), ("uniform", (0, 16, 6)))[:count]:
+        scripts = (("real locality", (STEPS, 36, 6)), ("uniform", (UNIFORM_FIRST, 16, 6)))
+        for name, script in scripts[:count]:
             measure(f"30B, {name}{disk}", options.folder, THIRTY_BUDGETS, arguments, script)
     elif options.what == "stream":
         arguments = {"weight_paging": "all", "max_model_len": 512, "max_num_batched_tokens": 512}

@@ -4,7 +4,8 @@ import pytest
 
 import snugllm
 from snugllm.cli import main
-from snugllm.memory.speed import miss_rate
+from snugllm.memory.speed import TYPICAL_DISK_BANDWIDTH, miss_rate
+from snugllm.memory.table import draw_table
 from snugllm.weights.packed.cache import WeightCache
 from tests.checkpoints import FULL_SIZE
 from tests.memory.machines import GIB, plan_for
@@ -50,6 +51,22 @@ def test_a_long_context_is_expected_to_take_back_the_experts_slots():
     # With memory of any speed, only the disk counts.
     short, long = (plan.tokens_per_second(1e30, count) for count in (1, plan.max_model_len))
     assert 1.1 * long < short < 1.4 * long
+
+
+def test_the_least_speed_is_that_of_experts_chosen_evenly():
+    thirty = FULL_SIZE / "Qwen3-30B-A3B"
+    given = {"quantization": "int4", "skip_tokenizer_init": True, "max_model_len": 2048}
+    plan = plan_for(thirty, memory_budget="8GiB", **given)
+    least, usual = plan.speed_range(1e30, 100)
+    assert usual == plan.tokens_per_second(1e30, 100)
+    # benches/paging.py counts 424 MiB a token with uniform routing.
+    assert TYPICAL_DISK_BANDWIDTH / least == pytest.approx(424 << 20, rel=0.1)
+    lines = draw_table(plan, speeds=(least, usual)).splitlines()
+    assert f"  as low as   {least:9.2g}  if its experts are chosen evenly" in lines
+
+    resident = plan_for(thirty, memory_budget="32GiB", **given)
+    speeds = resident.speed_range(50e9)
+    assert speeds[0] == speeds[1] and "as low as" not in draw_table(resident, speeds=speeds)
 
 
 def test_a_token_reads_no_encoder_and_only_a_window_of_its_context():

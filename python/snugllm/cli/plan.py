@@ -40,6 +40,6 @@ def run(options: argparse.Namespace) -> int:
         print(json.dumps(result.to_dict(), indent=2))
     else:
         unicode = (sys.stdout.encoding or "").lower().startswith("utf")
-        speed = result.tokens_per_second(options.memory_bandwidth) if result.fits else None
-        print(draw_table(result, blocks=unicode, flags=True, speed=speed))
+        speeds = result.speed_range(options.memory_bandwidth) if result.fits else None
+        print(draw_table(result, blocks=unicode, flags=True, speeds=speeds))
     return 0 if result.fits else 1

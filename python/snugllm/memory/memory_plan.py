@@ -138,6 +138,13 @@ class MemoryPlan:
 
         Unset, that is measured here. None on a GPU or several ranks, where it cannot be.
         """
+        speeds = self.speed_range(bandwidth, num_context_tokens)
+        return speeds[1] if speeds else None
+
+    def speed_range(
+        self, bandwidth: float | None = None, num_context_tokens: int | None = None
+    ) -> tuple[float, float] | None:
+        """The speed if paged experts were chosen at random, and then `tokens_per_second`."""
         if self.model().pools:
             return None
         if bandwidth is None:
@@ -145,7 +152,7 @@ class MemoryPlan:
                 return None
             bandwidth = measure_bandwidth(self.num_threads, probe_machine().available_bytes)
         disk = self._paged_file and measure_disk(self._paged_file)
-        return self._reads.tokens_per_second(
+        return self._reads.speed_range(
             num_context_tokens or self.chat_tokens // 2, bandwidth, disk or TYPICAL_DISK_BANDWIDTH
         )
 

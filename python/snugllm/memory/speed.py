@@ -63,10 +63,16 @@ class Misses:
         held = share * (paging.pool_bytes + paging.arena_bytes * paging.borrows)
         return cls(dense, chosen, 1 - idle[experts[0].name], held, share, idle_cache_bytes)
 
-    def total_bytes(self, context_bytes: int) -> float:
+    def total_bytes(self, context_bytes: int) -> tuple[float, float]:
+        """With a router that has no habits, and with a real one."""
         borrowed = self.share_a_byte * max(0, self.idle_cache_bytes - context_bytes)
         held = min(self.held_share + borrowed, 1)
-        return self.dense_bytes + self.chosen_bytes * miss_rate(held, self.chosen_share)
+        usual = miss_rate(held, self.chosen_share)
+        most = max(1 - held, usual)
+        return (
+            self.dense_bytes + self.chosen_bytes * most,
+            self.dense_bytes + self.chosen_bytes * usual,
+        )
 
 
 @record
@@ -104,14 +110,15 @@ class Reads:
             for group, token_bytes in self.kv_groups
         )
 
-    def tokens_per_second(
-        self, num_context_tokens: int, bandwidth: float, disk_bandwidth: float = math.inf
-    ) -> float:
+    def speed_range(
+        self, num_context_tokens: int, bandwidth: float, disk_bandwidth: float
+    ) -> tuple[float, float]:
         memory_bytes = self.total_bytes(num_context_tokens)
         memory_bytes += round(self.num_matrices * _MATRIX_START_BYTES)
-        disk_bytes = self.misses.total_bytes(self._context_bytes(num_context_tokens))
+        most, usual = self.misses.total_bytes(self._context_bytes(num_context_tokens))
         # What overlap saves goes on checksums, wrong guesses, and the pauses between reads.
-        return 1 / (memory_bytes / bandwidth + disk_bytes / disk_bandwidth)
+        seconds = memory_bytes / bandwidth
+        return 1 / (seconds + most / disk_bandwidth), 1 / (seconds + usual / disk_bandwidth)
 
 
 def miss_rate(held_share: float, chosen_share: float) -> float:

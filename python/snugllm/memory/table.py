@@ -27,10 +27,14 @@ _HIDDEN_WHEN_EMPTY = ("request_bytes", "loading_bytes")
 
 
 def draw_table(
-    plan: MemoryPlan, *, blocks: bool = False, flags: bool = False, speed: float | None = None
+    plan: MemoryPlan,
+    *,
+    blocks: bool = False,
+    flags: bool = False,
+    speeds: tuple[float, float] | None = None,
 ) -> str:
     """`blocks` draws bars in eighths of a cell, not ASCII. `flags` spells advice for a shell."""
-    lines = [f"Memory plan for {describe_run(plan)}", "", *_headline(plan, speed), ""]
+    lines = [f"Memory plan for {describe_run(plan)}", "", *_headline(plan, speeds), ""]
     for name, label in _ROWS.items():
         num_bytes = getattr(plan, name)
         if num_bytes or name not in _HIDDEN_WHEN_EMPTY:
@@ -78,7 +82,7 @@ def _flag(name: str, value: object) -> str:
     return f"{flag} {shlex.quote(value if isinstance(value, str) else json.dumps(value))}"
 
 
-def _headline(plan: MemoryPlan, speed: float | None) -> list[str]:
+def _headline(plan: MemoryPlan, speeds: tuple[float, float] | None) -> list[str]:
     rows = [_row("to start", plan.start_bytes, "the smallest budget that these settings run in")]
     if plan.fits and plan.model().pools:
         rows.append(_row("at most", plan.needed_bytes, "with the longest inputs"))
@@ -93,9 +97,12 @@ def _headline(plan: MemoryPlan, speed: float | None) -> list[str]:
         ]
     elif plan.fits:
         rows.append(_row("it takes", plan.needed_bytes, "from the start, and never more"))
-    if speed is not None:
-        rate, read = f"{float(f'{speed:.2g}'):g}", format_size(plan.token_read_bytes)
-        rows.append(f"  {'speed':<12}{rate:>9}  tokens/s or so in one chat: each reads {read}")
+    if speeds is not None:
+        least, usual = (f"{float(f'{each:.2g}'):g}" for each in speeds)
+        read = format_size(plan.token_read_bytes)
+        rows.append(f"  {'speed':<12}{usual:>9}  tokens/s or so in one chat: each reads {read}")
+        if least != usual:
+            rows.append(f"  {'as low as':<12}{least:>9}  if its experts are chosen evenly")
     return rows
 
 

@@ -1,9 +1,9 @@
-"""Measures snugllm and llama.cpp in turn, and rewrites docs/performance.md's table and chart.
+"""Measures snugllm and its peers in turn, and rewrites docs/performance.md's table and chart.
 
-    python benches/compare.py --llama-bin DIR --gguf DIR [--only '135M.*int4']
+    python benches/compare.py --llama-bin DIR [--ik-bin DIR] --gguf DIR [--only '135M.*int4']
 
-Linux only. docs/performance.md says how to build llama.cpp and the GGUF files. Each row of
-benches/results.json comes from one run in which the two sides alternate; `--only` replaces just
+Linux only. docs/performance.md says how to build the peers and the GGUF files. Each row of
+benches/results.json comes from one run in which the sides take turns; `--only` replaces just
 the rows that it matches, unless the rest are from another machine.
 """
 
@@ -14,8 +14,8 @@ import re
 import statistics
 from pathlib import Path
 
-from compare_report import write_report
-from compare_sides import FORMATS, MODELS, Case, LlamaCpp, Snugllm, Workload
+from compare_report import lead, write_report
+from compare_sides import FORMATS, MODELS, Case, IkLlamaCpp, LlamaCpp, Snugllm, Workload
 
 RESULTS = Path(__file__).with_name("results.json")
 
@@ -33,39 +33,43 @@ def workloads(case):
     yield Workload("start", 1, 0, 1, {"peak": "peak MiB"})
 
 
-def alternate(ours, peer, workload, repeats):
-    """Each side's figures from every repeat. Neither always goes first."""
-    runs = {ours: [], peer: []}
+def alternate(sides, workload, repeats):
+    """Each side's figures from every repeat. None always goes first."""
+    ours, runs = sides[0], {side.name: [] for side in sides}
     # Decode is short, and swings with the other users of the host's memory.
     for repeat in range(repeats * (3 if workload.name == "decode" else 1)):
-        for side in (peer, ours) if repeat % 2 else (ours, peer):
+        for turn in range(len(sides)):
+            side = sides[(repeat + turn) % len(sides)]
             run = side.launch() if workload.name == "start" else side.time(workload)
             if side is ours and workload.name in ("decode", "prefill"):
                 run["ceiling"] = ours.ceilings()[workload.name == "prefill"]
-            runs[side].append(run)
-    return runs.values()
+            runs[side.name].append(run)
+    return runs
 
 
 def measure(case, wanted, options, results):
-    peer = LlamaCpp(options.llama_bin, options.gguf / case.gguf_name, options.threads)
+    gguf = options.gguf / case.gguf_name
+    peer = LlamaCpp(options.llama_bin, gguf, options.threads)
+    fork = [IkLlamaCpp(options.ik_bin, gguf, options.threads)] if options.ik_bin else []
     with Snugllm(case, options.threads) as ours:
         machine = {**ours.describe(), **peer.describe()}
         if results.get("machine") != machine:
             results.update(machine=machine, rows={})
         for workload in wanted:
-            our_runs, peer_runs = alternate(ours, peer, workload, options.repeats)
+            sides = [ours, peer, *fork * (workload.name != "start")]
+            runs = alternate(sides, workload, options.repeats)
             for figure, label in workload.labels.items():
-                mine, theirs = ([run[figure] for run in runs] for runs in (our_runs, peer_runs))
+                values = {name: [run[figure] for run in side] for name, side in runs.items()}
                 row = {
-                    "snugllm": statistics.median(mine),
-                    "llama.cpp": statistics.median(theirs),
-                    "runs": [[round(each, 2) for each in side] for side in (mine, theirs)],
+                    **{name: statistics.median(side) for name, side in values.items()},
+                    "runs": [[round(each, 2) for each in side] for side in values.values()],
                     "weights_bytes": ours.weights_bytes,
-                    "ceilings": [round(run["ceiling"]) for run in our_runs if "ceiling" in run],
+                    "ceilings": [round(it["ceiling"]) for it in runs[ours.name] if "ceiling" in it],
                 }
                 results["rows"][f"{case.size}|{case.weights}|{label}"] = row
-                ratio = row["snugllm"] / row["llama.cpp"]
-                print(f"{case.size} {case.weights} {label}: {ratio:.2f}x {row['runs']}", flush=True)
+                print(
+                    case.size, case.weights, f"{label}: {lead(row):.2f}x", row["runs"], flush=True
+                )
             options.results.write_text(json.dumps(results, indent=1) + "\n")
 
 
@@ -74,6 +78,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--llama-bin", type=Path, help="A natively built llama.cpp's programs.")
+    parser.add_argument("--ik-bin", type=Path, help="The same of ik_llama.cpp.")
     parser.add_argument("--gguf", type=Path, help="Holds SmolLM2-135M-Instruct-F16.gguf and so on.")
     parser.add_argument("--only", default="", help="A regex over 'MODEL WEIGHTS WORKLOAD'.")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))

@@ -7,12 +7,18 @@ from pathlib import Path
 from compare_sides import MODELS
 
 DOCS = Path(__file__).parents[1] / "docs"
-COLOURS = {"snugllm": "#4e79a7", "llama.cpp": "#b8bec6"}
+COLOURS = {"snugllm": "#4e79a7", "llama.cpp": "#b8bec6", "ik_llama.cpp": "#7d858f"}
+OURS, *PEERS = COLOURS
 CHARTED = ("decode", "prefill", "16 x (128 in + 64 out)", "peak MiB")
 
 
 def figure(value):
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def lead(row):
+    """Over the quicker peer. Only llama.cpp's peak is measured."""
+    return row[OURS] / max(row.get(name, 0) for name in PEERS)
 
 
 def against_ceiling(size, label, row):
@@ -34,12 +40,14 @@ def in_order(rows):
 
 def table(results):
     lines = [", ".join(f"{name}: {value}" for name, value in results["machine"].items()) + ".", ""]
-    lines += ["| Model | Weights | Measure | snugllm | llama.cpp | Ratio | Against the hardware |"]
-    lines += ["|---|---|---|--:|--:|--:|---|"]
+    lines += [
+        f"| Model | Weights | Measure | {' | '.join(COLOURS)} | Ratio | Against the hardware |"
+    ]
+    lines += ["|---|---|---|--:|--:|--:|--:|---|"]
     for size, weights, label, row in in_order(results["rows"]):
-        ours, theirs = row["snugllm"], row["llama.cpp"]
         name = label + " (one run)" * (len(row["runs"][0]) == 1)
-        cells = [size, weights, name, figure(ours), figure(theirs), f"{ours / theirs:.2f}"]
+        figures = [figure(row[side]) if side in row else "" for side in COLOURS]
+        cells = [size, weights, name, *figures, f"{lead(row):.2f}"]
         lines.append("| " + " | ".join([*cells, against_ceiling(size, label, row)]) + " |")
     return "\n".join(lines)
 
@@ -51,24 +59,27 @@ def draw_chart(rows, path):
     sizes = dict.fromkeys(size for size, *_ in in_order(rows))
     shape = len(sizes), len(CHARTED)
     canvas, grid = plt.subplots(
-        *shape, figsize=(10, 2.4 * len(sizes)), squeeze=False, layout="constrained"
+        *shape, figsize=(12, 2.4 * len(sizes)), squeeze=False, layout="constrained"
     )
     for size, line in zip(sizes, grid, strict=True):
         line[0].set_ylabel(MODELS[size].title)
         for label, axes in zip(CHARTED, line, strict=True):
             found = {w: row for s, w, name, row in in_order(rows) if (s, name) == (size, label)}
-            for offset, (side, colour) in zip((-0.2, 0.2), COLOURS.items(), strict=True):
-                places = [index + offset for index in range(len(found))]
-                heights = [row[side] for row in found.values()]
-                bars = axes.bar(places, heights, 0.4, color=colour, label=side)
-                axes.bar_label(bars, map(figure, heights), fontsize=7)
+            sides = [side for side in COLOURS if any(side in row for row in found.values())]
+            for turn, side in enumerate(sides):
+                offset = (turn - (len(sides) - 1) / 2) * 0.28
+                heights = {
+                    at + offset: it[side] for at, it in enumerate(found.values()) if side in it
+                }
+                bars = axes.bar([*heights], heights.values(), 0.28, color=COLOURS[side], label=side)
+                axes.bar_label(bars, map(figure, heights.values()), fontsize=6)
             axes.set_xticks(range(len(found)), list(found))
             unit = " (lower is better)" if "MiB" in label else ", tokens/s"
             axes.set_title(label + unit, fontsize=9)
             axes.set(yticks=[], ymargin=0.12)
             axes.spines[["top", "right", "left"]].set_visible(False)
     legend = grid[0][0].get_legend_handles_labels()
-    canvas.legend(*legend, loc="outside upper center", ncols=2, frameon=False)
+    canvas.legend(*legend, loc="outside upper center", ncols=3, frameon=False)
     canvas.savefig(path, metadata={"Date": None})
 
 

@@ -1,4 +1,4 @@
-"""The two sides of benches/compare.py. Each times a workload, and its own launch."""
+"""The sides of benches/compare.py. Each times a workload, and most their own launch."""
 
 import json
 import os
@@ -94,7 +94,16 @@ def time_launch(command, environment=None):
     return {"seconds": seconds, "peak": usage.ru_maxrss / 1024}
 
 
+def batched_bench(programs, work):
+    context = work.sequences * (work.prompt_tokens + work.output_tokens + 255 & ~255)
+    sizes = {"-npl": work.sequences, "-npp": work.prompt_tokens, "-ntg": work.output_tokens}
+    flags = (str(each) for pair in {**sizes, "-c": context}.items() for each in pair)
+    return [programs / "llama-batched-bench", *flags]
+
+
 class LlamaCpp:
+    name = "llama.cpp"
+
     def __init__(self, programs, gguf, threads):
         self._programs = programs
         self._flags = ["-m", gguf, "-t", str(threads), "-tb", str(threads)]
@@ -114,10 +123,7 @@ class LlamaCpp:
 
     def time(self, work):
         """Flash attention speeds its prefill and slows its decode, so each gets the better run."""
-        context = work.sequences * (work.prompt_tokens + work.output_tokens + 255 & ~255)
-        sizes = {"-npl": work.sequences, "-npp": work.prompt_tokens, "-ntg": work.output_tokens}
-        command = [self._programs / "llama-batched-bench", *self._flags, "--output-format", "jsonl"]
-        command += [str(each) for pair in {**sizes, "-c": context}.items() for each in pair]
+        command = [*batched_bench(self._programs, work), *self._flags, "--output-format", "jsonl"]
         runs = []
         for flash in ("on", "off") if work.attention_matters else ("auto",):
             output = subprocess.run(
@@ -128,8 +134,40 @@ class LlamaCpp:
         return {figure: max(run[key] for run in runs) for figure, key in keys.items()}
 
 
+class IkLlamaCpp:
+    name = "ik_llama.cpp"
+
+    def __init__(self, programs, gguf, threads):
+        self._programs = programs
+        self._flags = ["-m", gguf, "-t", str(threads), "-tb", str(threads)]
+        self._best_modes = {}
+
+    def time(self, work):
+        """Each figure is of the mode that did best in two trials, which do not count."""
+        if work.name not in self._best_modes:
+            flashes = ("on", "off") if work.attention_matters else ("on",)
+            modes = [("-fa", it, *repack) for it in flashes for repack in ((), ("-rtr",))]
+            trials = [(mode, self._run(work, mode)) for mode in 2 * modes]
+            self._best_modes[work.name] = {
+                figure: max(trials, key=lambda it: it[1][figure])[0] for figure in work.labels
+            }
+        modes = self._best_modes[work.name]
+        runs = {mode: self._run(work, mode) for mode in set(modes.values())}
+        return {figure: runs[mode][figure] for figure, mode in modes.items()}
+
+    def _run(self, work, mode):
+        command = [*batched_bench(self._programs, work), *self._flags, *mode]
+        log = subprocess.check_output(command, stderr=subprocess.STDOUT).decode(errors="replace")
+        if "avx512_vnni" in cpu_info("flags").split() and "HAVE_FANCY_SIMD is defined" not in log:
+            raise SystemExit("This ik_llama.cpp lacks AVX-512. Build it with GGML_NATIVE=ON.")
+        cells = re.search(r"^\|\s*\d.*", log, re.M)[0].split("|")
+        return {"prefill": float(cells[6]), "decode": float(cells[8]), "total": float(cells[10])}
+
+
 class Snugllm:
-    """Keeps the model loaded in a process of its own, which sleeps while the peer runs."""
+    """Keeps the model loaded in a process of its own, which sleeps while a peer runs."""
+
+    name = "snugllm"
 
     def __init__(self, case, threads):
         self._case, self._threads = case, threads
@@ -183,7 +221,9 @@ class Worker:
         return self._llm.memory_plan.active_weights_bytes
 
     def describe(self):
-        return {"snugllm": self._snugllm.__version__, "kernels": self._native.instruction_sets()[0]}
+        from snugllm.backends.cpu.loading import instruction_set
+
+        return {"snugllm": self._snugllm.__version__, "kernels": instruction_set()}
 
     def ceilings(self, threads):
         return self._native.read_bandwidth(threads, 1 << 30), self._native.fma_rate(threads)

@@ -46,14 +46,20 @@ def test_the_expected_misses_are_those_of_real_routers(chosen, hits):
     assert expected == pytest.approx([0, *hits, 1], abs=0.03)
 
 
-def test_a_long_context_is_expected_to_take_back_the_experts_slots():
+@pytest.fixture
+def typical_disk(monkeypatch):
+    """Another test may have left a file in the weight cache, which would be timed."""
+    monkeypatch.setattr("snugllm.memory.memory_plan.measure_disk", lambda _: None)
+
+
+def test_a_long_context_is_expected_to_take_back_the_experts_slots(typical_disk):
     plan = plan_for(FULL_SIZE / "Qwen3-30B-A3B", quantization="int4", memory_budget="4GiB")
     # With memory of any speed, only the disk counts.
     short, long = (plan.tokens_per_second(1e30, count) for count in (1, plan.max_model_len))
     assert 1.1 * long < short < 1.4 * long
 
 
-def test_the_least_speed_is_that_of_experts_chosen_evenly():
+def test_the_least_speed_is_that_of_experts_chosen_evenly(typical_disk):
     thirty = FULL_SIZE / "Qwen3-30B-A3B"
     given = {"quantization": "int4", "skip_tokenizer_init": True, "max_model_len": 2048}
     plan = plan_for(thirty, memory_budget="8GiB", **given)

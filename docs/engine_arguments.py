@@ -39,7 +39,7 @@ ENVIRONMENT = """\
 | `VLLM_CPU_OMP_THREADS_BIND` | `auto`, `nobind`, or one core list for each rank, such as `0-7\\|8-15`. |
 | `VLLM_CPU_NUM_OF_RESERVED_CPU` | How many cores `auto` leaves free. |
 | `VLLM_ALLOW_LONG_MAX_MODEL_LEN` | `1` allows a `max_model_len` beyond the model's own limit. |
-| `SNUGLLM_CPU_ISA` | The instruction set of the CPU kernels. Unset is the best that the CPU has. |
+| `SNUGLLM_CPU_ISA` | The instruction set of the CPU kernels. Unset is the best that the CPU has. [`avx512-bf16`](performance.md#bfloat16-activations) trades a little precision for speed. |
 | `OMP_NUM_THREADS` | With `nobind`, the number of compute threads, unless `num_threads` is given. |
 | `CUDA_VISIBLE_DEVICES` | Which GPUs to use. |
 | `SNUGLLM_LOGGING_LEVEL`, `VLLM_LOGGING_LEVEL` | `DEBUG`, `INFO` (the default), `WARNING` or `ERROR`. Logs go to stderr. |

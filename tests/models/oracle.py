@@ -49,7 +49,7 @@ def reference_logprobs(model, output, ids_name="input_ids", **inputs):
     inputs.pop("attention_mask", None)
     with torch.no_grad():
         logits = model(**{**inputs, ids_name: ids}, use_cache=False).logits
-    return logits[0].log_softmax(-1).numpy()
+    return logits[0].float().log_softmax(-1).numpy()
 
 
 def largest_error(output, expected):

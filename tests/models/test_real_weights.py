@@ -9,6 +9,8 @@ import transformers
 from PIL import Image, ImageDraw
 from transformers.video_utils import VideoMetadata
 
+import snugllm
+from snugllm._native import instruction_sets
 from tests.models.oracle import (
     assert_agrees,
     engine,
@@ -53,6 +55,26 @@ def test_smollm_in_float32(smollm):
 def test_smollm_in_its_default_dtype(smollm):
     output = complete("auto")
     assert largest_error(output, reference_logprobs(smollm, output)) < 0.05
+
+
+@pytest.mark.skipif("avx512-bf16" not in instruction_sets(), reason="the CPU lacks AVX512-BF16")
+def test_smollm_with_activations_in_bfloat16(smollm, monkeypatch):
+    exact = complete("auto")
+    monkeypatch.setenv("SNUGLLM_CPU_ISA", "avx512-bf16")
+    output = complete("auto")
+    halved = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype="bfloat16")
+    expected, theirs = (reference_logprobs(model, output) for model in (smollm, halved))
+    their_errors = np.take_along_axis(np.abs(theirs - expected), np.argsort(expected)[:, -5:], 1)
+    assert largest_error(output, expected) < their_errors.max()
+    assert output.outputs[0].logprobs != exact.outputs[0].logprobs
+
+    # Streamed matrices come in pieces, of which some are too small to be worth rounding for.
+    streamed = {"weight_paging": "all", "max_num_batched_tokens": 3, "max_model_len": 448}
+    least = snugllm.plan(SMOLLM, device="cpu", max_num_seqs=2, **streamed).start_bytes
+    with engine(SMOLLM, dtype="auto", memory_budget=least, **streamed) as llm:
+        assert llm.memory_plan.paged_bytes
+        paged = greedy(llm, "The capital of France is", max_tokens=4)
+    assert paged.outputs[0].logprobs == output.outputs[0].logprobs[:4]
 
 
 def check_answer(name, output, inputs, word):

@@ -6,7 +6,7 @@ use super::expanded_tile::{self, Totals};
 use super::integer_tile::{self, Terms, terms_bytes};
 use super::prepare::{Recipe, Rows};
 use super::tile::{self, EvenRuns, Fetch, Pair, Tile};
-use super::{Context, PRIVATE_BYTES, float_tile};
+use super::{Context, PRIVATE_BYTES, bf16_tile, float_tile};
 use crate::matrix::{Kind, Matrix};
 use crate::simd::math::exp;
 use crate::simd::{LANES, Simd, dispatch, vectorized};
@@ -325,6 +325,9 @@ impl<'a> Block<'a> {
             // SAFETY: the totals lie in this thread's own scratch.
             let totals: &[Totals] = unsafe { totals.floats() }.as_chunks().0.as_chunks().0;
             tile.0[..rows.len()].copy_from_slice(&totals[rows]);
+        } else if let Some((recipe, data)) = operand.prepared.filter(|it| it.0.is_bf16()) {
+            let x = Rows::new(recipe, data, rows);
+            dispatch!(integer self.isa, s => bf16_tile::multiply(s, operand.matrix, pair, fetch, x, tile));
         } else if let Some((recipe, data)) = operand.prepared {
             let terms = match operand.terms {
                 Some(room) if rows.start == 0 => Terms::Unknown(room.as_ptr()),

@@ -5,6 +5,7 @@
 
 #![allow(clippy::needless_range_loop)] // Index loops over register tiles read like the maths.
 
+mod bf16_tile;
 mod expanded_tile;
 pub(crate) mod experts;
 pub(crate) mod float_tile;

@@ -1,4 +1,4 @@
-//! Quantizes activations for integer weights, a block of inputs at a time.
+//! Quantizes activations for integer weights, a block of inputs at a time, or rounds them to bf16.
 //!
 //! Small models have a few inputs a thousand times the rest. Each block has its own scale, which
 //! confines the damage, and int8 weights meet 16-bit activations, which removes it.
@@ -46,8 +46,10 @@ pub(super) const fn may_cross<S: Simd>(row: usize, rows: usize) -> bool {
 /// How one matrix wants its input.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Recipe<'a> {
-    /// 2 for int8 weights, and 1 for shorter ones.
+    /// 2 for int8 and bf16 weights, and 1 for shorter ones.
     code_bytes: usize,
+    /// Each row's, in each block. bf16 has none.
+    header_bytes: usize,
     /// The weight's byte that stands for level 0. `None` for levels that need `dot_signed`.
     pub centre: Option<u8>,
     /// Divides the weights' group, and equals their subgroup if they have one.
@@ -57,8 +59,19 @@ pub(super) struct Recipe<'a> {
 }
 
 impl<'a> Recipe<'a> {
-    /// `None` for float weights, which read activations as they are.
+    /// `None` for weights that read activations as they are.
     pub fn of(isa: Isa, matrix: &'a Matrix) -> Option<Self> {
+        let Matrix { padded_inputs, is_large, .. } = *matrix;
+        if matrix.format.kind == Kind::Bf16 && is_large && dispatch!(integer isa, s => s.bf16()) {
+            return Some(Self {
+                code_bytes: 2,
+                header_bytes: 0,
+                centre: None,
+                block_len: LONGEST_BLOCK,
+                padded_inputs,
+                order: None,
+            });
+        }
         let format = Some(matrix.format).filter(|format| format.integer())?;
         let shortest = if format.subgroup_size > 0 { format.subgroup_size } else { INPUT_STEP };
         let centre = match format.kind {
@@ -84,13 +97,12 @@ impl<'a> Recipe<'a> {
             0 => longest.min(1 << matrix.group_len.trailing_zeros()),
             size => size,
         };
-        Some(Self {
-            code_bytes,
-            centre,
-            block_len,
-            padded_inputs: matrix.padded_inputs,
-            order: matrix.order.as_deref(),
-        })
+        let (header_bytes, order) = (HEADER_BYTES, matrix.order.as_deref());
+        Some(Self { code_bytes, header_bytes, centre, block_len, padded_inputs, order })
+    }
+
+    pub fn is_bf16(&self) -> bool {
+        self.header_bytes == 0
     }
 
     pub fn num_blocks(&self) -> usize {
@@ -98,7 +110,7 @@ impl<'a> Recipe<'a> {
     }
 
     pub fn row_bytes(&self) -> usize {
-        self.padded_inputs * self.code_bytes + self.num_blocks() * HEADER_BYTES
+        self.padded_inputs * self.code_bytes + self.num_blocks() * self.header_bytes
     }
 
     /// The inputs of the stored columns from `first`, with zeros for padding.
@@ -137,7 +149,7 @@ impl<'a> Rows<'a> {
     pub unsafe fn fill<S: Simd>(&self, s: S, x: View, piece: usize, num_pieces: usize) {
         let Self { recipe, start, count } = *self;
         let [from, to] = [piece, piece + 1].map(|it| it * recipe.num_blocks() / num_pieces);
-        let block_bytes = count * (HEADER_BYTES + recipe.block_len * recipe.code_bytes);
+        let block_bytes = count * (recipe.header_bytes + recipe.block_len * recipe.code_bytes);
         assert!(x.rows == count && x.width.next_multiple_of(INPUT_STEP) == recipe.padded_inputs);
         let step_bytes = LANES * recipe.code_bytes;
         let centre = i32::from(recipe.centre.unwrap_or(S::SIGNED_CENTRE));
@@ -147,7 +159,8 @@ impl<'a> Rows<'a> {
             for index in from..to {
                 let (at, first) = (start.add(index * block_bytes), index * recipe.block_len);
                 let len = recipe.block_len.min(recipe.padded_inputs - first);
-                let (headers, codes) = (at.cast::<BlockHeader>(), at.add(count * HEADER_BYTES));
+                let (headers, codes) =
+                    (at.cast::<BlockHeader>(), at.add(count * recipe.header_bytes));
                 for row in 0..count {
                     let block = if recipe.order.is_none() && first + len <= x.width {
                         &x.row(row)[first..first + len]
@@ -156,6 +169,12 @@ impl<'a> Rows<'a> {
                         &staged[..len]
                     };
                     let (codes, stride) = (codes.add(row * step_bytes), count * step_bytes);
+                    if S::MAY_BF16 && recipe.is_bf16() {
+                        for (index, part) in block.as_chunks::<LANES>().0.iter().enumerate() {
+                            s.store_bf16(codes.add(index * stride).cast(), s.read(part));
+                        }
+                        continue;
+                    }
                     let crosses = s.winograd() && may_cross::<S>(row, count);
                     headers.add(row).write(match recipe.code_bytes {
                         1 => quantize::<S, 1, false>(s, block, codes, stride, centre),

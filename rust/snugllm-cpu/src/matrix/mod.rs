@@ -34,6 +34,9 @@ use crate::Result;
 use crate::error::ensure;
 use crate::simd::LANES;
 
+/// A matrix with no more outputs or inputs than this is a small part of a step, and may be a router.
+const MOST_OF_SMALL: usize = 256;
+
 /// A view of `[outputs, inputs]` weights. New ones are zero until their rows are written.
 pub(crate) struct Matrix {
     pub format: Format,
@@ -43,6 +46,8 @@ pub(crate) struct Matrix {
     /// Inputs in every group but the last.
     pub group_len: usize,
     pub panel_bytes: usize,
+    /// Whether its inputs are worth rounding to bf16. A view keeps the answer, and so the bits.
+    pub is_large: bool,
     /// Stored column `j` multiplies input `order[j]`.
     pub order: Option<Arc<[u32]>>,
     place: Place,
@@ -74,7 +79,18 @@ impl Matrix {
         let group_len = if grouped { format.group_size.min(padded_inputs) } else { padded_inputs };
         let panel_bytes = format.panel_bytes(inputs);
         let (place, order) = (find(format.matrix_bytes([outputs, inputs]))?, order.map(Arc::from));
-        Ok(Self { format, outputs, inputs, padded_inputs, group_len, panel_bytes, order, place })
+        let is_large = outputs.min(inputs) > MOST_OF_SMALL;
+        Ok(Self {
+            format,
+            outputs,
+            inputs,
+            padded_inputs,
+            group_len,
+            panel_bytes,
+            is_large,
+            order,
+            place,
+        })
     }
 
     pub fn num_panels(&self) -> usize {

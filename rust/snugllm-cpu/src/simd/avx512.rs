@@ -1,4 +1,4 @@
-//! AVX-512 (F and BW), with or without VNNI: a vector is one register.
+//! AVX-512 (F and BW), with or without VNNI and BF16: a vector is one register.
 
 use std::arch::x86_64::*;
 
@@ -7,12 +7,13 @@ use super::{Simd, intrinsics};
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx512<const VNNI: bool> {
     winograd: bool,
+    bf16: bool,
 }
 
 impl Avx512<false> {
     pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw");
-        present.then_some(Self { winograd: false })
+        present.then_some(Self { winograd: false, bf16: false })
     }
 }
 
@@ -22,11 +23,17 @@ impl Avx512<true> {
         // Zen 5 has two adders beside its two multipliers, and all are 512 bits wide.
         let has_spare_adders = super::x86_family() == 0x1A;
         let present = Avx512::<false>::detect().is_some() && is_x86_feature_detected!("avx512vnni");
-        present.then_some(Self { winograd: has_spare_adders == suited })
+        present.then_some(Self { winograd: has_spare_adders == suited, bf16: false })
+    }
+
+    /// The variant that suits this CPU, with bf16 products too.
+    pub fn detect_bf16() -> Option<Self> {
+        let suited = Self::detect(true).filter(|_| is_x86_feature_detected!("avx512bf16"));
+        suited.map(|it| Self { bf16: true, ..it })
     }
 
     pub fn plain(self) -> Avx512<false> {
-        Avx512 { winograd: false }
+        Avx512 { winograd: false, bf16: false }
     }
 }
 
@@ -63,6 +70,29 @@ fn fused_dot_pairs(mut sum: I, a: I, b: I) -> I {
     sum
 }
 
+/// `_mm512_dpbf16_ps`, which could not be inlined into code that also runs without BF16.
+#[inline]
+#[target_feature(enable = "avx512f")]
+unsafe fn bf16_products(mut sum: F, a: I, b: I) -> F {
+    // SAFETY: the caller vouches for the instruction, which touches only these registers.
+    unsafe {
+        std::arch::asm!("vdpbf16ps {}, {}, {}", inout(zmm_reg) sum, in(zmm_reg) a, in(zmm_reg) b, options(nomem, nostack, preserves_flags))
+    };
+    sum
+}
+
+/// The same for `_mm512_cvtneps_pbh`.
+#[inline]
+#[target_feature(enable = "avx512f")]
+unsafe fn to_bf16(a: F) -> __m256i {
+    let rounded;
+    // SAFETY: as above.
+    unsafe {
+        std::arch::asm!("vcvtneps2bf16 {}, {}", out(ymm_reg) rounded, in(zmm_reg) a, options(nomem, nostack, preserves_flags))
+    };
+    rounded
+}
+
 /// Defines `sum += a * (the lane at OFFSET bytes from at)`, with the broadcast in the instruction.
 /// The compiler will not put it there for a lane that is used twice.
 macro_rules! broadcasting {
@@ -88,10 +118,15 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     const SHORT_QUADS: bool = !VNNI;
     const SIGNED_CENTRE: u8 = if VNNI { 128 } else { 0 };
     const MAY_WINOGRAD: bool = VNNI;
+    const MAY_BF16: bool = VNNI;
     const FETCH_AHEAD_BYTES: usize = 4096;
 
     fn winograd(self) -> bool {
         self.winograd
+    }
+
+    fn bf16(self) -> bool {
+        self.bf16
     }
 
     /// On Zen 4, long streams fetched into the first-level cache are about a fifth slower.
@@ -176,8 +211,11 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         @unsafe fn dot_pairs_from(sum: I, a: I, at: *const u8) -> I = if VNNI {
             broadcasting_pairs::<0>(sum, a, at)
         } else {
-            Self { winograd: false }.dot_pairs(sum, a, _mm512_set1_epi32(*at.cast()))
+            Self { winograd: false, bf16: false }.dot_pairs(sum, a, _mm512_set1_epi32(*at.cast()))
         };
+
+        @unsafe fn dot_bf16(sum: F, a: I, b: I) -> F = bf16_products(sum, a, b);
+        @unsafe fn store_bf16(at: *mut u16, a: F) = _mm256_storeu_si256(at.cast(), to_bf16(a));
 
         @unsafe fn load_f16(at: *const u16) -> F = _mm512_cvtph_ps(_mm256_loadu_si256(at.cast()));
         @unsafe fn load_short_floats(at: *const u8, bits: i32, mask: u16) -> F = {

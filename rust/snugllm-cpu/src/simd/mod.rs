@@ -36,6 +36,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
     const SIGNED_CENTRE: u8 = 0;
     /// Whether `winograd` can be true, and so its kernels are worth compiling.
     const MAY_WINOGRAD: bool = false;
+    /// The same for `bf16`.
+    const MAY_BF16: bool = false;
     /// How far `fetch` should run ahead of a stream that waits on RAM.
     const FETCH_AHEAD_BYTES: usize = 1536;
 
@@ -56,6 +58,11 @@ pub(crate) trait Simd: Copy + Send + Sync {
 
     /// Whether it pays to trade an integer multiplication for an addition.
     fn winograd(self) -> bool {
+        false
+    }
+
+    /// Whether `dot_bf16` and `store_bf16` may be called.
+    fn bf16(self) -> bool {
         false
     }
 
@@ -132,6 +139,18 @@ pub(crate) trait Simd: Copy + Send + Sync {
     unsafe fn store_i16(self, at: *mut i16, a: Self::I);
     /// 16 × i8. The lanes must fit.
     unsafe fn store_i8(self, at: *mut i8, a: Self::I);
+
+    /// Adds to each lane the two products of its pair of bf16.
+    ///
+    /// # Safety
+    /// `bf16` must be true.
+    unsafe fn dot_bf16(self, _sum: Self::F, _a: Self::I, _b: Self::I) -> Self::F {
+        unreachable!("this instruction set has no bf16")
+    }
+    /// 16 × bf16, rounded to the nearest, ties to even. `bf16` must be true.
+    unsafe fn store_bf16(self, _at: *mut u16, _a: Self::F) {
+        unreachable!("this instruction set has no bf16")
+    }
 
     /// `fma` of the float `OFFSET` bytes from `at`, in every lane, with `b` and `c`.
     #[inline(always)]
@@ -266,10 +285,14 @@ pub(crate) enum Token {
 
 impl Isa {
     /// Every instruction set that this CPU can run, the best first.
+    ///
+    /// `avx512-bf16` rounds activations that the others do not, so it is never the first.
     pub fn available() -> Vec<Self> {
         let found = [
             #[cfg(target_arch = "x86_64")]
             avx512::Avx512::<true>::detect(true).map(Token::Avx512Vnni),
+            #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::<true>::detect_bf16().map(Token::Avx512Vnni),
             #[cfg(target_arch = "x86_64")]
             avx512::Avx512::<true>::detect(false).map(Token::Avx512Vnni),
             #[cfg(target_arch = "x86_64")]
@@ -301,6 +324,8 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Token::Avx512(_) => "avx512",
             #[cfg(target_arch = "x86_64")]
+            Token::Avx512Vnni(s) if s.bf16() => "avx512-bf16",
+            #[cfg(target_arch = "x86_64")]
             Token::Avx512Vnni(s) if s.winograd() => "avx512-winograd",
             #[cfg(target_arch = "x86_64")]
             Token::Avx512Vnni(_) => "avx512-vnni",
@@ -314,7 +339,7 @@ impl Isa {
 
 /// `dispatch!(isa, s => expression)` evaluates the expression with `s` bound to a [`Simd`] token.
 ///
-/// The dot-product variants differ only in integer products, so float kernels are compiled once
+/// The dot-product variants differ only in integer and bf16 products, so float kernels are compiled once
 /// for both. `dispatch!(integer isa, ...)` tells them apart.
 macro_rules! dispatch {
     (integer $isa:expr, $s:ident => $body:expr) => {

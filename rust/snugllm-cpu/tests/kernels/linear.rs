@@ -158,6 +158,35 @@ fn products_match_the_naive_one_and_ignore_batching_and_threads() {
 }
 
 #[test]
+fn only_large_bf16_matrices_have_their_inputs_rounded() {
+    let case = (Format::dense(Kind::Bf16), false);
+    for isa in Isa::available() {
+        let (mut alone, mut threaded) = (executor(isa, 1, &[]), executor(isa, 3, &[]));
+        for (shape @ [outputs, inputs], is_large) in
+            [([273, 301], true), ([257, 4131], true), ([256, 301], false), ([273, 256], false)]
+        {
+            let (matrix, weights) = add_matrix(&mut alone, case, shape, 1);
+            add_matrix(&mut threaded, case, shape, 1);
+            let mut x = Random(2).floats(19 * inputs);
+            let rounds = is_large && isa.name() == "avx512-bf16";
+            let met = x.iter().map(|&it| if rounds { bf16::from_f32(it).to_f32() } else { it });
+            let expected = product(case, &Vec::from_iter(met), &weights, inputs);
+            let whole = multiply(&mut threaded, matrix, &x, shape);
+            assert_close(&whole, &expected, 1e-4, (isa, shape));
+
+            x[inputs - 1] = f32::NAN;
+            for count in 1..=8 {
+                for executor in [&mut alone, &mut threaded] {
+                    let some = multiply(executor, matrix, &x[..count * inputs], shape);
+                    assert!(some[..outputs].iter().all(|y| y.is_nan()), "{isa:?} {shape:?}");
+                    assert_eq!(some[outputs..], whole[outputs..count * outputs], "{isa:?} {count}");
+                }
+            }
+        }
+    }
+}
+
+#[test]
 fn threads_that_share_the_preparing_of_a_few_long_rows_change_no_bit() {
     let shape @ [_, inputs] = [5, 4131];
     let x = Random(2).floats(8 * inputs);

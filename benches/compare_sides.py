@@ -6,6 +6,7 @@ import random
 import re
 import subprocess
 import sys
+import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -138,8 +139,8 @@ class IkLlamaCpp:
     name = "ik_llama.cpp"
 
     def __init__(self, programs, gguf, threads):
-        self._programs = programs
-        self._flags = ["-m", gguf, "-t", str(threads), "-tb", str(threads)]
+        self._programs = programs.resolve()
+        self._flags = ["-m", gguf.resolve(), "-t", str(threads), "-tb", str(threads)]
         self._best_modes = {}
 
     def time(self, work):
@@ -157,7 +158,9 @@ class IkLlamaCpp:
 
     def _run(self, work, mode):
         command = [*batched_bench(self._programs, work), *self._flags, *mode]
-        log = subprocess.check_output(command, stderr=subprocess.STDOUT).decode(errors="replace")
+        with tempfile.TemporaryDirectory() as folder:  # It leaves a log where it runs.
+            output = subprocess.check_output(command, stderr=subprocess.STDOUT, cwd=folder)
+        log = output.decode(errors="replace")
         if "avx512_vnni" in cpu_info("flags").split() and "HAVE_FANCY_SIMD is defined" not in log:
             raise SystemExit("This ik_llama.cpp lacks AVX-512. Build it with GGML_NATIVE=ON.")
         cells = re.search(r"^\|\s*\d.*", log, re.M)[0].split("|")

@@ -52,6 +52,7 @@ struct Pass {
 }
 
 /// Writes the `Totals` of every row in `data`, which was prepared for `matrix` in these tiles.
+/// Calls `done` with each tile's number once its totals are whole.
 ///
 /// # Safety
 /// No other thread may use `out`.
@@ -62,13 +63,15 @@ pub(super) unsafe fn multiply<S: Simd>(
     &(recipe, data): &(Recipe, Scratch),
     tiles: EvenRuns,
     out: Scratch,
+    done: &mut dyn FnMut(usize),
 ) {
     assert!(tiles.get(tiles.count - 1).end * size_of::<Totals>() <= out.len);
     if tiles.count == 1 && tiles.get(0).len() <= lone_tile::most_rows::<S>() {
         let x = Rows::new(recipe, data, tiles.get(0));
         // SAFETY: the room was checked, and is ours.
         let totals = unsafe { std::slice::from_raw_parts_mut(out.as_ptr().cast(), x.count) };
-        return lone_tile::multiply(s, matrix, pair, x, totals);
+        lone_tile::multiply(s, matrix, pair, x, totals);
+        return done(0);
     }
     let mut room = MaybeUninit::<Chunk>::uninit();
     let (format, chunk, block_len) = (matrix.format, room.as_mut_ptr(), recipe.block_len);
@@ -106,6 +109,9 @@ pub(super) unsafe fn multiply<S: Simd>(
                 } else {
                     for_shape!(S, x.count, NARROW_INTEGER_ROWS, R, P, half => add::<S, false, R, P>(s, pass, half))
                 }
+            }
+            if first + num_inputs == matrix.padded_inputs {
+                done(tile);
             }
         }
     }

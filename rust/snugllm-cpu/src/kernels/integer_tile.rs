@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 
 use super::prepare::{BlockHeader, HEADER_BYTES, Recipe, Rows, may_cross};
 use super::tile::{Fetch, NARROW_INTEGER_ROWS, Pair, Tile, for_shape, reads_twice};
-use crate::matrix::{Kind, Matrix};
+use crate::matrix::{Format, Kind, Matrix};
 use crate::simd::{LANES, Simd, vectorized};
 
 // The ways of multiplying.
@@ -245,37 +245,55 @@ fn panels<S: Simd, const WAY: u8, const R: usize, const P: usize>(
             }
             for p in 0..P {
                 s.fetch(panels[p].wrapping_add(ahead));
-                let scales = format.scales(s, panels[p].add(header));
-                macro_rules! add_to_totals {
-                    (|$r:ident, $sum:ident| $centred:expr) => {
-                        for $r in 0..R {
-                            let $sum = if WAY == NIBBLES {
-                                s.finish_quads(sums[p][$r])
-                            } else {
-                                sums[p][$r]
-                            };
-                            let $sum = s.mul(s.to_float($sum), s.splat(blocks[$r].scale));
-                            let sum = s.fma($centred, scales, s.load(total($r, p)));
-                            s.store(total($r, p), s.fence(sum));
-                        }
-                    };
+                for r in 0..R * usize::from(WAY == NIBBLES) {
+                    sums[p][r] = s.finish_quads(sums[p][r]);
                 }
-                if format.has_zeros {
-                    let zeros = format.zero_offsets(s, panels[p].add(header));
-                    let zeros = s.mul(zeros, s.splat(zero_step));
-                    add_to_totals!(|r, sum| s.fma(zeros, s.splat(blocks[r].negated_sum), sum));
-                } else {
-                    add_to_totals!(|r, sum| sum);
-                }
+                let header = panels[p].add(header);
+                add_to_totals(s, format, header, zero_step, &sums[p], blocks, total(0, p));
             }
             (first, terms) = (first + len, terms.wrapping_add(size_of::<S::I>()));
         }
     })
 }
 
+/// Scales one panel's sums of a block, and adds them to its lanes of `R` rows of a tile.
+///
+/// # Safety
+/// `header` must be that of the block's group, and `totals` the first of those lanes.
+#[inline(always)]
+pub(super) unsafe fn add_to_totals<S: Simd, const R: usize>(
+    s: S,
+    format: Format,
+    header: *const u8,
+    zero_step: f32,
+    sums: &[S::I; R],
+    blocks: &[BlockHeader; R],
+    totals: *mut f32,
+) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let scales = format.scales(s, header);
+        macro_rules! add {
+            (|$r:ident, $sum:ident| $centred:expr) => {
+                for $r in 0..R {
+                    let total = totals.add(2 * $r * LANES);
+                    let $sum = s.mul(s.to_float(sums[$r]), s.splat(blocks[$r].scale));
+                    s.store(total, s.fence(s.fma($centred, scales, s.load(total))));
+                }
+            };
+        }
+        if format.has_zeros {
+            let zeros = s.mul(format.zero_offsets(s, header), s.splat(zero_step));
+            add!(|r, sum| s.fma(zeros, s.splat(blocks[r].negated_sum), sum));
+        } else {
+            add!(|r, sum| sum);
+        }
+    }
+}
+
 /// A block's sum of weights' products is under 2^24, so negating it as a float is exact.
 #[inline(always)]
-fn negated<S: Simd>(s: S, sum: S::I) -> S::I {
+pub(super) fn negated<S: Simd>(s: S, sum: S::I) -> S::I {
     s.round(s.sub(s.splat(0.0), s.to_float(sum)))
 }
 

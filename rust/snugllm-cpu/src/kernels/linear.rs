@@ -6,7 +6,7 @@ use super::expanded_tile::{self, Totals};
 use super::integer_tile::{self, Terms, terms_bytes};
 use super::prepare::{Recipe, Rows};
 use super::tile::{self, EvenRuns, Fetch, Pair, Tile};
-use super::{Context, PRIVATE_BYTES, bf16_tile, float_tile};
+use super::{Context, PRIVATE_BYTES, bf16_tile, float_tile, widened_tile};
 use crate::matrix::{Kind, Matrix};
 use crate::simd::math::exp;
 use crate::simd::{LANES, Simd, dispatch, vectorized};
@@ -25,7 +25,7 @@ const SHORTEST_RUN_BYTES: usize = 32 << 10;
 /// The fewest inputs that are worth another thread's preparing.
 const PIECE_FLOATS: usize = 4096;
 
-/// The private scratch that an expanded operand may need.
+/// The private scratch that an expanded or widened operand may need.
 const TOTALS_BYTES: usize = BLOCK_ROWS * size_of::<Totals>();
 
 #[derive(Clone, Copy)]
@@ -222,7 +222,7 @@ struct Operand<'a> {
     prepared: Option<(Recipe<'a>, Scratch)>,
     /// Room for Winograd's terms, where they pay.
     terms: Option<Scratch>,
-    /// For a format that is expanded: every row's product with the pair of panels in hand.
+    /// For codes that are expanded or widened: every row's product with the pair of panels in hand.
     totals: Option<Scratch>,
 }
 
@@ -270,12 +270,15 @@ impl<'a> Block<'a> {
     fn operand(&self, matrix: &'a Matrix, private: &mut Scratch) -> Operand<'a> {
         let recipe = Recipe::of(self.isa, matrix);
         let prepared = self.prepared.iter().copied().find(|(each, _)| Some(*each) == recipe);
-        let terms = (recipe.filter(|_| matrix.format.kind == Kind::Int8))
+        let is_int8 = matrix.format.kind == Kind::Int8;
+        let is_widened =
+            is_int8 && dispatch!(integer self.isa, s => widened_tile::pays(s, self.x.rows));
+        let terms = (recipe.filter(|_| is_int8 && !is_widened))
             .and_then(|it| dispatch!(integer self.isa, s => terms_bytes(s, &it, self.x.rows)))
             .filter(|&bytes| bytes <= private.len.saturating_sub(TOTALS_BYTES))
             .map(|bytes| private.take(bytes));
-        let totals =
-            matrix.format.is_expanded().then(|| private.take(self.x.rows * size_of::<Totals>()));
+        let totals = (is_widened || matrix.format.is_expanded())
+            .then(|| private.take(self.x.rows * size_of::<Totals>()));
         Operand { matrix, prepared, terms, totals }
     }
 
@@ -289,28 +292,63 @@ impl<'a> Block<'a> {
             let second = if first + half < panels.end { first + half } else { first };
             let pair = [first, second];
             let cold = first == panels.start;
-            for operand in operands.iter().flatten() {
-                if cold {
-                    for panel in pair {
-                        dispatch!(self.isa, s => Fetch::begin(s, operand.matrix.panel(panel)));
-                    }
-                }
-                if let (Some(x), Some(totals)) = (&operand.prepared, operand.totals) {
-                    // SAFETY: the totals lie in this thread's own scratch.
-                    dispatch!(integer self.isa, s => unsafe { expanded_tile::multiply(s, operand.matrix, pair, x, self.tiles, totals) });
+            for operand in operands.iter().flatten().filter(|_| cold) {
+                for panel in pair {
+                    dispatch!(self.isa, s => Fetch::begin(s, operand.matrix.panel(panel)));
                 }
             }
-            for (index, rows) in self.tiles.iter().enumerate() {
-                for (operand, tile) in operands.iter().flatten().zip(&mut tiles) {
-                    let (count, bytes) = (self.tiles.count, operand.matrix.panel_bytes);
-                    let fetch =
-                        dispatch!(self.isa, s => Fetch::of_tile(s, index, count, bytes, cold));
-                    self.product(operand, pair, fetch, rows.clone(), tile);
+            let mut finish_tile = |index: usize| {
+                let rows = self.tiles.get(index);
+                let mut sums: [&[Totals]; 2] = [&[]; 2];
+                for ((operand, tile), sums) in
+                    operands.iter().flatten().zip(&mut tiles).zip(&mut sums)
+                {
+                    *sums = if let Some(totals) = operand.totals {
+                        // SAFETY: the totals lie in this thread's own scratch, and these are done.
+                        unsafe {
+                            std::slice::from_raw_parts(
+                                totals.as_ptr().cast::<Totals>().add(rows.start),
+                                rows.len(),
+                            )
+                        }
+                    } else {
+                        let (count, bytes) = (self.tiles.count, operand.matrix.panel_bytes);
+                        let fetch =
+                            dispatch!(self.isa, s => Fetch::of_tile(s, index, count, bytes, cold));
+                        self.product(operand, pair, fetch, rows.clone(), tile);
+                        &tile.0
+                    };
                 }
                 let out = out.slice_rows(rows.start, rows.len());
-                dispatch!(self.isa, s => finish(s, part, &tiles, pair, out));
+                dispatch!(self.isa, s => finish(s, part, sums, pair, out));
+            };
+            // A tile's stores miss the cache, which the next tile's products hide.
+            match operands.map(|each| each.filter(|it| it.totals.is_some())) {
+                [None, None] => (0..self.tiles.count).for_each(finish_tile),
+                [Some(only), None] | [None, Some(only)] => {
+                    self.total(&only, pair, &mut finish_tile)
+                }
+                [Some(main), Some(factor)] => {
+                    self.total(&main, pair, &mut |_| {});
+                    self.total(&factor, pair, &mut finish_tile);
+                }
             }
         }
+    }
+
+    /// Fills an operand's totals, and calls `done` with each tile's number once its own are whole.
+    fn total(&self, operand: &Operand, pair: Pair, done: &mut dyn FnMut(usize)) {
+        let Operand { matrix, prepared: Some(x), totals: Some(totals), .. } = *operand else {
+            unreachable!("the operand has no totals")
+        };
+        // SAFETY: the totals lie in this thread's own scratch, and int8 has them only where
+        // widening pays.
+        dispatch!(integer self.isa, s => unsafe {
+            match matrix.format.kind {
+                Kind::Int8 => widened_tile::multiply(s, matrix, pair, &x, self.tiles, totals, done),
+                _ => expanded_tile::multiply(s, matrix, pair, &x, self.tiles, totals, done),
+            }
+        });
     }
 
     fn product(
@@ -321,11 +359,7 @@ impl<'a> Block<'a> {
         rows: Range<usize>,
         tile: &mut Tile,
     ) {
-        if let Some(totals) = operand.totals {
-            // SAFETY: the totals lie in this thread's own scratch.
-            let totals: &[Totals] = unsafe { totals.floats() }.as_chunks().0.as_chunks().0;
-            tile.0[..rows.len()].copy_from_slice(&totals[rows]);
-        } else if let Some((recipe, data)) = operand.prepared.filter(|it| it.0.is_bf16()) {
+        if let Some((recipe, data)) = operand.prepared.filter(|it| it.0.is_bf16()) {
             let x = Rows::new(recipe, data, rows);
             dispatch!(integer self.isa, s => bf16_tile::multiply(s, operand.matrix, pair, fetch, x, tile));
         } else if let Some((recipe, data)) = operand.prepared {
@@ -352,15 +386,13 @@ fn biased<S: Simd>(s: S, sums: &[f32], bias: Option<&[f32]>, column: usize) -> S
     }
 }
 
-fn finish<S: Simd>(s: S, part: &Part, [main, factor]: &[Tile; 2], pair: Pair, out: View) {
+fn finish<S: Simd>(s: S, part: &Part, [main, factor]: [&[Totals]; 2], pair: Pair, out: View) {
     vectorized!(s, {
         for row in 0..out.rows {
             for half in 0..2 {
                 let column = pair[half] * LANES;
-                let mut y = s.mul(
-                    biased(s, &main.0[row][half], part.main.bias, column),
-                    s.splat(part.scale),
-                );
+                let mut y =
+                    s.mul(biased(s, &main[row][half], part.main.bias, column), s.splat(part.scale));
                 if let Some(Clamp { limit, slope }) = part.clamp {
                     y = s.min(s.splat(limit), y);
                     y = s.div(y, s.add(s.splat(1.0), exp(s, s.mul(y, s.splat(-slope)))));
@@ -368,7 +400,7 @@ fn finish<S: Simd>(s: S, part: &Part, [main, factor]: &[Tile; 2], pair: Pair, ou
                     y = activation.apply(s, y);
                 }
                 if let Some(projection) = part.factor {
-                    let mut up = biased(s, &factor.0[row][half], projection.bias, column);
+                    let mut up = biased(s, &factor[row][half], projection.bias, column);
                     if let Some(Clamp { limit, .. }) = part.clamp {
                         up = s.add(s.min(s.splat(limit), s.max(s.splat(-limit), up)), s.splat(1.0));
                     }

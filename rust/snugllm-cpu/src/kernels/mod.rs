@@ -19,6 +19,7 @@ pub(crate) mod route;
 pub(crate) mod rows;
 pub(crate) mod streamed;
 mod tile;
+mod widened_tile;
 
 use crate::view::Scratch;
 use crate::{Isa, Pool};

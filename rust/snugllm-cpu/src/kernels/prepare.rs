@@ -43,6 +43,12 @@ pub(super) const fn may_cross<S: Simd>(row: usize, rows: usize) -> bool {
     rows >= 3 && (!S::WIDE || row.is_multiple_of(2))
 }
 
+/// The same in `widened_tile`, whose adders have time for a fifth row of eight.
+#[inline(always)]
+pub(super) const fn crosses_when_widened(row: usize) -> bool {
+    row.is_multiple_of(2) || row == 7
+}
+
 /// How one matrix wants its input.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Recipe<'a> {
@@ -175,7 +181,8 @@ impl<'a> Rows<'a> {
                         }
                         continue;
                     }
-                    let crosses = s.winograd() && may_cross::<S>(row, count);
+                    let crosses = s.winograd()
+                        && (may_cross::<S>(row, count) || count >= 7 && crosses_when_widened(row));
                     headers.add(row).write(match recipe.code_bytes {
                         1 => quantize::<S, 1, false>(s, block, codes, stride, centre),
                         _ if crosses => quantize::<S, 2, true>(s, block, codes, stride, centre),

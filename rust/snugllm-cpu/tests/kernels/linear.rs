@@ -132,7 +132,7 @@ fn products_match_the_naive_one_and_ignore_batching_and_threads() {
         let (mut alone, mut threaded) = (executor(isa, 1, &[]), executor(isa, 3, &[]));
         for case in cases() {
             for (shape @ [outputs, inputs], rows) in
-                [([37, 7], 270), ([83, 331], 23), ([16, 64], 9)]
+                [([37, 7], 270), ([83, 331], 23), ([35, 1100], 75), ([16, 64], 9)]
             {
                 let (matrix, weights) = add_matrix(&mut alone, case, shape, 1);
                 add_matrix(&mut threaded, case, shape, 1);
@@ -213,9 +213,10 @@ fn integer_sums_survive_the_largest_codes() {
             let slab =
                 Slab { first_row: 0, values: &[code; 1024], scales: &[1.0], ..Slab::default() };
             executor.write_rows(matrix, slab).unwrap();
-            for x in [3.0, -3.0, 0.0] {
-                let out = multiply(&mut executor, matrix, &vec![x; 12 * 1024], [1, 1024]);
-                assert_close(&out, &[f64::from(x) * weight * 1024.0; 12], 1e-5, (isa, kind, code));
+            for (x, rows) in [3.0, -3.0, 0.0].into_iter().flat_map(|x| [(x, 12), (x, 72)]) {
+                let out = multiply(&mut executor, matrix, &vec![x; rows * 1024], [1, 1024]);
+                let expected = vec![f64::from(x) * weight * 1024.0; rows];
+                assert_close(&out, &expected, 1e-5, (isa, kind, code));
             }
         }
     }
@@ -286,11 +287,11 @@ fn activations_match_their_definitions() {
 
 #[test]
 fn one_op_mixes_formats() {
-    let (cases, x) = (cases(), Random(3).floats(11 * 150));
-    for isa in Isa::available() {
-        let mut executor = executor(isa, 2, &[]);
-        for (index, &first) in cases.iter().enumerate() {
-            let second = cases[(index + 7) % cases.len()];
+    let cases = cases();
+    for (isa, rows) in Isa::available().into_iter().flat_map(|isa| [(isa, 11), (isa, 67)]) {
+        let (mut executor, x) = (executor(isa, 2, &[]), Random(3).floats(rows * 150));
+        for (index, step) in (0..cases.len()).flat_map(|index| [(index, 1), (index, 7)]) {
+            let [first, second] = [index, index + step].map(|at| cases[at % cases.len()]);
             let [(gate, gates), (up, ups)] = [(first, 4), (second, 5)].map(|(case, seed)| {
                 let (matrix, weights) = add_matrix(&mut executor, case, [41, 150], seed);
                 let bias = Random(seed).floats(41);
@@ -302,7 +303,7 @@ fn one_op_mixes_formats() {
 
             let mut rig = Rig::default();
             let op = Op::Linear {
-                out: rig.output(11, 82),
+                out: rig.output(rows, 82),
                 x: rig.input(&x, 150),
                 parts: vec![gate, up],
                 activation: None,
@@ -318,7 +319,7 @@ fn one_op_mixes_formats() {
 
             let (mut rig, activation) = (Rig::default(), Activation::Silu);
             let op = Op::GatedLinear {
-                out: rig.output(11, 41),
+                out: rig.output(rows, 41),
                 x: rig.input(&x, 150),
                 gate,
                 up,

@@ -89,6 +89,25 @@ unsafe fn broadcast<S: Simd>(s: S, at: *const u8) -> S::I {
     s.splat_int(unsafe { at.cast::<i32>().read() })
 }
 
+/// Adds the products of four inputs and their int8 weights, each as two pairs of i16.
+///
+/// One that `crosses` goes by Winograd's inner product, whose other terms the caller adds.
+#[inline(always)]
+pub(super) fn add_four<S: Simd>(
+    s: S,
+    sum: S::I,
+    [first, second]: [S::I; 2],
+    inputs: [S::I; 2],
+    crosses: bool,
+) -> S::I {
+    if crosses {
+        let left = s.add_shorts(first, inputs[1]);
+        s.dot_pairs(sum, left, s.add_shorts(second, inputs[0]))
+    } else {
+        s.dot_pairs(s.dot_pairs(sum, first, inputs[0]), second, inputs[1])
+    }
+}
+
 /// Adds the products of each panel's 64-byte line of codes and the inputs at `x`.
 #[inline(always)]
 unsafe fn add_line<S: Simd, const WAY: u8, const R: usize, const P: usize>(
@@ -116,13 +135,8 @@ unsafe fn add_line<S: Simd, const WAY: u8, const R: usize, const P: usize>(
                     let at = x.add($r * stride);
                     let inputs = [broadcast(s, at), broadcast(s, at.add(4))];
                     for p in 0..P {
-                        let (sum, [first, second]) = (&mut sums[p][$r], weights[p]);
-                        *sum = if by_winograd::<S>(WAY, $r, R) {
-                            let left = s.add_shorts(first, inputs[1]);
-                            s.dot_pairs(*sum, left, s.add_shorts(second, inputs[0]))
-                        } else {
-                            s.dot_pairs(s.dot_pairs(*sum, first, inputs[0]), second, inputs[1])
-                        };
+                        let crosses = by_winograd::<S>(WAY, $r, R);
+                        sums[p][$r] = add_four(s, sums[p][$r], weights[p], inputs, crosses);
                     }
                 })*};
             }

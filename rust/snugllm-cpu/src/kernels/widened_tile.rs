@@ -7,7 +7,7 @@
 use std::mem::MaybeUninit;
 
 use super::expanded_tile::Totals;
-use super::integer_tile::{add_to_totals, negated};
+use super::integer_tile::{add_four, add_to_totals, negated};
 use super::prepare::{BlockHeader, HEADER_BYTES, Recipe, Rows, crosses_when_widened};
 use super::tile::{EvenRuns, Pair, for_shape};
 use crate::matrix::{INPUT_STEP, Matrix};
@@ -176,13 +176,8 @@ unsafe fn add<S: Simd, const R: usize>(s: S, matrix: &Matrix, chunk: *const Chun
                         let at = x.add(2 * LANES * $r + 8 * $line).cast::<i32>();
                         let inputs = [s.splat_int(at.read()), s.splat_int(at.add(1).read())];
                         for p in 0..2 {
-                            let (sum, [first, second]) = (&mut sums[p][$r], $weights[p]);
-                            *sum = if crosses_when_widened($r) {
-                                let left = s.add_shorts(first, inputs[1]);
-                                s.dot_pairs(*sum, left, s.add_shorts(second, inputs[0]))
-                            } else {
-                                s.dot_pairs(s.dot_pairs(*sum, first, inputs[0]), second, inputs[1])
-                            };
+                            let crosses = crosses_when_widened($r);
+                            sums[p][$r] = add_four(s, sums[p][$r], $weights[p], inputs, crosses);
                         }
                     })*};
                 }

@@ -30,7 +30,11 @@ pub fn read_bandwidth(isa: Isa, pool: &mut Pool, probe_bytes: usize) -> Result<f
                 for (stream, sum) in sums.iter_mut().enumerate() {
                     let line = &floats[stream * len + at..];
                     let start = line.as_ptr().cast::<u8>();
-                    if FAR {
+                    if FAR && S::SPLITS_STREAMS {
+                        if at % (2 * LANES) == 0 {
+                            s.fetch_split(start.wrapping_add(S::FETCH_AHEAD_BYTES), 2);
+                        }
+                    } else if FAR {
                         s.fetch(start.wrapping_add(S::FETCH_AHEAD_BYTES));
                     } else {
                         prefetch(start.wrapping_add(1024));
@@ -55,7 +59,14 @@ pub fn read_bandwidth(isa: Isa, pool: &mut Pool, probe_bytes: usize) -> Result<f
             })
         };
     }
-    let rates = [rate!(1, false), rate!(2, false), rate!(4, false), rate!(1, true), rate!(2, true)];
+    let rates = [
+        rate!(1, false),
+        rate!(2, false),
+        rate!(4, false),
+        rate!(1, true),
+        rate!(2, true),
+        rate!(4, true),
+    ];
     Ok(rates.into_iter().fold(0.0, f64::max))
 }
 

@@ -2,8 +2,9 @@
 //!
 //! A CPU that multiplies pairs of those does twice as many as of floats. The sums are floats.
 
+use super::fetch::Fetch;
 use super::prepare::Rows;
-use super::tile::{Fetch, Pair, Tile, for_shape};
+use super::tile::{Pair, Tile, for_shape};
 use crate::matrix::Matrix;
 use crate::simd::{LANES, Simd, vectorized};
 
@@ -45,7 +46,7 @@ fn panels<S: Simd, const R: usize, const P: usize>(
                     let mut weights = [s.splat_int(0); P];
                     for p in 0..P {
                         let line = panels[p].add(at + 64 * $line);
-                        s.fetch(panels[p].wrapping_add(ahead));
+                        Fetch::line(s, panels[p].wrapping_add(ahead));
                         s.fetch_near(line);
                         weights[p] = s.load_int(line);
                     }
@@ -58,6 +59,7 @@ fn panels<S: Simd, const R: usize, const P: usize>(
                     }
                 )*};
             }
+            fetch.lines(s, &panels, ahead, 8);
             lines!(0 1 2 3 4 5 6 7);
         }
         for r in 0..R {

@@ -6,7 +6,6 @@
 
 use std::mem::MaybeUninit;
 
-use super::lone_tile;
 use super::plane_codes::{CHUNK_INPUTS, for_planes, level_bytes, read_quad, write_grids};
 use super::prepare::{BlockHeader, HEADER_BYTES, Recipe, Rows};
 use super::tile::{EvenRuns, NARROW_INTEGER_ROWS, Pair, for_shape};
@@ -66,13 +65,6 @@ pub(super) unsafe fn multiply<S: Simd>(
     done: &mut dyn FnMut(usize),
 ) {
     assert!(tiles.get(tiles.count - 1).end * size_of::<Totals>() <= out.len);
-    if tiles.count == 1 && tiles.get(0).len() <= lone_tile::most_rows::<S>() {
-        let x = Rows::new(recipe, data, tiles.get(0));
-        // SAFETY: the room was checked, and is ours.
-        let totals = unsafe { std::slice::from_raw_parts_mut(out.as_ptr().cast(), x.count) };
-        lone_tile::multiply(s, matrix, pair, x, totals);
-        return done(0);
-    }
     let mut room = MaybeUninit::<Chunk>::uninit();
     let (format, chunk, block_len) = (matrix.format, room.as_mut_ptr(), recipe.block_len);
     let panels = pair.map(|panel| matrix.panel(panel));
@@ -204,7 +196,9 @@ unsafe fn add<S: Simd, const SIGNED: bool, const R: usize, const P: usize>(
                     let mut weights = [s.splat_int(0); P];
                     for p in 0..P {
                         weights[p] = s.load_int(codes.add(128 * quad + 64 * p));
-                        s.fetch(fetches[p].wrapping_add(quad * fetch_stride));
+                        if !S::FEW_LOADS || quad % 2 == 0 {
+                            s.fetch(fetches[p].wrapping_add(quad * fetch_stride));
+                        }
                     }
                     for r in 0..R {
                         let inputs = s.splat_int(x.add(LANES * r + 4 * quad).cast::<i32>().read());
@@ -225,34 +219,40 @@ unsafe fn add<S: Simd, const SIGNED: bool, const R: usize, const P: usize>(
                     break;
                 }
             }
+            // So many panels share each load of a row's header.
+            let together = if S::FEW_LOADS { P } else { 1 };
             macro_rules! add_to_totals {
-                (|$r:ident, $p:ident, $sum:ident| $shifted:expr) => {
-                    for $p in 0..P {
-                        let scales = (*grids.add($p))[0];
-                        for $r in 0..R {
-                            let sum = sums[$p][$r];
-                            let sum = if SIGNED { sum } else { s.finish_quads(sum) };
-                            let sum = s.mul(s.to_float(sum), s.splat(blocks[$r].scale));
-                            let before =
-                                if in_registers { held[$p][$r] } else { s.load(total($r, $p)) };
-                            let $sum = s.fma(sum, scales, before);
-                            if in_registers {
-                                held[$p][$r] = $shifted;
-                            } else {
-                                s.store(total($r, $p), s.fence($shifted));
+                (|$offsets:ident, $negated_sum:ident, $sum:ident| $shifted:expr) => {
+                    for first in 0..P / together {
+                        let (panels, mut grid) =
+                            (first * together..(first + 1) * together, [[s.splat(0.0); 2]; P]);
+                        for p in panels.clone() {
+                            grid[p] = *grids.add(p);
+                        }
+                        for r in 0..R {
+                            let (scale, $negated_sum) =
+                                (s.splat(blocks[r].scale), s.splat(blocks[r].negated_sum));
+                            for p in panels.clone() {
+                                let ([scales, $offsets], sum) = (grid[p], sums[p][r]);
+                                let sum = if SIGNED { sum } else { s.finish_quads(sum) };
+                                let sum = s.mul(s.to_float(sum), scale);
+                                let before =
+                                    if in_registers { held[p][r] } else { s.load(total(r, p)) };
+                                let $sum = s.fma(sum, scales, before);
+                                if in_registers {
+                                    held[p][r] = $shifted;
+                                } else {
+                                    s.store(total(r, p), s.fence($shifted));
+                                }
                             }
                         }
                     }
                 };
             }
             if pass.has_offsets {
-                add_to_totals!(|r, p, sum| s.fma(
-                    (*grids.add(p))[1],
-                    s.splat(blocks[r].negated_sum),
-                    sum
-                ));
+                add_to_totals!(|offsets, negated_sum, sum| s.fma(offsets, negated_sum, sum));
             } else {
-                add_to_totals!(|r, p, sum| sum);
+                add_to_totals!(|_offsets, _negated_sum, sum| sum);
             }
             grids = grids.add(2);
         }

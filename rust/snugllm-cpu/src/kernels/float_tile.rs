@@ -1,6 +1,7 @@
 //! The register tile of every float product: weights, keys and values alike.
 
-use super::tile::{Fetch, NARROW_FLOAT_ROWS, Pair, Tile, for_shape, reads_twice};
+use super::fetch::Fetch;
+use super::tile::{NARROW_FLOAT_ROWS, Pair, Tile, for_shape, reads_twice};
 use crate::matrix::{Kind, Matrix};
 use crate::simd::element::{Bf16Masks, Bf16Pairs, E4m3, Element, F16, F32};
 use crate::simd::{LANES, Simd, vectorized};
@@ -33,6 +34,19 @@ pub(crate) unsafe fn accumulate<S: Simd, E: Element, const R: usize, const P: us
     sums: &mut [[S::F; P]; R],
     from: Operands<R, P>,
     depth: usize,
+) {
+    // SAFETY: passed on to the caller.
+    unsafe { accumulate_fetching::<S, E, R, P>(s, sums, from, depth, None) }
+}
+
+/// The same. A `Fetch`, with its panels and its offset at the first input, may stand in for `fetches`.
+#[inline(always)]
+unsafe fn accumulate_fetching<S: Simd, E: Element, const R: usize, const P: usize>(
+    s: S,
+    sums: &mut [[S::F; P]; R],
+    from: Operands<R, P>,
+    depth: usize,
+    instead: Option<(Fetch, &[*const u8; P], usize)>,
 ) {
     let Operands { rows, runs, run_stride, fetches, fetch_stride } = from;
     macro_rules! step {
@@ -84,7 +98,7 @@ pub(crate) unsafe fn accumulate<S: Simd, E: Element, const R: usize, const P: us
                 ($first:literal) => {
                     let at = k + $first;
                     for p in 0..P {
-                        for line in 0..E::BYTES {
+                        for line in 0..E::BYTES * usize::from(instead.is_none()) {
                             s.fetch(fetches[p].wrapping_add(at * fetch_stride + 64 * line));
                             if P == 2 {
                                 s.fetch_near(runs[p].wrapping_add(at * run_stride + 64 * line));
@@ -96,6 +110,9 @@ pub(crate) unsafe fn accumulate<S: Simd, E: Element, const R: usize, const P: us
                     step!(k + $first + 2, p => E::load(s, runs[p].add((at + 2) * run_stride)));
                     step!(k + $first + 3, p => E::load_next(s, runs[p].add((at + 2) * run_stride), run_stride));
                 };
+            }
+            if let Some((fetch, panels, offset)) = instead {
+                fetch.lines(s, panels, offset + k * fetch_stride, 2 * E::BYTES);
             }
             four!(0);
             four!(4);
@@ -164,7 +181,8 @@ fn panels<S: Simd, E: Element, const R: usize, const P: usize>(
             let fetch_stride = fetch.step(run_stride);
             let from = Operands { rows, runs, run_stride, fetches, fetch_stride };
             let mut sums = [[s.splat(0.0); P]; R];
-            accumulate::<S, E, R, P>(s, &mut sums, from, depth);
+            let instead = S::SPLITS_STREAMS.then_some((fetch, &panels, fetch.offset(at)));
+            accumulate_fetching::<S, E, R, P>(s, &mut sums, from, depth, instead);
             for p in 0..P {
                 for r in 0..R {
                     let total = &mut out.0[r][half + p];

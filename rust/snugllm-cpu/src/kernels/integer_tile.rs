@@ -5,8 +5,9 @@
 
 use std::ptr::null_mut;
 
+use super::fetch::Fetch;
 use super::prepare::{BlockHeader, HEADER_BYTES, Recipe, Rows, may_cross};
-use super::tile::{Fetch, NARROW_INTEGER_ROWS, Pair, Tile, for_shape, reads_twice};
+use super::tile::{NARROW_INTEGER_ROWS, Pair, Tile, for_shape, reads_twice};
 use crate::matrix::{Format, Kind, Matrix};
 use crate::simd::{LANES, Simd, vectorized};
 
@@ -228,13 +229,14 @@ fn panels<S: Simd, const WAY: u8, const R: usize, const P: usize>(
                         let mut codes = panels;
                         for p in 0..P {
                             codes[p] = panels[p].add(at + 64 * $line);
-                            s.fetch(panels[p].wrapping_add(ahead + 64 * $line));
+                            Fetch::line(s, panels[p].wrapping_add(ahead + 64 * $line));
                             s.fetch_near(codes[p]);
                         }
                         let x = x.add(8 * $line);
                         add_line::<S, WAY, R, P>(s, &mut sums, &mut crossed, codes, x, stride);
                     };
                 }
+                fetch.lines(s, &panels, ahead, lines);
                 line!(0);
                 line!(1);
                 if WAY != NIBBLES {
@@ -257,50 +259,74 @@ fn panels<S: Simd, const WAY: u8, const R: usize, const P: usize>(
                     }
                 }
             }
+            fetch.lines(s, &panels, ahead, 1);
+            let mut headers = panels;
             for p in 0..P {
-                s.fetch(panels[p].wrapping_add(ahead));
+                Fetch::line(s, panels[p].wrapping_add(ahead));
                 for r in 0..R * usize::from(WAY == NIBBLES) {
                     sums[p][r] = s.finish_quads(sums[p][r]);
                 }
-                let header = panels[p].add(header);
-                add_to_totals(s, format, header, zero_step, &sums[p], blocks, total(0, p));
+                headers[p] = panels[p].add(header);
+                if !S::FEW_LOADS {
+                    add_to_totals(
+                        s,
+                        format,
+                        [headers[p]],
+                        zero_step,
+                        &[sums[p]],
+                        blocks,
+                        total(0, p),
+                    );
+                }
+            }
+            if S::FEW_LOADS {
+                add_to_totals(s, format, headers, zero_step, &sums, blocks, totals);
             }
             (first, terms) = (first + len, terms.wrapping_add(size_of::<S::I>()));
         }
     })
 }
 
-/// Scales one panel's sums of a block, and adds them to its lanes of `R` rows of a tile.
+/// Scales `P` panels' sums of a block, and adds them to their lanes of `R` rows of a tile.
 ///
 /// # Safety
-/// `header` must be that of the block's group, and `totals` the first of those lanes.
+/// `headers` must be those of the block's group, and `totals` the first of those lanes.
 #[inline(always)]
-pub(super) unsafe fn add_to_totals<S: Simd, const R: usize>(
+pub(super) unsafe fn add_to_totals<S: Simd, const R: usize, const P: usize>(
     s: S,
     format: Format,
-    header: *const u8,
+    headers: [*const u8; P],
     zero_step: f32,
-    sums: &[S::I; R],
+    sums: &[[S::I; R]; P],
     blocks: &[BlockHeader; R],
     totals: *mut f32,
 ) {
     // SAFETY: the caller's promise.
     unsafe {
-        let scales = format.scales(s, header);
+        let (mut scales, mut zeros) = ([s.splat(0.0); P], [s.splat(0.0); P]);
+        for p in 0..P {
+            scales[p] = format.scales(s, headers[p]);
+        }
         macro_rules! add {
-            (|$r:ident, $sum:ident| $centred:expr) => {
-                for $r in 0..R {
-                    let total = totals.add(2 * $r * LANES);
-                    let $sum = s.mul(s.to_float(sums[$r]), s.splat(blocks[$r].scale));
-                    s.store(total, s.fence(s.fma($centred, scales, s.load(total))));
+            (|$p:ident, $sum:ident, $negated_sum:ident| $centred:expr) => {
+                for r in 0..R {
+                    let (scale, $negated_sum) =
+                        (s.splat(blocks[r].scale), s.splat(blocks[r].negated_sum));
+                    for $p in 0..P {
+                        let total = totals.add((2 * r + $p) * LANES);
+                        let $sum = s.mul(s.to_float(sums[$p][r]), scale);
+                        s.store(total, s.fence(s.fma($centred, scales[$p], s.load(total))));
+                    }
                 }
             };
         }
         if format.has_zeros {
-            let zeros = s.mul(format.zero_offsets(s, header), s.splat(zero_step));
-            add!(|r, sum| s.fma(zeros, s.splat(blocks[r].negated_sum), sum));
+            for p in 0..P {
+                zeros[p] = s.mul(format.zero_offsets(s, headers[p]), s.splat(zero_step));
+            }
+            add!(|p, sum, negated_sum| s.fma(zeros[p], negated_sum, sum));
         } else {
-            add!(|r, sum| sum);
+            add!(|p, sum, _negated_sum| sum);
         }
     }
 }

@@ -3,10 +3,11 @@
 use std::ops::Range;
 
 use super::expanded_tile::{self, Totals};
+use super::fetch::Fetch;
 use super::integer_tile::{self, Terms, terms_bytes};
 use super::prepare::{Recipe, Rows};
-use super::tile::{self, EvenRuns, Fetch, Pair, Tile};
-use super::{Context, PRIVATE_BYTES, bf16_tile, float_tile, widened_tile};
+use super::tile::{self, EvenRuns, Pair, Tile};
+use super::{Context, PRIVATE_BYTES, bf16_tile, float_tile, lone_tile, widened_tile};
 use crate::matrix::{Kind, Matrix};
 use crate::simd::math::exp;
 use crate::simd::{LANES, Simd, dispatch, vectorized};
@@ -277,7 +278,8 @@ impl<'a> Block<'a> {
             .and_then(|it| dispatch!(integer self.isa, s => terms_bytes(s, &it, self.x.rows)))
             .filter(|&bytes| bytes <= private.len.saturating_sub(TOTALS_BYTES))
             .map(|bytes| private.take(bytes));
-        let totals = (is_widened || matrix.format.is_expanded())
+        let is_lone = dispatch!(integer self.isa, s => lone_tile::takes(s, self.x.rows));
+        let totals = (is_widened || matrix.format.is_expanded() && !is_lone)
             .then(|| private.take(self.x.rows * size_of::<Totals>()));
         Operand { matrix, prepared, terms, totals }
     }
@@ -292,9 +294,10 @@ impl<'a> Block<'a> {
             let second = if first + half < panels.end { first + half } else { first };
             let pair = [first, second];
             let cold = first == panels.start;
+            let run_bytes = |matrix: &Matrix| (panels.start + half - first) * matrix.panel_bytes;
             for operand in operands.iter().flatten().filter(|_| cold) {
-                for panel in pair {
-                    dispatch!(self.isa, s => Fetch::begin(s, operand.matrix.panel(panel)));
+                for panel in pair.map(|panel| operand.matrix.panel(panel)) {
+                    dispatch!(self.isa, s => Fetch::begin(s, panel, run_bytes(operand.matrix)));
                 }
             }
             let mut finish_tile = |index: usize| {
@@ -312,7 +315,8 @@ impl<'a> Block<'a> {
                             )
                         }
                     } else {
-                        let (count, bytes) = (self.tiles.count, operand.matrix.panel_bytes);
+                        let (count, matrix) = (self.tiles.count, operand.matrix);
+                        let bytes = [matrix.panel_bytes, run_bytes(matrix)];
                         let fetch =
                             dispatch!(self.isa, s => Fetch::of_tile(s, index, count, bytes, cold));
                         self.product(operand, pair, fetch, rows.clone(), tile);
@@ -359,21 +363,25 @@ impl<'a> Block<'a> {
         rows: Range<usize>,
         tile: &mut Tile,
     ) {
-        if let Some((recipe, data)) = operand.prepared.filter(|it| it.0.is_bf16()) {
-            let x = Rows::new(recipe, data, rows);
-            dispatch!(integer self.isa, s => bf16_tile::multiply(s, operand.matrix, pair, fetch, x, tile));
-        } else if let Some((recipe, data)) = operand.prepared {
+        let matrix = operand.matrix;
+        let Some((recipe, data)) = operand.prepared else {
+            let x = self.x.slice_rows(rows.start, rows.len());
+            return dispatch!(self.isa, s => float_tile::multiply(s, matrix, pair, fetch, x, tile));
+        };
+        let x = Rows::new(recipe, data, rows.clone());
+        if recipe.is_bf16() {
+            dispatch!(integer self.isa, s => bf16_tile::multiply(s, matrix, pair, fetch, x, tile));
+        } else if matrix.format.is_expanded() {
+            let out = &mut tile.0[..x.count];
+            dispatch!(integer self.isa, s => lone_tile::multiply(s, matrix, pair, fetch, x, out));
+        } else {
             let terms = match operand.terms {
                 Some(room) if rows.start == 0 => Terms::Unknown(room.as_ptr()),
                 Some(room) => Terms::Known(room.as_ptr()),
                 None => Terms::Unused,
             };
-            let x = Rows::new(recipe, data, rows);
             // SAFETY: the terms lie in this thread's own scratch.
-            dispatch!(integer self.isa, s => unsafe { integer_tile::multiply(s, operand.matrix, pair, fetch, x, terms, tile) });
-        } else {
-            let x = self.x.slice_rows(rows.start, rows.len());
-            dispatch!(self.isa, s => float_tile::multiply(s, operand.matrix, pair, fetch, x, tile));
+            dispatch!(integer self.isa, s => unsafe { integer_tile::multiply(s, matrix, pair, fetch, x, terms, tile) });
         }
     }
 }

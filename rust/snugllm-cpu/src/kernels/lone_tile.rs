@@ -5,6 +5,7 @@
 use std::mem::MaybeUninit;
 
 use super::expanded_tile::Totals;
+use super::fetch::Fetch;
 use super::plane_codes::{CHUNK_INPUTS, for_planes, level_bytes, read_quad, write_grids};
 use super::prepare::{BlockHeader, HEADER_BYTES, Rows};
 use super::tile::Pair;
@@ -12,21 +13,32 @@ use crate::matrix::{INPUT_STEP, Matrix};
 use crate::simd::{LANES, Simd, vectorized};
 
 /// Each count is compiled for each format, so only the sets with the fewest steps take several.
-pub(super) const fn most_rows<S: Simd>() -> usize {
+const fn most_rows<S: Simd>() -> usize {
     if S::WIDE && !S::SHORT_QUADS { 8 } else { 1 }
 }
 
+pub(super) fn takes<S: Simd>(_: S, rows: usize) -> bool {
+    rows <= most_rows::<S>()
+}
+
 /// `x` was prepared for `matrix`, and `out` has as many rows.
-pub(super) fn multiply<S: Simd>(s: S, matrix: &Matrix, pair: Pair, x: Rows, out: &mut [Totals]) {
+pub(super) fn multiply<S: Simd>(
+    s: S,
+    matrix: &Matrix,
+    pair: Pair,
+    fetch: Fetch,
+    x: Rows,
+    out: &mut [Totals],
+) {
     macro_rules! by_count {
         ($($count:literal)*) => {
             $(if const { $count <= most_rows::<S>() } && x.count == $count {
-                return for_planes!(matrix.format.kind, BITS, TABLE => panels::<S, BITS, TABLE, false, $count>(s, matrix, pair, x, out));
+                return for_planes!(matrix.format.kind, BITS, TABLE => panels::<S, BITS, TABLE, false, $count>(s, matrix, pair, fetch, x, out));
             })*
         };
     }
     if const { S::SHORT_QUADS } && x.recipe.centre.is_none() {
-        return panels::<S, 4, true, true, 1>(s, matrix, pair, x, out);
+        return panels::<S, 4, true, true, 1>(s, matrix, pair, fetch, x, out);
     }
     by_count!(1 2 3 4 5 6 7 8);
     unreachable!("the tile has too many rows")
@@ -37,6 +49,7 @@ fn panels<S: Simd, const BITS: usize, const TABLE: bool, const SIGNED: bool, con
     s: S,
     matrix: &Matrix,
     pair: Pair,
+    fetch: Fetch,
     x: Rows,
     out: &mut [Totals],
 ) {
@@ -69,18 +82,20 @@ fn panels<S: Simd, const BITS: usize, const TABLE: bool, const SIGNED: bool, con
         }
         let (mut at, mut header, mut within, mut first) = (0, 0, group_len, 0);
         macro_rules! fetch {
-            ($offset:expr) => {
-                for p in 0..2 {
-                    s.fetch(panels[p].wrapping_add(at + $offset + S::FETCH_AHEAD_BYTES));
-                    s.fetch_near(panels[p].wrapping_add(at + $offset));
+            ($count:expr) => {
+                fetch.lines(s, &panels, at + S::FETCH_AHEAD_BYTES, $count);
+                for line in 0..$count {
+                    for p in 0..2 {
+                        let reading = panels[p].wrapping_add(at + 64 * line);
+                        Fetch::line(s, reading.wrapping_add(S::FETCH_AHEAD_BYTES));
+                        s.fetch_near(reading);
+                    }
                 }
             };
         }
         while first < padded_inputs {
             if within == group_len {
-                for line in 0..header_bytes.div_ceil(64) {
-                    fetch!(64 * line);
-                }
+                fetch!(header_bytes.div_ceil(64));
                 (header, at, within) = (at, at + header_bytes, 0);
             }
             let len = (group_len - within).min(padded_inputs - first).min(CHUNK_INPUTS);
@@ -121,17 +136,19 @@ fn panels<S: Simd, const BITS: usize, const TABLE: bool, const SIGNED: bool, con
             }
             macro_rules! end_block {
                 () => {
+                    let grid = [grids.read(), grids.add(1).read()];
                     for r in 0..R {
-                        let block = &*blocks.add(r);
+                        let BlockHeader { scale, negated_sum, .. } = *blocks.add(r);
                         for p in 0..2 {
-                            let [scales, offsets] = grids.add(p).read();
+                            let [scales, offsets] =
+                                if S::FEW_LOADS { grid[p] } else { grids.add(p).read() };
                             let sum = if SIGNED { sums[r][p] } else { s.finish_quads(sums[r][p]) };
-                            let sum = s.mul(s.to_float(sum), s.splat(block.scale));
+                            let sum = s.mul(s.to_float(sum), s.splat(scale));
                             let before =
                                 if in_registers { held[r][p] } else { s.load(total(r, p)) };
                             let mut sum = s.fma(sum, scales, before);
                             if has_offsets {
-                                sum = s.fma(offsets, s.splat(block.negated_sum), sum);
+                                sum = s.fma(offsets, s.splat(negated_sum), sum);
                             }
                             if in_registers {
                                 held[r][p] = sum;
@@ -149,9 +166,7 @@ fn panels<S: Simd, const BITS: usize, const TABLE: bool, const SIGNED: bool, con
                 if done & (block_len - 1) == 0 {
                     begin_block!();
                 }
-                for line in 0..BITS {
-                    fetch!(64 * line);
-                }
+                fetch!(BITS);
                 add_quads!(0 1 2 3);
                 if block_len == LANES {
                     end_block!();

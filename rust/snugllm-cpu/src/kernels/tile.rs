@@ -1,4 +1,4 @@
-//! What the float and integer register tiles share: their shapes, sums and prefetching.
+//! What the float and integer register tiles share: their shapes and sums.
 
 use std::ops::Range;
 
@@ -11,8 +11,6 @@ pub(super) const NARROW_FLOAT_ROWS: usize = 6;
 pub(super) const NARROW_INTEGER_ROWS: usize = 4;
 /// The same with `Simd::LANE_LOOPS`.
 pub(super) const LANE_LOOP_ROWS: usize = 3;
-/// The next panels are fetched during this many tiles, so that no one of them waits on RAM.
-const FETCHING_TILES: usize = 4;
 
 /// `[row][panel of the pair][lane]`.
 #[derive(Default)]
@@ -35,7 +33,7 @@ pub(super) fn most_rows<S: Simd>(_: S, kind: Kind) -> usize {
 /// every other row read twice, a CPU still makes under two loads a cycle.
 #[inline(always)]
 pub(super) const fn reads_twice<S: Simd>(row: usize, rows: usize, panels: usize) -> bool {
-    S::WIDE && panels == 2 && rows > 2 && row % 2 == 1
+    S::WIDE && !S::FEW_LOADS && panels == 2 && rows > 2 && row % 2 == 1
 }
 
 /// Runs `$call` with constants for the row count and for how many panels fit beside it.
@@ -73,53 +71,6 @@ pub(super) use for_shape;
 
 /// Two panels, which give a single row enough independent sums. They may be the same one.
 pub(super) type Pair = [usize; 2];
-
-/// What a tile prefetches as it walks its panels.
-#[derive(Clone, Copy)]
-pub(super) struct Fetch {
-    /// From the panel's start.
-    first_byte: usize,
-    /// Bytes fetched for each 64 that are read.
-    pace: usize,
-}
-
-impl Fetch {
-    /// Asks at once for the start of a panel, which no tile before has fetched.
-    pub fn begin<S: Simd>(s: S, panel: *const u8) {
-        (0..S::FETCH_AHEAD_BYTES).step_by(64).for_each(|at| s.fetch(panel.wrapping_add(at)));
-    }
-
-    /// For tile number `index` of `count`, which all read the same panels.
-    ///
-    /// Those are in cache after the first tile, so the last few share the fetching of the next.
-    pub fn of_tile<S: Simd>(
-        _: S,
-        index: usize,
-        count: usize,
-        panel_bytes: usize,
-        cold: bool,
-    ) -> Self {
-        let sharing = FETCHING_TILES.min(count - usize::from(cold));
-        match (index + sharing).checked_sub(count) {
-            Some(share) if count > 1 => Self {
-                first_byte: panel_bytes + share * panel_bytes / sharing,
-                pace: 64usize.div_ceil(sharing),
-            },
-            _ => Self { first_byte: S::FETCH_AHEAD_BYTES, pace: 64 },
-        }
-    }
-
-    /// Where to prefetch once `read_bytes` of the panel have been read.
-    #[inline(always)]
-    pub fn offset(self, read_bytes: usize) -> usize {
-        self.first_byte + self.step(read_bytes)
-    }
-
-    #[inline(always)]
-    pub fn step(self, read_bytes: usize) -> usize {
-        (read_bytes * self.pace).div_ceil(64)
-    }
-}
 
 /// `0..total`, cut into the fewest runs of a bounded length, as equal as can be.
 #[derive(Clone, Copy)]

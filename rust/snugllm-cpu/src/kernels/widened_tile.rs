@@ -200,7 +200,15 @@ unsafe fn add<S: Simd, const R: usize>(s: S, matrix: &Matrix, chunk: *const Chun
             }
             for p in 0..2 {
                 let totals = totals.cast::<f32>().add(p * LANES);
-                add_to_totals(s, format, (*chunk).headers[block][p], 1.0, &sums[p], blocks, totals);
+                add_to_totals(
+                    s,
+                    format,
+                    [(*chunk).headers[block][p]],
+                    1.0,
+                    &[sums[p]],
+                    blocks,
+                    totals,
+                );
             }
             (block, first) = (block + 1, first + block_len);
         }

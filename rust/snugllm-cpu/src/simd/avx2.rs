@@ -16,7 +16,7 @@ impl Avx2 {
             && is_x86_feature_detected!("fma")
             && is_x86_feature_detected!("f16c");
         // AMD's family 17h, Zen to Zen 2, has one integer multiplier to three adders.
-        let one_multiplier = super::x86_family() == 0x17;
+        let one_multiplier = super::isa::x86_family() == 0x17;
         present.then_some(Self { winograd: one_multiplier == suited })
     }
 }

@@ -4,38 +4,39 @@ use std::arch::x86_64::*;
 
 use super::{Simd, intrinsics};
 
+/// `INTEL` is for its servers' loads and caches, as timed on Ice Lake. The rest were timed on AMD Zen.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Avx512<const VNNI: bool> {
+pub(crate) struct Avx512<const VNNI: bool, const INTEL: bool = false> {
     winograd: bool,
     bf16: bool,
 }
 
-impl Avx512<false> {
+impl<const VNNI: bool, const INTEL: bool> Avx512<VNNI, INTEL> {
     pub fn detect() -> Option<Self> {
-        let present = is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw");
+        let present = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && (!VNNI || is_x86_feature_detected!("avx512vnni"));
         present.then_some(Self { winograd: false, bf16: false })
+    }
+
+    pub fn plain(self) -> Avx512<false, INTEL> {
+        Avx512 { winograd: false, bf16: false }
+    }
+}
+
+impl<const INTEL: bool> Avx512<true, INTEL> {
+    pub fn with_bf16(self) -> Option<Self> {
+        is_x86_feature_detected!("avx512bf16").then_some(Self { bf16: true, ..self })
     }
 }
 
 impl Avx512<true> {
-    /// The variant that suits this CPU, or else the other one.
-    pub fn detect(suited: bool) -> Option<Self> {
-        // Zen 5 has two adders beside its two multipliers, and all are 512 bits wide.
-        let has_spare_adders = super::x86_family() == 0x1A;
-        let present = Avx512::<false>::detect().is_some() && is_x86_feature_detected!("avx512vnni");
-        present.then_some(Self { winograd: has_spare_adders == suited, bf16: false })
-    }
-
-    /// The variant that suits this CPU, with bf16 products too.
-    pub fn detect_bf16() -> Option<Self> {
-        let suited = Self::detect(true).filter(|_| is_x86_feature_detected!("avx512bf16"));
-        suited.map(|it| Self { bf16: true, ..it })
-    }
-
-    pub fn plain(self) -> Avx512<false> {
-        Avx512 { winograd: false, bf16: false }
+    pub fn with_winograd(self) -> Self {
+        Self { winograd: true, ..self }
     }
 }
+
+const PAGE_BYTES: usize = 4096;
 
 type F = __m512;
 type I = __m512i;
@@ -111,15 +112,17 @@ macro_rules! broadcasting {
 broadcasting!(broadcasting_fma, F, "avx512f", "vfmadd231ps");
 broadcasting!(broadcasting_pairs, I, "avx512f,avx512vnni", "vpdpwssd");
 
-impl<const VNNI: bool> Simd for Avx512<VNNI> {
+impl<const VNNI: bool, const INTEL: bool> Simd for Avx512<VNNI, INTEL> {
     type F = F;
     type I = I;
     const WIDE: bool = true;
     const SHORT_QUADS: bool = !VNNI;
     const SIGNED_CENTRE: u8 = if VNNI { 128 } else { 0 };
-    const MAY_WINOGRAD: bool = VNNI;
+    const MAY_WINOGRAD: bool = VNNI && !INTEL;
     const MAY_BF16: bool = VNNI;
-    const FETCH_AHEAD_BYTES: usize = 4096;
+    const FEW_LOADS: bool = INTEL;
+    const FETCH_AHEAD_BYTES: usize = if INTEL { 5120 } else { 4096 };
+    const SPLITS_STREAMS: bool = INTEL;
 
     fn winograd(self) -> bool {
         self.winograd
@@ -138,7 +141,30 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     /// On Zen 5, twice this distance slows a step of up to 6 rows by as much as 8%.
     #[inline(always)]
     fn fetch_near(self, reading: *const u8) {
-        super::prefetch(reading.wrapping_add(384));
+        if !INTEL {
+            super::prefetch(reading.wrapping_add(384));
+        }
+    }
+
+    /// An Ice Lake core reads RAM a sixth faster if it asks for lines as if to write them, and a
+    /// seventh faster again if it walks two pages of each stream at once. Read-only pages gain alike.
+    #[inline(always)]
+    fn fetch_split(self, at: *const u8, num_lines: usize) {
+        // Halfway from the start of a pair of pages to `at`.
+        let mut first = at.addr() & !(2 * PAGE_BYTES - 1);
+        // SAFETY: this is arithmetic, which the compiler would spread over a loop's registers.
+        unsafe {
+            std::arch::asm!("add {0}, {1}", "shr {0}, 1", inout(reg) first, in(reg) at.addr(), options(pure, nomem, nostack))
+        };
+        macro_rules! lines {
+            ($($line:literal)*) => {$(if 2 * $line < num_lines {
+                // SAFETY: a prefetch cannot fault, and changes no byte.
+                unsafe {
+                    std::arch::asm!("prefetchw [{0} + {1}]", "prefetchw [{0} + {1} + {2}]", in(reg) first, const 64 * $line, const PAGE_BYTES, options(nomem, nostack, preserves_flags))
+                };
+            })*};
+        }
+        lines!(0 1 2 3);
     }
 
     #[inline(always)]

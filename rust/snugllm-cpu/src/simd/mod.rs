@@ -8,10 +8,14 @@ pub(crate) mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod avx512;
 pub(crate) mod element;
+mod isa;
 pub(crate) mod math;
 #[cfg(target_arch = "aarch64")]
 pub(crate) mod neon;
 pub(crate) mod portable;
+
+pub use isa::Isa;
+pub(crate) use isa::{Token, dispatch};
 
 pub(crate) const LANES: usize = 16;
 
@@ -38,13 +42,24 @@ pub(crate) trait Simd: Copy + Send + Sync {
     const MAY_WINOGRAD: bool = false;
     /// The same for `bf16`.
     const MAY_BF16: bool = false;
-    /// How far `fetch` should run ahead of a stream that waits on RAM.
+    /// Whether a wide tile runs short of loads before multipliers. Ice Lake broadcasts one input a cycle.
+    const FEW_LOADS: bool = false;
+    /// Whether a long stream that waits on RAM should use `fetch_split`.
+    const SPLITS_STREAMS: bool = false;
+    /// How far fetching should run ahead of such a stream.
     const FETCH_AHEAD_BYTES: usize = 1536;
 
     /// Asks for a cache line of a stream ahead of its use. Any address is allowed.
     #[inline(always)]
     fn fetch(self, at: *const u8) {
         prefetch(at);
+    }
+
+    /// Stands for fetching up to 8 lines from `at`, but takes as many from two pages near it.
+    /// Calls that follow each other along a stream ask for all its lines.
+    #[inline(always)]
+    fn fetch_split(self, _at: *const u8, _num_lines: usize) {
+        unreachable!("this instruction set does not split streams")
     }
 
     /// Where `fetch` stops short of the first-level cache, asks for a line just ahead of `reading`.
@@ -255,123 +270,6 @@ pub(crate) fn prefetch_outer(at: *const u8) {
     #[cfg(not(all(target_arch = "x86_64", not(miri))))]
     prefetch(at);
 }
-
-#[cfg(target_arch = "x86_64")]
-fn x86_family() -> u32 {
-    #[allow(unused_unsafe)]
-    // SAFETY: every x86-64 CPU has this leaf.
-    let signature = unsafe { std::arch::x86_64::__cpuid(1) }.eax;
-    (signature >> 8 & 0xF) + (signature >> 20 & 0xFF)
-}
-
-/// An instruction set that this CPU has.
-#[derive(Clone, Copy, Debug)]
-pub struct Isa(pub(crate) Token);
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Token {
-    Portable(portable::Portable),
-    #[cfg(target_arch = "x86_64")]
-    Avx2(avx2::Avx2),
-    #[cfg(target_arch = "x86_64")]
-    Avx512(avx512::Avx512<false>),
-    #[cfg(target_arch = "x86_64")]
-    Avx512Vnni(avx512::Avx512<true>),
-    #[cfg(target_arch = "aarch64")]
-    Neon(neon::Neon<false>),
-    #[cfg(target_arch = "aarch64")]
-    NeonDot(neon::Neon<true>),
-}
-
-impl Isa {
-    /// Every instruction set that this CPU can run, the best first.
-    ///
-    /// `avx512-bf16` rounds activations that the others do not, so it is never the first.
-    pub fn available() -> Vec<Self> {
-        let found = [
-            #[cfg(target_arch = "x86_64")]
-            avx512::Avx512::<true>::detect(true).map(Token::Avx512Vnni),
-            #[cfg(target_arch = "x86_64")]
-            avx512::Avx512::<true>::detect_bf16().map(Token::Avx512Vnni),
-            #[cfg(target_arch = "x86_64")]
-            avx512::Avx512::<true>::detect(false).map(Token::Avx512Vnni),
-            #[cfg(target_arch = "x86_64")]
-            avx512::Avx512::<false>::detect().map(Token::Avx512),
-            #[cfg(target_arch = "x86_64")]
-            avx2::Avx2::detect(true).map(Token::Avx2),
-            #[cfg(target_arch = "x86_64")]
-            avx2::Avx2::detect(false).map(Token::Avx2),
-            #[cfg(target_arch = "aarch64")]
-            neon::Neon::detect().map(Token::NeonDot),
-            #[cfg(target_arch = "aarch64")]
-            neon::Neon::detect().map(Token::Neon),
-            Some(Token::Portable(portable::Portable)),
-        ];
-        found.into_iter().flatten().map(Self).collect()
-    }
-
-    pub fn best() -> Self {
-        Self::available()[0]
-    }
-
-    pub fn name(self) -> &'static str {
-        match self.0 {
-            Token::Portable(_) => "portable",
-            #[cfg(target_arch = "x86_64")]
-            Token::Avx2(s) if s.winograd() => "avx2-winograd",
-            #[cfg(target_arch = "x86_64")]
-            Token::Avx2(_) => "avx2",
-            #[cfg(target_arch = "x86_64")]
-            Token::Avx512(_) => "avx512",
-            #[cfg(target_arch = "x86_64")]
-            Token::Avx512Vnni(s) if s.bf16() => "avx512-bf16",
-            #[cfg(target_arch = "x86_64")]
-            Token::Avx512Vnni(s) if s.winograd() => "avx512-winograd",
-            #[cfg(target_arch = "x86_64")]
-            Token::Avx512Vnni(_) => "avx512-vnni",
-            #[cfg(target_arch = "aarch64")]
-            Token::Neon(_) => "neon",
-            #[cfg(target_arch = "aarch64")]
-            Token::NeonDot(_) => "neon-dotprod",
-        }
-    }
-}
-
-/// `dispatch!(isa, s => expression)` evaluates the expression with `s` bound to a [`Simd`] token.
-///
-/// The dot-product variants differ only in integer and bf16 products, so float kernels are compiled once
-/// for both. `dispatch!(integer isa, ...)` tells them apart.
-macro_rules! dispatch {
-    (integer $isa:expr, $s:ident => $body:expr) => {
-        $crate::simd::dispatch!(@ $isa, $s => $body, $s)
-    };
-    ($isa:expr, $s:ident => $body:expr) => {
-        $crate::simd::dispatch!(@ $isa, $s => $body, $s.plain())
-    };
-    (@ $isa:expr, $s:ident => $body:expr, $dot:expr) => {{
-        use $crate::simd::Token;
-        match $isa.0 {
-            Token::Portable($s) => $body,
-            #[cfg(target_arch = "x86_64")]
-            Token::Avx2($s) => $body,
-            #[cfg(target_arch = "x86_64")]
-            Token::Avx512($s) => $body,
-            #[cfg(target_arch = "x86_64")]
-            Token::Avx512Vnni($s) => {
-                let $s = $dot;
-                $body
-            }
-            #[cfg(target_arch = "aarch64")]
-            Token::Neon($s) => $body,
-            #[cfg(target_arch = "aarch64")]
-            Token::NeonDot($s) => {
-                let $s = $dot;
-                $body
-            }
-        }
-    }};
-}
-pub(crate) use dispatch;
 
 /// `vectorized!(s, expression)` is [`Simd::vectorize`] with the closure marked for inlining.
 macro_rules! vectorized {

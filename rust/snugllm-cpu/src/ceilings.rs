@@ -3,7 +3,7 @@
 use std::hint::black_box;
 use std::time::Instant;
 
-use crate::simd::{LANES, Simd, dispatch, prefetch, vectorized};
+use crate::simd::{LANES, PAGE_BYTES, Simd, dispatch, prefetch, vectorized};
 use crate::{Isa, Pool, Result};
 use snugllm_store::Pages;
 
@@ -31,8 +31,9 @@ pub fn read_bandwidth(isa: Isa, pool: &mut Pool, probe_bytes: usize) -> Result<f
                     let line = &floats[stream * len + at..];
                     let start = line.as_ptr().cast::<u8>();
                     if FAR && S::SPLITS_STREAMS {
-                        if at % (2 * LANES) == 0 {
-                            s.fetch_split(start.wrapping_add(S::FETCH_AHEAD_BYTES), 2);
+                        if at % (4 * LANES) == 0 {
+                            let first = s.split(start.wrapping_add(3 * PAGE_BYTES), 4);
+                            (0..4).for_each(|page| s.fetch_split(first, page));
                         }
                     } else if FAR {
                         s.fetch(start.wrapping_add(S::FETCH_AHEAD_BYTES));
@@ -59,14 +60,7 @@ pub fn read_bandwidth(isa: Isa, pool: &mut Pool, probe_bytes: usize) -> Result<f
             })
         };
     }
-    let rates = [
-        rate!(1, false),
-        rate!(2, false),
-        rate!(4, false),
-        rate!(1, true),
-        rate!(2, true),
-        rate!(4, true),
-    ];
+    let rates = [rate!(1, false), rate!(2, false), rate!(4, false), rate!(1, true), rate!(2, true)];
     Ok(rates.into_iter().fold(0.0, f64::max))
 }
 

@@ -2,10 +2,10 @@
 //!
 //! A CPU that multiplies pairs of those does twice as many as of floats. The sums are floats.
 
-use super::fetch::Fetch;
+use super::fetch::{Fetch, span_pages};
 use super::prepare::Rows;
 use super::tile::{Pair, Tile, for_shape};
-use crate::matrix::Matrix;
+use crate::matrix::{Kind, Matrix};
 use crate::simd::{LANES, Simd, vectorized};
 
 /// The bytes of one row's 16 inputs, which meet 8 lines of a panel.
@@ -41,12 +41,13 @@ fn panels<S: Simd, const R: usize, const P: usize>(
         let (mut sums, mut ahead) = ([[s.splat(0.0); P]; R], fetch.offset(0));
         for step in 0..num_steps {
             let (x, at) = (x.add(step * R * STEP_BYTES), step * 8 * 64);
+            let wanted = fetch.lines(s, panels, ahead, 8, span_pages(Kind::Bf16));
             macro_rules! lines {
                 ($($line:literal)*) => {$(
                     let mut weights = [s.splat_int(0); P];
                     for p in 0..P {
                         let line = panels[p].add(at + 64 * $line);
-                        Fetch::line(s, panels[p].wrapping_add(ahead));
+                        if S::SPLITS_STREAMS { wanted.ask(s, p, $line) } else { s.fetch(panels[p].wrapping_add(ahead)) }
                         s.fetch_near(line);
                         weights[p] = s.load_int(line);
                     }
@@ -59,7 +60,6 @@ fn panels<S: Simd, const R: usize, const P: usize>(
                     }
                 )*};
             }
-            fetch.lines(s, &panels, ahead, 8);
             lines!(0 1 2 3 4 5 6 7);
         }
         for r in 0..R {

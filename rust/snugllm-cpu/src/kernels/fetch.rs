@@ -1,9 +1,24 @@
 //! The prefetching of weights, and how the tiles of a block share it.
+//!
+//! A tile walks its panels in steps of a few cache lines, and asks for as many further on. With
+//! `Simd::SPLITS_STREAMS`, one that waits on RAM takes those from several pages in turn: a
+//! stream is cut into spans of two or four pages, and each step takes the next lines of them all.
 
-use crate::simd::Simd;
+use crate::matrix::Kind;
+use crate::simd::{PAGE_BYTES, Simd};
 
 /// The next panels are fetched during this many tiles, so that no one of them waits on RAM.
 const FETCHING_TILES: usize = 4;
+
+/// The pages of a span, which share a step's lines evenly.
+pub(super) const fn span_pages(kind: Kind) -> usize {
+    if matches!(kind, Kind::Int8 | Kind::F16 | Kind::Bf16 | Kind::F32) { 4 } else { 2 }
+}
+
+/// A span's first page is fetched the most slowly, so more pages need a longer lead.
+const fn lead_bytes<S: Simd>(pages: usize) -> usize {
+    S::FETCH_AHEAD_BYTES + if S::SPLITS_STREAMS { (pages - 2) * 3 * PAGE_BYTES / 4 } else { 0 }
+}
 
 /// What a tile prefetches as it walks its panels.
 #[derive(Clone, Copy)]
@@ -12,18 +27,25 @@ pub(super) struct Fetch {
     first_byte: usize,
     /// Bytes fetched for each 64 that are read.
     pace: usize,
-    /// Where `lines` stops, since what follows is in cache or is another thread's.
+    /// Where a split stream stops, since what follows is in cache or is another thread's.
     end_byte: usize,
+}
+
+/// The lines that one step is to ask for, in each of `P` panels.
+#[derive(Clone, Copy)]
+pub(super) struct Lines<const P: usize> {
+    starts: [*const u8; P],
+    pages: usize,
+    is_split: bool,
 }
 
 impl Fetch {
     /// Asks at once for the start of a run of `run_bytes`, which no tile before has fetched.
-    pub fn begin<S: Simd>(s: S, panel: *const u8, run_bytes: usize) {
-        if S::SPLITS_STREAMS {
-            let starts = (0..S::FETCH_AHEAD_BYTES.min(run_bytes)).step_by(512);
-            starts.for_each(|at| s.fetch_split(panel.wrapping_add(at), 8));
-        } else {
-            (0..S::FETCH_AHEAD_BYTES).step_by(64).for_each(|at| s.fetch(panel.wrapping_add(at)));
+    pub fn begin<S: Simd>(s: S, kind: Kind, panel: *const u8, run_bytes: usize) {
+        let (pages, fetch) =
+            (span_pages(kind), Self { first_byte: 0, pace: 64, end_byte: run_bytes });
+        for at in (0..lead_bytes::<S>(pages)).step_by(4 * 64) {
+            fetch.lines(s, [panel], at, 4, pages).ask_for_all(s, 0..4);
         }
     }
 
@@ -32,6 +54,7 @@ impl Fetch {
     /// Those are in cache after the first tile, so the last few share the fetching of the next.
     pub fn of_tile<S: Simd>(
         _: S,
+        kind: Kind,
         index: usize,
         count: usize,
         [panel_bytes, run_bytes]: [usize; 2],
@@ -47,37 +70,39 @@ impl Fetch {
             _ => {
                 let waits = count == 1 || cold && index == 0;
                 let end_byte = if waits { run_bytes } else { 0 };
-                Self { first_byte: S::FETCH_AHEAD_BYTES, pace: 64, end_byte }
+                Self { first_byte: lead_bytes::<S>(span_pages(kind)), pace: 64, end_byte }
             }
         }
     }
 
-    /// With `Simd::SPLITS_STREAMS`, asks for so many lines of each panel, from an `offset`.
-    /// Other sets ask for each with `line`.
+    /// For a step that reads `count` lines, and fetches from `offset`.
     #[inline(always)]
-    pub fn lines<S: Simd>(self, s: S, panels: &[*const u8], offset: usize, count: usize) {
-        if !S::SPLITS_STREAMS || offset >= self.end_byte {
-            return;
+    pub fn lines<S: Simd, const P: usize>(
+        self,
+        s: S,
+        panels: [*const u8; P],
+        offset: usize,
+        count: usize,
+        pages: usize,
+    ) -> Lines<P> {
+        let (mut starts, is_due) = (panels, S::SPLITS_STREAMS && offset < self.end_byte);
+        for p in 0..P {
+            starts[p] = panels[p].wrapping_add(offset);
         }
-        if self.pace == 64 {
-            for panel in panels {
-                s.fetch_split(panel.wrapping_add(offset), count);
+        let is_split = is_due && self.pace == 64;
+        if is_split {
+            for p in 0..P {
+                starts[p] = s.split(starts[p], pages);
             }
-        } else {
+        } else if is_due {
             // The pace is a half at most.
-            for panel in panels {
-                for line in 0..count.div_ceil(2) {
-                    s.fetch(panel.wrapping_add(offset + 64 * line));
+            for line in 0..count.div_ceil(2) {
+                for p in 0..P {
+                    s.fetch(starts[p].wrapping_add(64 * line));
                 }
             }
         }
-    }
-
-    #[inline(always)]
-    pub fn line<S: Simd>(s: S, at: *const u8) {
-        if !S::SPLITS_STREAMS {
-            s.fetch(at);
-        }
+        Lines { starts, pages, is_split }
     }
 
     /// Where to prefetch once `read_bytes` of the panel have been read.
@@ -89,5 +114,27 @@ impl Fetch {
     #[inline(always)]
     pub fn step(self, read_bytes: usize) -> usize {
         (read_bytes * self.pace).div_ceil(64)
+    }
+}
+
+impl<const P: usize> Lines<P> {
+    /// A tile spreads these calls over its step, since a burst would fill the core's buffers.
+    #[inline(always)]
+    pub fn ask<S: Simd>(&self, s: S, p: usize, line: usize) {
+        if !S::SPLITS_STREAMS {
+            s.fetch(self.starts[p].wrapping_add(64 * line));
+        } else if self.is_split {
+            let (page, column) = (line % self.pages, line / self.pages);
+            s.fetch_split(self.starts[p].wrapping_add(64 * column), page);
+        }
+    }
+
+    #[inline(always)]
+    pub fn ask_for_all<S: Simd>(&self, s: S, lines: std::ops::Range<usize>) {
+        for line in lines {
+            for p in 0..P {
+                self.ask(s, p, line);
+            }
+        }
     }
 }

@@ -1,10 +1,10 @@
 //! The register tile of every float product: weights, keys and values alike.
 
-use super::fetch::Fetch;
+use super::fetch::{Fetch, span_pages};
 use super::tile::{NARROW_FLOAT_ROWS, Pair, Tile, for_shape, reads_twice};
 use crate::matrix::{Kind, Matrix};
 use crate::simd::element::{Bf16Masks, Bf16Pairs, E4m3, Element, F16, F32};
-use crate::simd::{LANES, Simd, vectorized};
+use crate::simd::{LANES, Simd, prefetch, vectorized};
 use crate::view::View;
 
 /// Where a tile's operands lie: `R` rows of floats, and `P` streams of 16-lane runs.
@@ -46,7 +46,7 @@ unsafe fn accumulate_fetching<S: Simd, E: Element, const R: usize, const P: usiz
     sums: &mut [[S::F; P]; R],
     from: Operands<R, P>,
     depth: usize,
-    instead: Option<(Fetch, &[*const u8; P], usize)>,
+    instead: Option<(Fetch, [*const u8; P], usize)>,
 ) {
     let Operands { rows, runs, run_stride, fetches, fetch_stride } = from;
     macro_rules! step {
@@ -94,6 +94,22 @@ unsafe fn accumulate_fetching<S: Simd, E: Element, const R: usize, const P: usiz
             return;
         }
         while k + 8 <= depth {
+            let (count, mut wanted) = (2 * E::BYTES, None);
+            if let Some((fetch, panels, offset)) = instead {
+                let pages = span_pages(if E::BYTES == 1 { Kind::Fp8 } else { Kind::F16 });
+                wanted = Some(fetch.lines(s, panels, offset + k * fetch_stride, count, pages));
+            }
+            macro_rules! ask {
+                ($input:expr) => {
+                    if let Some(wanted) = &wanted {
+                        wanted.ask_for_all(s, $input * count / 8..($input + 2) * count / 8);
+                        // Many rows push those lines out of the first-level cache before their use.
+                        for p in 0..P * usize::from(R > 4) {
+                            prefetch(runs[p].wrapping_add((k + $input) * run_stride + 512));
+                        }
+                    }
+                };
+            }
             macro_rules! four {
                 ($first:literal) => {
                     let at = k + $first;
@@ -105,14 +121,13 @@ unsafe fn accumulate_fetching<S: Simd, E: Element, const R: usize, const P: usiz
                             }
                         }
                     }
+                    ask!($first);
                     step!(k + $first, p => E::load(s, runs[p].add(at * run_stride)));
                     step!(k + $first + 1, p => E::load_next(s, runs[p].add(at * run_stride), run_stride));
+                    ask!(($first + 2));
                     step!(k + $first + 2, p => E::load(s, runs[p].add((at + 2) * run_stride)));
                     step!(k + $first + 3, p => E::load_next(s, runs[p].add((at + 2) * run_stride), run_stride));
                 };
-            }
-            if let Some((fetch, panels, offset)) = instead {
-                fetch.lines(s, panels, offset + k * fetch_stride, 2 * E::BYTES);
             }
             four!(0);
             four!(4);
@@ -181,7 +196,7 @@ fn panels<S: Simd, E: Element, const R: usize, const P: usize>(
             let fetch_stride = fetch.step(run_stride);
             let from = Operands { rows, runs, run_stride, fetches, fetch_stride };
             let mut sums = [[s.splat(0.0); P]; R];
-            let instead = S::SPLITS_STREAMS.then_some((fetch, &panels, fetch.offset(at)));
+            let instead = S::SPLITS_STREAMS.then_some((fetch, panels, fetch.offset(at)));
             accumulate_fetching::<S, E, R, P>(s, &mut sums, from, depth, instead);
             for p in 0..P {
                 for r in 0..R {

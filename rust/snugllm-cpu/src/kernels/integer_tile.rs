@@ -5,11 +5,14 @@
 
 use std::ptr::null_mut;
 
-use super::fetch::Fetch;
+use super::fetch::{Fetch, span_pages};
 use super::prepare::{BlockHeader, HEADER_BYTES, Recipe, Rows, may_cross};
 use super::tile::{NARROW_INTEGER_ROWS, Pair, Tile, for_shape, reads_twice};
 use crate::matrix::{Format, Kind, Matrix};
-use crate::simd::{LANES, Simd, vectorized};
+use crate::simd::{LANES, Simd, prefetch, vectorized};
+
+/// Split streams pass through the first-level cache, and push the prepared rows out of it.
+const INPUTS_AHEAD_BYTES: usize = 1024;
 
 // The ways of multiplying.
 const NIBBLES: u8 = 0;
@@ -193,6 +196,7 @@ fn panels<S: Simd, const WAY: u8, const R: usize, const P: usize>(
     vectorized!(s, unsafe {
         // These must be worked out in here, since the closure would capture them as variables.
         let (lines, zero_step) = if WAY == NIBBLES { (2, 1.0 / 16.0) } else { (4, 1.0) };
+        let pages = span_pages(if WAY == NIBBLES { Kind::Int4 } else { Kind::Int8 });
         let (stride, header_bytes) = (8 * lines, format.header_bytes());
         let (mut x, mut terms, mut at, mut header, mut group_end, mut first) =
             (x, terms.wrapping_add(half * terms_stride), 0, 0, 0, 0);
@@ -224,19 +228,22 @@ fn panels<S: Simd, const WAY: u8, const R: usize, const P: usize>(
             x = x.add(R * HEADER_BYTES);
             let (mut ahead, mut steps) = (fetch.offset(at), len / LANES);
             loop {
+                let wanted = fetch.lines(s, panels, ahead, lines, pages);
                 macro_rules! line {
                     ($line:literal) => {
                         let mut codes = panels;
                         for p in 0..P {
                             codes[p] = panels[p].add(at + 64 * $line);
-                            Fetch::line(s, panels[p].wrapping_add(ahead + 64 * $line));
+                            wanted.ask(s, p, $line);
                             s.fetch_near(codes[p]);
+                        }
+                        if S::SPLITS_STREAMS && R > 2 && 64 * $line < R * stride {
+                            prefetch(x.wrapping_add(INPUTS_AHEAD_BYTES + 64 * $line));
                         }
                         let x = x.add(8 * $line);
                         add_line::<S, WAY, R, P>(s, &mut sums, &mut crossed, codes, x, stride);
                     };
                 }
-                fetch.lines(s, &panels, ahead, lines);
                 line!(0);
                 line!(1);
                 if WAY != NIBBLES {
@@ -259,10 +266,12 @@ fn panels<S: Simd, const WAY: u8, const R: usize, const P: usize>(
                     }
                 }
             }
-            fetch.lines(s, &panels, ahead, 1);
-            let mut headers = panels;
+            // A header moves the stream on too.
+            let (wanted, mut headers) = (fetch.lines(s, panels, ahead, 1, pages), panels);
             for p in 0..P {
-                Fetch::line(s, panels[p].wrapping_add(ahead));
+                for line in 0..if S::SPLITS_STREAMS { pages } else { 1 } {
+                    wanted.ask(s, p, line);
+                }
                 for r in 0..R * usize::from(WAY == NIBBLES) {
                     sums[p][r] = s.finish_quads(sums[p][r]);
                 }

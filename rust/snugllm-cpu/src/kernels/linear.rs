@@ -297,7 +297,7 @@ impl<'a> Block<'a> {
             let run_bytes = |matrix: &Matrix| (panels.start + half - first) * matrix.panel_bytes;
             for operand in operands.iter().flatten().filter(|_| cold) {
                 for panel in pair.map(|panel| operand.matrix.panel(panel)) {
-                    dispatch!(self.isa, s => Fetch::begin(s, panel, run_bytes(operand.matrix)));
+                    dispatch!(self.isa, s => Fetch::begin(s, operand.matrix.format.kind, panel, run_bytes(operand.matrix)));
                 }
             }
             let mut finish_tile = |index: usize| {
@@ -317,8 +317,7 @@ impl<'a> Block<'a> {
                     } else {
                         let (count, matrix) = (self.tiles.count, operand.matrix);
                         let bytes = [matrix.panel_bytes, run_bytes(matrix)];
-                        let fetch =
-                            dispatch!(self.isa, s => Fetch::of_tile(s, index, count, bytes, cold));
+                        let fetch = dispatch!(self.isa, s => Fetch::of_tile(s, matrix.format.kind, index, count, bytes, cold));
                         self.product(operand, pair, fetch, rows.clone(), tile);
                         &tile.0
                     };

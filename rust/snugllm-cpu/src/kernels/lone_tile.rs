@@ -5,11 +5,11 @@
 use std::mem::MaybeUninit;
 
 use super::expanded_tile::Totals;
-use super::fetch::Fetch;
+use super::fetch::{Fetch, span_pages};
 use super::plane_codes::{CHUNK_INPUTS, for_planes, level_bytes, read_quad, write_grids};
 use super::prepare::{BlockHeader, HEADER_BYTES, Rows};
 use super::tile::Pair;
-use crate::matrix::{INPUT_STEP, Matrix};
+use crate::matrix::{INPUT_STEP, Kind, Matrix};
 use crate::simd::{LANES, Simd, vectorized};
 
 /// Each count is compiled for each format, so only the sets with the fewest steps take several.
@@ -81,21 +81,24 @@ fn panels<S: Simd, const BITS: usize, const TABLE: bool, const SIGNED: bool, con
             store_held!();
         }
         let (mut at, mut header, mut within, mut first) = (0, 0, group_len, 0);
-        macro_rules! fetch {
-            ($count:expr) => {
-                fetch.lines(s, &panels, at + S::FETCH_AHEAD_BYTES, $count);
-                for line in 0..$count {
+        let pages = span_pages(Kind::Int6);
+        macro_rules! ask {
+            ($wanted:expr, $lines:expr) => {
+                for line in $lines {
                     for p in 0..2 {
-                        let reading = panels[p].wrapping_add(at + 64 * line);
-                        Fetch::line(s, reading.wrapping_add(S::FETCH_AHEAD_BYTES));
-                        s.fetch_near(reading);
+                        $wanted.ask(s, p, line);
+                        s.fetch_near(panels[p].wrapping_add(at + 64 * line));
                     }
                 }
             };
         }
+        let lines_of =
+            |count: usize| if S::SPLITS_STREAMS { count.next_multiple_of(pages) } else { count };
         while first < padded_inputs {
             if within == group_len {
-                fetch!(header_bytes.div_ceil(64));
+                let count = lines_of(header_bytes.div_ceil(64));
+                let wanted = fetch.lines(s, panels, at + S::FETCH_AHEAD_BYTES, count, pages);
+                ask!(wanted, 0..count);
                 (header, at, within) = (at, at + header_bytes, 0);
             }
             let len = (group_len - within).min(padded_inputs - first).min(CHUNK_INPUTS);
@@ -114,8 +117,11 @@ fn panels<S: Simd, const BITS: usize, const TABLE: bool, const SIGNED: bool, con
                 };
             }
             macro_rules! add_quads {
-                ($($quad:literal)*) => {
-                    $(let mut bytes = [table; 2];
+                ($wanted:ident, $($quad:literal)*) => {
+                    $(if S::SPLITS_STREAMS && $quad < lines_of(BITS) {
+                        $wanted.ask_for_all(s, $quad..$quad + 1);
+                    }
+                    let mut bytes = [table; 2];
                     for p in 0..2 {
                         let code = read_quad::<S, BITS>(s, panels[p].add(at), $quad);
                         bytes[p] = if TABLE { s.look_up(table, code) } else { code };
@@ -136,12 +142,13 @@ fn panels<S: Simd, const BITS: usize, const TABLE: bool, const SIGNED: bool, con
             }
             macro_rules! end_block {
                 () => {
+                    // Narrow sets have no registers to hold these.
                     let grid = [grids.read(), grids.add(1).read()];
                     for r in 0..R {
                         let BlockHeader { scale, negated_sum, .. } = *blocks.add(r);
                         for p in 0..2 {
                             let [scales, offsets] =
-                                if S::FEW_LOADS { grid[p] } else { grids.add(p).read() };
+                                if S::WIDE { grid[p] } else { grids.add(p).read() };
                             let sum = if SIGNED { sums[r][p] } else { s.finish_quads(sums[r][p]) };
                             let sum = s.mul(s.to_float(sum), s.splat(scale));
                             let before =
@@ -166,13 +173,16 @@ fn panels<S: Simd, const BITS: usize, const TABLE: bool, const SIGNED: bool, con
                 if done & (block_len - 1) == 0 {
                     begin_block!();
                 }
-                fetch!(BITS);
-                add_quads!(0 1 2 3);
+                let wanted = fetch.lines(s, panels, at + S::FETCH_AHEAD_BYTES, BITS, pages);
+                if !S::SPLITS_STREAMS {
+                    ask!(wanted, 0..BITS);
+                }
+                add_quads!(wanted, 0 1 2 3);
                 if block_len == LANES {
                     end_block!();
                     begin_block!();
                 }
-                add_quads!(4 5 6 7);
+                add_quads!(wanted, 4 5 6 7);
                 (at, done) = (at + 64 * BITS, done + INPUT_STEP);
                 if done & (block_len - 1) == 0 || done == len {
                     end_block!();

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Simd, intrinsics};
+use super::{PAGE_BYTES, Simd, intrinsics};
 
 /// `INTEL` is for its servers' loads and caches, as timed on Ice Lake. The rest were timed on AMD Zen.
 #[derive(Clone, Copy, Debug)]
@@ -35,8 +35,6 @@ impl Avx512<true> {
         Self { winograd: true, ..self }
     }
 }
-
-const PAGE_BYTES: usize = 4096;
 
 type F = __m512;
 type I = __m512i;
@@ -146,25 +144,31 @@ impl<const VNNI: bool, const INTEL: bool> Simd for Avx512<VNNI, INTEL> {
         }
     }
 
-    /// An Ice Lake core reads RAM a sixth faster if it asks for lines as if to write them, and a
-    /// seventh faster again if it walks two pages of each stream at once. Read-only pages gain alike.
     #[inline(always)]
-    fn fetch_split(self, at: *const u8, num_lines: usize) {
-        // Halfway from the start of a pair of pages to `at`.
-        let mut first = at.addr() & !(2 * PAGE_BYTES - 1);
+    fn split(self, at: *const u8, pages: usize) -> *const u8 {
+        // The span's start, plus a share of the way from there.
+        let (at, mut sum) =
+            (at.addr(), (at.addr() & !(pages * PAGE_BYTES - 1)).wrapping_mul(pages - 1));
         // SAFETY: this is arithmetic, which the compiler would spread over a loop's registers.
         unsafe {
-            std::arch::asm!("add {0}, {1}", "shr {0}, 1", inout(reg) first, in(reg) at.addr(), options(pure, nomem, nostack))
+            std::arch::asm!("add {}, {}", inout(reg) sum, in(reg) at, options(pure, nomem, nostack))
         };
-        macro_rules! lines {
-            ($($line:literal)*) => {$(if 2 * $line < num_lines {
+        std::ptr::without_provenance(sum / pages)
+    }
+
+    /// An Ice Lake core reads RAM a sixth faster if it asks for lines as if to write them, and up
+    /// to a fifth faster again from several pages at once. Read-only pages gain alike.
+    #[inline(always)]
+    fn fetch_split(self, at: *const u8, page: usize) {
+        macro_rules! pages {
+            ($($page:literal)*) => {$(if page == $page {
                 // SAFETY: a prefetch cannot fault, and changes no byte.
                 unsafe {
-                    std::arch::asm!("prefetchw [{0} + {1}]", "prefetchw [{0} + {1} + {2}]", in(reg) first, const 64 * $line, const PAGE_BYTES, options(nomem, nostack, preserves_flags))
+                    std::arch::asm!("prefetchw [{} + {}]", in(reg) at.addr(), const $page * PAGE_BYTES, options(nomem, nostack, preserves_flags))
                 };
             })*};
         }
-        lines!(0 1 2 3);
+        pages!(0 1 2 3);
     }
 
     #[inline(always)]

@@ -18,6 +18,8 @@ pub use isa::Isa;
 pub(crate) use isa::{Token, dispatch};
 
 pub(crate) const LANES: usize = 16;
+/// The CPU's own prefetcher follows a stream within so many bytes.
+pub(crate) const PAGE_BYTES: usize = 4096;
 
 /// A token that exists only if the CPU has the instruction set.
 ///
@@ -55,10 +57,15 @@ pub(crate) trait Simd: Copy + Send + Sync {
         prefetch(at);
     }
 
-    /// Stands for fetching up to 8 lines from `at`, but takes as many from two pages near it.
-    /// Calls that follow each other along a stream ask for all its lines.
+    /// As far into the first page of its span of `pages` as `at` is into the span.
     #[inline(always)]
-    fn fetch_split(self, _at: *const u8, _num_lines: usize) {
+    fn split(self, _at: *const u8, _pages: usize) -> *const u8 {
+        unreachable!("this instruction set does not split streams")
+    }
+
+    /// Asks for the line that lies up to three pages after `at`, which no other thread will read.
+    #[inline(always)]
+    fn fetch_split(self, _at: *const u8, _page: usize) {
         unreachable!("this instruction set does not split streams")
     }
 

@@ -83,7 +83,9 @@ def main():
     parser.add_argument("--only", default="", help="A regex over 'MODEL WEIGHTS WORKLOAD'.")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--results", type=Path, default=RESULTS, help="Another leaves the docs be.")
+    parser.add_argument(
+        "--results", type=Path, default=RESULTS, help="Outside benches/, it leaves the docs be."
+    )
     parser.add_argument("--report-only", action="store_true", help="Measure nothing.")
     options = parser.parse_args()
     if not options.report_only and not (options.llama_bin and options.gguf):
@@ -95,8 +97,8 @@ def main():
             names = {f"{size} {weights} {each.name}": each for each in workloads(case)}
             if wanted := [each for name, each in names.items() if re.search(options.only, name)]:
                 measure(case, wanted, options, results)
-    if options.results == RESULTS:
-        write_report(results)
+    if options.results.resolve().parent == RESULTS.resolve().parent:
+        write_report(results, options.results.name)
 
 
 if __name__ == "__main__":

@@ -83,10 +83,12 @@ def draw_chart(rows, path):
     canvas.savefig(path, metadata={"Date": None})
 
 
-def write_report(results):
+def write_report(results, name):
+    """Into the table that the page marks with the file's name, if it has one."""
     page = DOCS / "performance.md"
-    generated = r"(?<=<!-- compare.py -->\n).*(?=<!-- /compare.py -->)"
+    generated = rf"(?<=<!-- {re.escape(name)} -->\n).*(?=<!-- /{re.escape(name)} -->)"
     page.write_text(
         re.sub(generated, lambda _: table(results) + "\n", page.read_text(), flags=re.S)
     )
-    draw_chart(results["rows"], DOCS / "performance.svg")
+    if name == "results.json":
+        draw_chart(results["rows"], DOCS / "performance.svg")

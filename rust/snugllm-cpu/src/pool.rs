@@ -111,7 +111,7 @@ impl Pool {
         self.pinning_refused
     }
 
-    /// Sends the workers to sleep now, because another pool is about to use their cores.
+    /// Sends the workers to sleep until the next job, so that their cores are free for others.
     pub fn rest(&self) {
         self.shared.resting.store(true, Relaxed);
     }
@@ -188,8 +188,16 @@ impl Pool {
 }
 
 impl Crew for Pool {
-    fn each(&mut self, count: usize, work: &(dyn Fn(usize) + Sync)) {
-        self.split(count, 1..usize::MAX, |_, items| items.for_each(work));
+    fn num_threads(&self) -> usize {
+        self.num_threads()
+    }
+
+    fn share_out(&mut self, count: usize, work: &(dyn Fn(Range<usize>) + Sync)) {
+        self.split(count, 1..usize::MAX, |_, run| work(run));
+    }
+
+    fn rest(&self) {
+        self.rest();
     }
 }
 

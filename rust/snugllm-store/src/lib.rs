@@ -4,6 +4,7 @@
 //! pieces with a CRC-32 of their own, and no piece is used before it has been checked.
 
 mod background;
+mod crew;
 mod error;
 mod file;
 #[cfg(target_os = "linux")]
@@ -16,10 +17,11 @@ mod reading;
 mod slots;
 mod store;
 
+pub use crew::Crew;
 pub use error::{Error, Result};
 pub use file::{ALIGNMENT, Extent};
-pub use pager::{Crew, Pager, Traffic};
+pub use pager::{Pager, Traffic};
 pub use pages::{Pages, trim_heap};
-pub use reading::Reading;
+pub use reading::{Loan, Reading};
 pub use slots::Slots;
 pub use store::{Home, Store};

@@ -1,21 +1,14 @@
 //! A pool of slots, and the reads and checks that fill it.
 
 use std::collections::VecDeque;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
-
-use crc32fast::Hasher;
 
 use crate::file::{PackedFile, Piece};
 use crate::pace::Pace;
 use crate::pages::HUGE_PAGE_BYTES;
 use crate::queue::{self, MOST_IN_FLIGHT, Queue, Read};
 use crate::{Error, Pages, Result, Slots};
-
-/// A piece is checked in parts of this size, so that threads can share it.
-const CHECKED_BYTES: usize = 128 << 10;
 
 /// What paging has done so far.
 #[derive(Clone, Copy, Debug, Default)]
@@ -29,12 +22,6 @@ pub struct Traffic {
     pub bytes_read: u64,
     /// Of the slots that have been filled, and not given back.
     pub slot_bytes: usize,
-}
-
-/// The threads that will compute on the pieces. They check them too, which warms their caches.
-pub trait Crew {
-    /// Calls `work` once for each number below `count`.
-    fn each(&mut self, count: usize, work: &(dyn Fn(usize) + Sync));
 }
 
 #[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
@@ -221,7 +208,7 @@ impl State {
     /// Takes note of the reads that have ended. A guess that failed is tried again if it is needed.
     pub fn end_reads(&mut self, wait: bool) -> Result<()> {
         assert!(!wait || !self.in_flight.is_empty(), "no read could end this wait");
-        let (mut result, since) = (Ok(()), Instant::now());
+        let mut result = Ok(());
         for (piece, outcome) in self.queue.ended(wait) {
             self.pace.end_read(self.read_bytes(piece));
             self.in_flight.retain(|&each| each != piece);
@@ -234,23 +221,18 @@ impl State {
             }
         }
         if wait {
-            self.pace.end_wait(since, Instant::now());
+            self.pace.end_wait(Instant::now());
         }
         result
     }
 
     /// Makes a piece that has been read `Ready`, or forgets it.
-    pub fn check(&mut self, index: usize, crew: &mut dyn Crew) -> Result<()> {
+    pub fn check(&mut self, index: usize, checksum: impl FnOnce(&[u8]) -> u32) -> Result<()> {
         let piece = self.pieces[index];
         // SAFETY: its read has ended, and `&mut self` keeps others from beginning.
         let bytes = unsafe { std::slice::from_raw_parts(self.address(index), piece.len) };
-        let parts: Vec<_> = bytes.chunks(CHECKED_BYTES).map(|it| (it, AtomicU32::new(0))).collect();
-        crew.each(parts.len(), &|at| parts[at].1.store(crc32fast::hash(parts[at].0), Relaxed));
-        let mut whole = Hasher::new();
-        for (part, sum) in parts {
-            whole.combine(&Hasher::new_with_initial_len(sum.into_inner(), part.len() as u64));
-        }
+        let sum = checksum(bytes);
         self.statuses[index].stage = Stage::Ready;
-        self.files[piece.file].verify(piece, whole.finalize()).inspect_err(|_| self.forget(index))
+        self.files[piece.file].verify(piece, sum).inspect_err(|_| self.forget(index))
     }
 }

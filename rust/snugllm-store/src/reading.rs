@@ -5,7 +5,8 @@ use std::sync::MutexGuard;
 use std::time::Instant;
 
 use crate::Result;
-use crate::pager::{Crew, Pager, Stage, State};
+use crate::crew::{Crew, checksum};
+use crate::pager::{Pager, Stage, State};
 use crate::queue::MOST_IN_FLIGHT;
 
 /// Pieces that are used once may hold this many slots. More would only push experts out.
@@ -22,8 +23,19 @@ pub struct Reading<'a> {
     num_started: usize,
     num_pinned: usize,
     most_pinned: usize,
+    /// Each piece serves one row, so the time that it will take is known.
+    is_even: bool,
     /// The guesses that are still on disk, each with its chance. The likeliest is last.
     guesses: Vec<(usize, f32)>,
+}
+
+/// Pieces that have been read and checked.
+pub struct Loan {
+    /// Each one's place in the list, and its bytes, which last until that place is `done`.
+    pub pieces: Vec<(usize, *const u8)>,
+    /// The disk is so far behind that the workers have been sent to sleep, and the caller should
+    /// compute on these alone. A virtual disk may need the CPU time that this leaves.
+    pub is_unhurried: bool,
 }
 
 impl Pager {
@@ -35,6 +47,7 @@ impl Pager {
     }
 
     /// Starts to read a step's choice among a layer's experts, each with its weight in the counts.
+    /// That is 1 for a lone row.
     pub fn read_experts(&self, layer: Range<usize>, chosen: &[(usize, f32)]) -> Reading<'_> {
         let mut state = self.lock();
         state.slots.count(layer, chosen.iter().copied());
@@ -45,7 +58,9 @@ impl Pager {
             state.traffic.hits += u64::from(has_begun && !status.is_guess);
             state.traffic.foreseen += u64::from(has_begun && status.is_guess);
         }
-        Reading::new(state, chosen.iter().map(|each| each.0).collect(), usize::MAX)
+        let mut reading = Reading::new(state, chosen.iter().map(|it| it.0).collect(), usize::MAX);
+        reading.is_even = chosen.iter().all(|it| it.1 == 1.0);
+        reading
     }
 }
 
@@ -60,9 +75,9 @@ impl<'a> Reading<'a> {
         }
         state.end_reads(false).expect("nothing is pinned between ops");
         wanted.iter().for_each(|&piece| state.statuses[piece].is_wanted = true);
-        let guesses = Vec::new();
+        let (is_even, guesses) = (false, Vec::new());
         let mut reading =
-            Self { state, wanted, num_started: 0, num_pinned: 0, most_pinned, guesses };
+            Self { state, wanted, num_started: 0, num_pinned: 0, most_pinned, is_even, guesses };
         reading.advance();
         reading
     }
@@ -88,43 +103,64 @@ impl<'a> Reading<'a> {
         self.state.statuses[piece].stage == Stage::Absent
     }
 
-    /// Waits until one of these places in the list has its piece. Gives some that have, with the
-    /// pieces' bytes, which last until their places are `done`.
-    pub fn any_of(
-        &mut self,
-        places: &[usize],
-        crew: &mut dyn Crew,
-    ) -> Result<Vec<(usize, *const u8)>> {
+    /// Waits until one of these places in the list has its piece, and lends some that have.
+    pub fn any_of(&mut self, places: &[usize], crew: &mut dyn Crew) -> Result<Loan> {
+        let arrived = self.wait_for(places, crew)?;
+        let (state, now) = (&mut *self.state, Instant::now());
+        // However many work, some pieces must wait for the reads in flight: the last of those,
+        // and any that are held back.
+        let num_others = self.num_pinned.saturating_sub(arrived.len() + state.queued.len() + 1);
+        let is_unhurried = self.is_even
+            && state.num_awaited() > 0
+            && state.pace.allows_rest(now, arrived.len(), num_others);
+        if is_unhurried {
+            crew.rest();
+        }
+        state.pace.employ(now, if is_unhurried { 1 } else { crew.num_threads() });
+        let mut pieces = Vec::new();
+        for place in arrived {
+            let piece = self.wanted[place];
+            if state.statuses[piece].stage == Stage::Unchecked {
+                state.check(piece, |bytes| {
+                    if is_unhurried { crc32fast::hash(bytes) } else { checksum(bytes, crew) }
+                })?;
+            }
+            pieces.push((place, state.address(piece)));
+        }
+        Ok(Loan { pieces, is_unhurried })
+    }
+
+    /// Waits for the piece at one place.
+    pub fn one(&mut self, place: usize, crew: &mut dyn Crew) -> Result<*const u8> {
+        Ok(self.any_of(&[place], crew)?.pieces[0].1)
+    }
+
+    /// At least one of these places, whose pieces have been read.
+    fn wait_for(&mut self, places: &[usize], crew: &dyn Crew) -> Result<Vec<usize>> {
         let mut waits = false;
         loop {
             self.state.end_reads(waits)?;
             self.advance();
             let state = &mut *self.state;
-            let mut lent = Vec::new();
             // The caller must be back soon after a read ends, to begin those that are held back.
             let is_holding =
                 !state.queued.is_empty() || !self.guesses.is_empty() && state.num_awaited() > 0;
             let most = if is_holding { state.in_flight.len().max(2) } else { usize::MAX };
-            for &place in places {
-                let piece = self.wanted[place];
-                let status = state.statuses[piece];
-                if status.is_pinned && status.stage >= Stage::Unchecked && lent.len() < most {
-                    if status.stage == Stage::Unchecked {
-                        state.check(piece, crew)?;
-                    }
-                    lent.push((place, state.address(piece)));
-                }
+            let has_arrived = |place: &usize| {
+                let status = state.statuses[self.wanted[*place]];
+                status.is_pinned && status.stage >= Stage::Unchecked
+            };
+            let arrived = Vec::from_iter(places.iter().copied().filter(has_arrived).take(most));
+            if !arrived.is_empty() {
+                return Ok(arrived);
             }
-            if !lent.is_empty() {
-                return Ok(lent);
+            let now = Instant::now();
+            state.pace.employ(now, 0);
+            if state.pace.allows_rest(now, 0, 0) {
+                crew.rest();
             }
             waits = true;
         }
-    }
-
-    /// Waits for the piece at one place.
-    pub fn one(&mut self, place: usize, crew: &mut dyn Crew) -> Result<*const u8> {
-        Ok(self.any_of(&[place], crew)?[0].1)
     }
 
     /// Gives a piece back, so that its slot can take another.

@@ -1,3 +1,4 @@
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -37,9 +38,15 @@ impl Packed {
 struct Alone;
 
 impl Crew for Alone {
-    fn each(&mut self, count: usize, work: &(dyn Fn(usize) + Sync)) {
-        (0..count).rev().for_each(work);
+    fn num_threads(&self) -> usize {
+        1
     }
+
+    fn share_out(&mut self, count: usize, work: &(dyn Fn(Range<usize>) + Sync)) {
+        (0..count).step_by(3).rev().for_each(|first| work(first..count.min(first + 3)));
+    }
+
+    fn rest(&self) {}
 }
 
 fn holds(at: *const u8, len: usize, value: usize) -> bool {
@@ -75,7 +82,7 @@ fn every_piece_arrives_whole_with_any_slots_guesses_and_loans() {
             for wave in places.chunks(1 + draw(5)) {
                 let mut left = wave.to_vec();
                 while !left.is_empty() {
-                    for (place, at) in reading.any_of(&left, &mut Alone).unwrap() {
+                    for (place, at) in reading.any_of(&left, &mut Alone).unwrap().pieces {
                         assert!(holds(at, PIECE_BYTES, pieces[place]));
                         reading.done(place);
                         left.retain(|&each| each != place);

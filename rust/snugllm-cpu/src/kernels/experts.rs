@@ -7,7 +7,7 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use snugllm_store::Reading;
+use snugllm_store::{Loan, Reading};
 
 use super::linear::{self, Block, Clamp, Part, Product, Projection};
 use super::tile::EvenRuns;
@@ -15,7 +15,7 @@ use super::{Context, rows};
 use crate::matrix::Matrix;
 use crate::simd::{LANES, dispatch};
 use crate::view::{Scratch, View};
-use crate::{Activation, Result};
+use crate::{Activation, Pool, Result};
 
 /// The most choices in a wave. Their activations should stay in cache.
 const WAVE_ROWS: usize = 256;
@@ -195,9 +195,9 @@ impl<'a> Experts<'a> {
     ) -> Result<()> {
         while !jobs.is_empty() {
             let places = Vec::from_iter(jobs.iter().map(|job| job.place));
-            let ready = reading.any_of(&places, context.pool)?;
+            let Loan { pieces, is_unhurried } = reading.any_of(&places, context.pool)?;
             let piece =
-                |job: &Job| ready.iter().find(|each| each.0 == job.place).map(|each| each.1);
+                |job: &Job| pieces.iter().find(|each| each.0 == job.place).map(|each| each.1);
             let now: Vec<_> = jobs.extract_if(.., |job| piece(job).is_some()).collect();
             let views = |job: &&Job| {
                 let all =
@@ -207,7 +207,9 @@ impl<'a> Experts<'a> {
             };
             let matrices: Vec<_> = now.iter().map(views).collect();
             let lent: Vec<_> = now.iter().zip(&matrices).map(|(job, all)| job.with(all)).collect();
-            self.compute(context, &Vec::from_iter(&lent), free, None);
+            let mut alone = is_unhurried.then(|| Pool::new(1, &[], false)).transpose()?;
+            let pool = alone.as_mut().unwrap_or(context.pool);
+            self.compute(&mut Context { pool, ..*context }, &Vec::from_iter(&lent), free, None);
             now.iter().filter(|job| job.is_last).for_each(|job| reading.done(job.place));
         }
         Ok(())

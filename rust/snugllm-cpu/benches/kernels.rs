@@ -1,7 +1,8 @@
 //! Times matrix products and attention on one thread, on every instruction set present.
 //!
 //! `cargo bench -p snugllm-cpu -- WORD...` keeps the cases whose names hold every word. Operands
-//! stay in cache, so this measures the tiles and not the RAM.
+//! stay in cache, so this measures the tiles and not the RAM. Each count of rows has code of its
+//! own, and a jump along a line shows one whose sums have fallen out of the registers.
 
 use std::time::Duration;
 
@@ -14,6 +15,7 @@ mod rig;
 use rig::{Random, Rig, executor};
 
 const SPELL: Duration = Duration::from_millis(20);
+const ROWS: [usize; 10] = [1, 2, 3, 4, 5, 6, 7, 8, 16, 64];
 
 /// The weights are all zero, which no kernel's speed depends on.
 fn linear(isa: Isa, kind: Kind, rows: usize) -> Duration {
@@ -74,23 +76,21 @@ fn fastest(rig: Rig, executor: &mut Executor, op: Op, batch: Batch) -> Duration 
 
 fn main() {
     let words: Vec<_> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
-    let report = |name: String, time: &dyn Fn() -> Duration| {
+    let report = |name: String, time: &dyn Fn(usize) -> Duration| {
         if words.iter().all(|word| name.contains(word)) {
-            println!("{name:44}{:10.1} µs", time().as_secs_f64() * 1e6);
+            let cells = ROWS.map(|rows| format!("{:8.1}", time(rows).as_secs_f64() * 1e6));
+            println!("{name:36}{}", cells.concat());
         }
     };
-    for isa in Isa::available() {
-        let name = isa.name();
-        for kind in [Kind::F32, Kind::F16, Kind::Bf16, Kind::Fp8, Kind::Int8, Kind::Int4] {
-            for rows in [1, 2, 5, 48] {
-                report(format!("{name} linear {kind:?} rows={rows}"), &|| linear(isa, kind, rows));
-            }
+    println!("{:36}{}", "µs, by rows", ROWS.map(|rows| format!("{rows:8}")).concat());
+    for kind in Kind::ALL {
+        for isa in Isa::available() {
+            report(format!("linear {kind:?} {}", isa.name()), &|rows| linear(isa, kind, rows));
         }
-        for kind in [KvType::F32, KvType::F16, KvType::Bf16, KvType::Fp8E4m3, KvType::Int8] {
-            for tokens in [1, 16] {
-                let case = format!("{name} attention {kind:?} tokens={tokens}");
-                report(case, &|| attention(isa, kind, tokens));
-            }
+    }
+    for kind in [KvType::F32, KvType::F16, KvType::Bf16, KvType::Fp8E4m3, KvType::Int8] {
+        for isa in Isa::available() {
+            report(format!("attention {kind:?} {}", isa.name()), &|it| attention(isa, kind, it));
         }
     }
 }

@@ -3,7 +3,9 @@
 use std::hint::black_box;
 use std::time::Instant;
 
-use crate::simd::{LANES, PAGE_BYTES, Simd, dispatch, prefetch, vectorized};
+use crate::kernels::fetch::{Fetch, span_pages};
+use crate::matrix::Kind;
+use crate::simd::{LANES, Simd, dispatch, prefetch, vectorized};
 use crate::{Isa, Pool, Result};
 use snugllm_store::Pages;
 
@@ -26,21 +28,20 @@ pub fn read_bandwidth(isa: Isa, pool: &mut Pool, probe_bytes: usize) -> Result<f
     fn read<S: Simd, const STREAMS: usize, const FAR: bool>(s: S, floats: &[f32]) -> f32 {
         vectorized!(s, {
             let (len, mut sums) = (floats.len() / STREAMS, [s.splat(0.0); STREAMS]);
-            for at in (0..len).step_by(LANES) {
-                for (stream, sum) in sums.iter_mut().enumerate() {
-                    let line = &floats[stream * len + at..];
-                    let start = line.as_ptr().cast::<u8>();
-                    if FAR && S::SPLITS_STREAMS {
-                        if at % (4 * LANES) == 0 {
-                            let first = s.split(start.wrapping_add(3 * PAGE_BYTES), 4);
-                            (0..4).for_each(|page| s.fetch_split(first, page));
+            let (fetch, pages) = (Fetch::of_stream(s, Kind::Int8, 4 * len), span_pages(Kind::Int8));
+            let streams: [_; STREAMS] = std::array::from_fn(|it| &floats[it * len..][..len]);
+            let starts = streams.map(|stream| stream.as_ptr().cast());
+            for first in (0..len).step_by(4 * LANES) {
+                let wanted = FAR.then(|| fetch.lines(s, starts, fetch.offset(4 * first), 4, pages));
+                for line in 0..4 {
+                    for (stream, sum) in sums.iter_mut().enumerate() {
+                        let floats = &streams[stream][first + line * LANES..][..LANES];
+                        match &wanted {
+                            Some(wanted) => wanted.ask(s, stream, line),
+                            None => prefetch(floats.as_ptr().wrapping_byte_add(1024).cast()),
                         }
-                    } else if FAR {
-                        s.fetch(start.wrapping_add(S::FETCH_AHEAD_BYTES));
-                    } else {
-                        prefetch(start.wrapping_add(1024));
+                        *sum = s.add(*sum, s.read(floats));
                     }
-                    *sum = s.add(*sum, s.read(line));
                 }
             }
             sums.into_iter().map(|sum| s.sum_lanes(sum)).sum()

@@ -145,6 +145,7 @@ impl Chunk<'_> {
                             run_stride: LANES * E::BYTES,
                             fetches,
                             fetch_stride: LANES * E::BYTES,
+                            split: None,
                         },
                         size,
                     );
@@ -262,6 +263,7 @@ impl Chunk<'_> {
                                 run_stride,
                                 fetches,
                                 fetch_stride: run_stride,
+                                split: None,
                             };
                             accumulate::<S, E, R, P>(s, &mut sums, from, end - skipped);
                         }

@@ -11,8 +11,13 @@ use crate::simd::{PAGE_BYTES, Simd};
 const FETCHING_TILES: usize = 4;
 
 /// The pages of a span, which share a step's lines evenly.
-pub(super) const fn span_pages(kind: Kind) -> usize {
+pub(crate) const fn span_pages(kind: Kind) -> usize {
     if matches!(kind, Kind::Int8 | Kind::F16 | Kind::Bf16 | Kind::F32) { 4 } else { 2 }
+}
+
+/// The lines to ask for where `count` are read: a split stream takes as many from each page.
+pub(super) const fn lines_to_ask<S: Simd>(count: usize, pages: usize) -> usize {
+    if S::SPLITS_STREAMS { count.next_multiple_of(pages) } else { count }
 }
 
 /// A span's first page is fetched the most slowly, so more pages need a longer lead.
@@ -22,7 +27,7 @@ const fn lead_bytes<S: Simd>(pages: usize) -> usize {
 
 /// What a tile prefetches as it walks its panels.
 #[derive(Clone, Copy)]
-pub(super) struct Fetch {
+pub(crate) struct Fetch {
     /// From the panel's start.
     first_byte: usize,
     /// Bytes fetched for each 64 that are read.
@@ -33,7 +38,7 @@ pub(super) struct Fetch {
 
 /// The lines that one step is to ask for, in each of `P` panels.
 #[derive(Clone, Copy)]
-pub(super) struct Lines<const P: usize> {
+pub(crate) struct Lines<const P: usize> {
     starts: [*const u8; P],
     pages: usize,
     is_split: bool,
@@ -49,11 +54,17 @@ impl Fetch {
         }
     }
 
+    /// For a tile that reads `run_bytes` from RAM.
+    #[inline(always)]
+    pub fn of_stream<S: Simd>(_: S, kind: Kind, run_bytes: usize) -> Self {
+        Self { first_byte: lead_bytes::<S>(span_pages(kind)), pace: 64, end_byte: run_bytes }
+    }
+
     /// For tile number `index` of `count`, which all read the same panels, of `run_bytes` to come.
     ///
     /// Those are in cache after the first tile, so the last few share the fetching of the next.
     pub fn of_tile<S: Simd>(
-        _: S,
+        s: S,
         kind: Kind,
         index: usize,
         count: usize,
@@ -69,8 +80,7 @@ impl Fetch {
             },
             _ => {
                 let waits = count == 1 || cold && index == 0;
-                let end_byte = if waits { run_bytes } else { 0 };
-                Self { first_byte: lead_bytes::<S>(span_pages(kind)), pace: 64, end_byte }
+                Self::of_stream(s, kind, if waits { run_bytes } else { 0 })
             }
         }
     }

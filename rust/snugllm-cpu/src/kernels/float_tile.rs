@@ -17,6 +17,9 @@ pub(crate) struct Operands<const R: usize, const P: usize> {
     /// Where each stream's prefetching starts, and how far it moves with each input.
     pub fetches: [*const u8; P],
     pub fetch_stride: usize,
+    /// For weights under `Simd::SPLITS_STREAMS`: their `Fetch`, and how far into their panels
+    /// `fetches` point. Keys and values gain nothing by it.
+    pub split: Option<(Fetch, usize)>,
 }
 
 #[inline(always)]
@@ -35,20 +38,7 @@ pub(crate) unsafe fn accumulate<S: Simd, E: Element, const R: usize, const P: us
     from: Operands<R, P>,
     depth: usize,
 ) {
-    // SAFETY: passed on to the caller.
-    unsafe { accumulate_fetching::<S, E, R, P>(s, sums, from, depth, None) }
-}
-
-/// The same. A `Fetch`, with its panels and its offset at the first input, may stand in for `fetches`.
-#[inline(always)]
-unsafe fn accumulate_fetching<S: Simd, E: Element, const R: usize, const P: usize>(
-    s: S,
-    sums: &mut [[S::F; P]; R],
-    from: Operands<R, P>,
-    depth: usize,
-    instead: Option<(Fetch, [*const u8; P], usize)>,
-) {
-    let Operands { rows, runs, run_stride, fetches, fetch_stride } = from;
+    let Operands { rows, runs, run_stride, fetches, fetch_stride, split } = from;
     macro_rules! step {
         ($k:ident + $next:expr, $p:ident => $load:expr) => {
             // Beside the sums, a wide tile holds every run and one input. A narrow one has room
@@ -95,7 +85,8 @@ unsafe fn accumulate_fetching<S: Simd, E: Element, const R: usize, const P: usiz
         }
         while k + 8 <= depth {
             let (count, mut wanted) = (2 * E::BYTES, None);
-            if let Some((fetch, panels, offset)) = instead {
+            if let Some((fetch, offset)) = split {
+                let panels = fetches.map(|start| start.wrapping_sub(offset));
                 let pages = span_pages(if E::BYTES == 1 { Kind::Fp8 } else { Kind::F16 });
                 wanted = Some(fetch.lines(s, panels, offset + k * fetch_stride, count, pages));
             }
@@ -114,7 +105,7 @@ unsafe fn accumulate_fetching<S: Simd, E: Element, const R: usize, const P: usiz
                 ($first:literal) => {
                     let at = k + $first;
                     for p in 0..P {
-                        for line in 0..E::BYTES * usize::from(instead.is_none()) {
+                        for line in 0..E::BYTES * usize::from(split.is_none()) {
                             s.fetch(fetches[p].wrapping_add(at * fetch_stride + 64 * line));
                             if P == 2 {
                                 s.fetch_near(runs[p].wrapping_add(at * run_stride + 64 * line));
@@ -194,17 +185,21 @@ fn panels<S: Simd, E: Element, const R: usize, const P: usize>(
             let rows = std::hint::black_box(row_starts(x.as_ptr().add(first), x.stride));
             let run_stride = LANES * E::BYTES;
             let fetch_stride = fetch.step(run_stride);
-            let from = Operands { rows, runs, run_stride, fetches, fetch_stride };
+            let split = S::SPLITS_STREAMS.then_some((fetch, fetch.offset(at)));
+            let from = Operands { rows, runs, run_stride, fetches, fetch_stride, split };
             let mut sums = [[s.splat(0.0); P]; R];
-            let instead = S::SPLITS_STREAMS.then_some((fetch, panels, fetch.offset(at)));
-            accumulate_fetching::<S, E, R, P>(s, &mut sums, from, depth, instead);
+            accumulate::<S, E, R, P>(s, &mut sums, from, depth);
+            // With these inside the next loop, it is too long to unroll and the sums go to memory.
+            let mut scales = [s.splat(0.0); P];
+            for p in 0..P * usize::from(E::BYTES == 1) {
+                scales[p] = s.mul(format.scales(s, panels[p].add(at)), s.splat(E::UNIT));
+            }
             for p in 0..P {
                 for r in 0..R {
                     let total = &mut out.0[r][half + p];
                     if E::BYTES == 1 {
-                        let scales = s.mul(format.scales(s, panels[p].add(at)), s.splat(E::UNIT));
                         let before = if first == 0 { s.splat(0.0) } else { s.read(total) };
-                        s.write(total, s.fma(sums[r][p], scales, before));
+                        s.write(total, s.fma(sums[r][p], scales[p], before));
                     } else {
                         s.write(total, sums[r][p]);
                     }

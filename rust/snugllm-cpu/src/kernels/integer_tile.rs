@@ -5,7 +5,7 @@
 
 use std::ptr::null_mut;
 
-use super::fetch::{Fetch, span_pages};
+use super::fetch::{Fetch, lines_to_ask, span_pages};
 use super::prepare::{BlockHeader, HEADER_BYTES, Recipe, Rows, may_cross};
 use super::tile::{NARROW_INTEGER_ROWS, Pair, Tile, for_shape, reads_twice};
 use crate::matrix::{Format, Kind, Matrix};
@@ -269,7 +269,7 @@ fn panels<S: Simd, const WAY: u8, const R: usize, const P: usize>(
             // A header moves the stream on too.
             let (wanted, mut headers) = (fetch.lines(s, panels, ahead, 1, pages), panels);
             for p in 0..P {
-                for line in 0..if S::SPLITS_STREAMS { pages } else { 1 } {
+                for line in 0..lines_to_ask::<S>(1, pages) {
                     wanted.ask(s, p, line);
                 }
                 for r in 0..R * usize::from(WAY == NIBBLES) {

@@ -5,7 +5,7 @@
 use std::mem::MaybeUninit;
 
 use super::expanded_tile::Totals;
-use super::fetch::{Fetch, span_pages};
+use super::fetch::{Fetch, lines_to_ask, span_pages};
 use super::plane_codes::{CHUNK_INPUTS, for_planes, level_bytes, read_quad, write_grids};
 use super::prepare::{BlockHeader, HEADER_BYTES, Rows};
 use super::tile::Pair;
@@ -92,12 +92,10 @@ fn panels<S: Simd, const BITS: usize, const TABLE: bool, const SIGNED: bool, con
                 }
             };
         }
-        let lines_of =
-            |count: usize| if S::SPLITS_STREAMS { count.next_multiple_of(pages) } else { count };
         while first < padded_inputs {
             if within == group_len {
-                let count = lines_of(header_bytes.div_ceil(64));
-                let wanted = fetch.lines(s, panels, at + S::FETCH_AHEAD_BYTES, count, pages);
+                let count = lines_to_ask::<S>(header_bytes.div_ceil(64), pages);
+                let wanted = fetch.lines(s, panels, fetch.offset(at), count, pages);
                 ask!(wanted, 0..count);
                 (header, at, within) = (at, at + header_bytes, 0);
             }
@@ -118,7 +116,7 @@ fn panels<S: Simd, const BITS: usize, const TABLE: bool, const SIGNED: bool, con
             }
             macro_rules! add_quads {
                 ($wanted:ident, $($quad:literal)*) => {
-                    $(if S::SPLITS_STREAMS && $quad < lines_of(BITS) {
+                    $(if S::SPLITS_STREAMS && $quad < lines_to_ask::<S>(BITS, pages) {
                         $wanted.ask_for_all(s, $quad..$quad + 1);
                     }
                     let mut bytes = [table; 2];
@@ -173,7 +171,7 @@ fn panels<S: Simd, const BITS: usize, const TABLE: bool, const SIGNED: bool, con
                 if done & (block_len - 1) == 0 {
                     begin_block!();
                 }
-                let wanted = fetch.lines(s, panels, at + S::FETCH_AHEAD_BYTES, BITS, pages);
+                let wanted = fetch.lines(s, panels, fetch.offset(at), BITS, pages);
                 if !S::SPLITS_STREAMS {
                     ask!(wanted, 0..BITS);
                 }

@@ -269,7 +269,14 @@ unsafe fn dot<S: Simd, E: Element, const R: usize>(
 ) -> [S::F; R] {
     let runs = panel.wrapping_add(panel_bytes::<E>(inputs.start));
     let (stride, fetches) = (LANES * E::BYTES, [runs.wrapping_add(S::FETCH_AHEAD_BYTES)]);
-    let from = Operands { rows, runs: [runs], run_stride: stride, fetches, fetch_stride: stride };
+    let from = Operands {
+        rows,
+        runs: [runs],
+        run_stride: stride,
+        fetches,
+        fetch_stride: stride,
+        split: None,
+    };
     let mut sums = [[s.splat(0.0)]; R];
     // SAFETY: passed on to the caller.
     unsafe {

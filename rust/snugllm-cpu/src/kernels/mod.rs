@@ -8,7 +8,7 @@
 mod bf16_tile;
 mod expanded_tile;
 pub(crate) mod experts;
-mod fetch;
+pub(crate) mod fetch;
 pub(crate) mod float_tile;
 mod integer_tile;
 pub(crate) mod linear;

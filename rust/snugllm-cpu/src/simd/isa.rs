@@ -49,8 +49,9 @@ pub(crate) enum Token {
     Portable(portable::Portable),
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2),
+    /// For Intel's Skylake, since every AMD CPU with AVX-512 has VNNI.
     #[cfg(target_arch = "x86_64")]
-    Avx512(avx512::Avx512<false>),
+    Avx512(avx512::Avx512<false, true>),
     #[cfg(target_arch = "x86_64")]
     Avx512Vnni(avx512::Avx512<true>),
     #[cfg(target_arch = "x86_64")]
@@ -68,7 +69,7 @@ impl Isa {
     pub fn available() -> Vec<Self> {
         let found = [
             #[cfg(target_arch = "x86_64")]
-            avx512::Avx512::<false>::detect().map(Token::Avx512),
+            avx512::Avx512::detect().map(Token::Avx512),
             #[cfg(target_arch = "x86_64")]
             avx2::Avx2::detect(true).map(Token::Avx2),
             #[cfg(target_arch = "x86_64")]

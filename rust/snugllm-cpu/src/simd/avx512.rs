@@ -1,10 +1,10 @@
-//! AVX-512 (F and BW), with or without VNNI and BF16: a vector is one register.
+//! AVX-512 (F, BW and VL), with or without VNNI and BF16: a vector is one register.
 
 use std::arch::x86_64::*;
 
 use super::{PAGE_BYTES, Simd, intrinsics};
 
-/// `INTEL` is for its servers' loads and caches, as timed on Ice Lake. The rest were timed on AMD Zen.
+/// `INTEL` is for its servers' loads and caches, as timed on Ice Lake. The rest is tuned for AMD Zen.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx512<const VNNI: bool, const INTEL: bool = false> {
     winograd: bool,
@@ -15,6 +15,7 @@ impl<const VNNI: bool, const INTEL: bool> Avx512<VNNI, INTEL> {
     pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512vl")
             && (!VNNI || is_x86_feature_detected!("avx512vnni"));
         present.then_some(Self { winograd: false, bf16: false })
     }
@@ -174,12 +175,12 @@ impl<const VNNI: bool, const INTEL: bool> Simd for Avx512<VNNI, INTEL> {
     #[inline(always)]
     fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
         #[inline(never)]
-        #[target_feature(enable = "avx512f,avx512bw")]
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
         fn call<R>(body: impl FnOnce() -> R) -> R {
             body()
         }
         #[inline(never)]
-        #[target_feature(enable = "avx512f,avx512bw,avx512vnni")]
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
         fn call_with_vnni<R>(body: impl FnOnce() -> R) -> R {
             body()
         }

@@ -157,23 +157,25 @@ fn products_match_the_naive_one_and_ignore_batching_and_threads() {
     }
 }
 
+#[cfg(target_arch = "x86_64")]
 #[test]
 fn the_tunings_of_an_instruction_set_differ_in_speed_alone() {
     let shape @ [_, inputs] = [83, 1100];
     let x = Random(2).floats(75 * inputs);
-    for (plain, tuned) in [
-        ("avx2", "avx2-winograd"),
-        ("avx512-vnni", "avx512-winograd"),
-        ("avx512-vnni", "avx512-intel"),
-    ] {
-        let find = |name| Isa::available().into_iter().find(|isa| isa.name() == name);
+    let find = |name| Isa::available().into_iter().find(|isa| isa.name() == name);
+    let mut pairs = vec![["avx2", "avx2-winograd"]];
+    if is_x86_feature_detected!("avx512vnni") {
+        pairs.extend([["avx512-vnni", "avx512-winograd"], ["avx512-vnni", "avx512-intel"]]);
+    }
+    for names in pairs {
+        let [plain, tuned] = names.map(|name| find(name).expect("this test needs AVX2"));
         for (case, rows) in cases().into_iter().flat_map(|case| [1, 8, 75].map(|it| (case, it))) {
             let product = |isa| {
                 let mut executor = executor(isa, 2, &[]);
                 let (matrix, _) = add_matrix(&mut executor, case, shape, 1);
                 multiply(&mut executor, matrix, &x[..rows * inputs], shape)
             };
-            assert_eq!(find(plain).map(product), find(tuned).map(product), "{tuned} {case:?}");
+            assert_eq!(product(plain), product(tuned), "{names:?} {case:?}");
         }
     }
 }

@@ -59,6 +59,14 @@ def test_a_long_context_is_expected_to_take_back_the_experts_slots(typical_disk)
     assert 1.1 * long < short < 1.4 * long
 
 
+def test_a_quarter_of_the_shorter_of_reading_and_computing_is_hidden(typical_disk):
+    plan = plan_for(FULL_SIZE / "Qwen3-30B-A3B", quantization="int4", memory_budget="4GiB")
+    disk, memory_bytes = (1 / plan.tokens_per_second(rate, 100) for rate in (1e30, 1))
+    for memory, expected in ((0.1, 1.075), (1, 1.75), (10, 10.75)):
+        speed = plan.tokens_per_second(memory_bytes / (memory * disk), 100)
+        assert 1 / speed == pytest.approx(expected * disk)
+
+
 def test_the_least_speed_is_that_of_experts_chosen_evenly(typical_disk):
     thirty = FULL_SIZE / "Qwen3-30B-A3B"
     given = {"quantization": "int4", "skip_tokenizer_init": True, "max_model_len": 2048}

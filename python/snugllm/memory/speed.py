@@ -33,6 +33,9 @@ TYPICAL_DISK_BANDWIDTH = 1e9
 # Each product starts with cold caches and ends by joining its threads, which takes about as long
 # as reading this much. It weighs on small matrices, such as experts.
 _MATRIX_START_BYTES = 160 << 10
+# Of the shorter of computing and reading, what overlap saves once checksums, wrong guesses and the
+# pauses between reads are paid for.
+_HIDDEN_SHARE = 0.25
 
 
 @record
@@ -116,9 +119,15 @@ class Reads:
         memory_bytes = self.total_bytes(num_context_tokens)
         memory_bytes += round(self.num_matrices * _MATRIX_START_BYTES)
         most, usual = self.misses.total_bytes(self._context_bytes(num_context_tokens))
-        # What overlap saves goes on checksums, wrong guesses, and the pauses between reads.
         seconds = memory_bytes / bandwidth
-        return 1 / (seconds + most / disk_bandwidth), 1 / (seconds + usual / disk_bandwidth)
+        return (
+            1 / _overlapped(seconds, most / disk_bandwidth),
+            1 / _overlapped(seconds, usual / disk_bandwidth),
+        )
+
+
+def _overlapped(memory_seconds: float, disk_seconds: float) -> float:
+    return memory_seconds + disk_seconds - _HIDDEN_SHARE * min(memory_seconds, disk_seconds)
 
 
 def miss_rate(held_share: float, chosen_share: float) -> float:

@@ -37,6 +37,13 @@ def test_a_token_reads_the_matrices_and_its_context_but_not_the_embedding():
     assert plan.tokens_per_second(100e9, 8192) < plan.tokens_per_second(100e9) < 7
 
 
+@pytest.mark.parametrize(("num_threads", "kib"), [(1, 80), (2, 160), (8, 160)])
+def test_each_product_costs_more_where_threads_must_be_joined(num_threads, kib):
+    plan = plan_for(LLAMA, num_threads=num_threads)
+    overhead = 1 / plan.tokens_per_second(1) - plan.token_read_bytes
+    assert overhead == pytest.approx((32 * 7 + 1) * kib * 1024)
+
+
 @pytest.mark.parametrize(
     ("chosen", "hits"),
     [(1 / 32, (0.475, 0.613, 0.751, 0.908)), (1 / 8, (0.265, 0.434, 0.619, 0.83))],

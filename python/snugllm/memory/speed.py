@@ -30,9 +30,9 @@ _DECODING_SHARE = 0.88
 _DISK_READERS, _DISK_READ_BYTES = 4, 2 << 20
 TYPICAL_DISK_BANDWIDTH = 1e9
 """For a disk that has no file of the model to be timed on."""
-# Each product starts with cold caches and ends by joining its threads, which takes about as long
-# as reading this much. It weighs on small matrices, such as experts.
-_MATRIX_START_BYTES = 160 << 10
+# Each product starts with cold caches, which takes about as long as reading this much. So does
+# joining several threads at its end. It weighs on small matrices, such as experts.
+_MATRIX_START_BYTES = 80 << 10
 # Of the shorter of computing and reading, what overlap saves once checksums, wrong guesses and the
 # pauses between reads are paid for.
 _HIDDEN_SHARE = 0.25
@@ -88,7 +88,8 @@ class Reads:
     state_bytes: int
     """Recurrent state is read and written back whole."""
     misses: Misses
-    num_matrices: float
+    overhead_bytes: int
+    """What could be read in the time that starting and ending the products takes."""
 
     @classmethod
     def of(cls, costs: Costs, rank: int, idle_cache_bytes: int) -> Reads:
@@ -102,7 +103,8 @@ class Reads:
         kv_groups = tuple(zip(model.kv_groups, costs.kv_bytes_per_token[rank], strict=True))
         state_bytes = 2 * costs.state_bytes[rank]
         misses = Misses.of(costs, idle, idle_cache_bytes)
-        return cls(weights, kv_groups, state_bytes, misses, sum(shares))
+        overhead = sum(shares) * _MATRIX_START_BYTES * min(costs.threads[rank].count, 2)
+        return cls(weights, kv_groups, state_bytes, misses, round(overhead))
 
     def total_bytes(self, num_context_tokens: int) -> int:
         return self.weights_bytes + self.state_bytes + self._context_bytes(num_context_tokens)
@@ -116,8 +118,7 @@ class Reads:
     def speed_range(
         self, num_context_tokens: int, bandwidth: float, disk_bandwidth: float
     ) -> tuple[float, float]:
-        memory_bytes = self.total_bytes(num_context_tokens)
-        memory_bytes += round(self.num_matrices * _MATRIX_START_BYTES)
+        memory_bytes = self.total_bytes(num_context_tokens) + self.overhead_bytes
         most, usual = self.misses.total_bytes(self._context_bytes(num_context_tokens))
         seconds = memory_bytes / bandwidth
         return (

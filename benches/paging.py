@@ -4,10 +4,12 @@
     python benches/paging.py thirty DIR      # DIR is from scripted_mixture.py
     python benches/paging.py stream
     python benches/paging.py granite --disk 1.5     # on a model of a disk of 1.5 GB/s: slow_disk.c
+    python benches/paging.py granite --threads 1    # leaves a virtual disk the other core's time
 
 Each run is a process of its own, whose files were dropped from the page cache. The bound is
 1 / max(a resident token's time, the time that the best rate of the disk takes for the misses).
 A shared disk's rate changes by the second, so each answer is followed by it and a new estimate.
+"Stolen" is the share of the CPUs' time for which they had work, and a virtual machine's host ran none.
 """
 
 import argparse
@@ -22,6 +24,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 from figures import BLUE, GREEN, ORANGE, keep_figures, panels, read_figures, save
 from prompts import VARIED
 
@@ -93,7 +96,8 @@ def answer(llm, prompt, count):
 
     def counters():
         values = {it.name.removeprefix("snugllm:"): it.value for it in llm.get_metrics()}
-        return values | {"seconds": time.monotonic()}
+        stolen = psutil.cpu_times().steal / psutil.cpu_count()
+        return values | {"seconds": time.monotonic(), "stolen_seconds": stolen}
 
     engine = llm.llm_engine
     engine.add_request("timed", prompt, greedy(count))
@@ -128,6 +132,7 @@ def decode(llm, files, script):
         assert not script or last == prompt["prompt_token_ids"][0] + count
         figures = {"speed": 1 / growth["seconds"]}
         if index and files:
+            figures["stolen"] = growth["stolen_seconds"] / growth["seconds"]
             queries, hits = growth["expert_queries"], growth["expert_hits"]
             figures["hit"] = hits / queries
             figures["foreseen"] = growth["expert_prefetch_hits"] / queries
@@ -214,16 +219,20 @@ def draw():
     results = read_figures("paging")
     canvas, row = panels(2)
     for axes, model in zip(row, ("Granite MoE", "30B"), strict=True):
-        groups = [(name, rows) for name, rows in results.items() if name.startswith(model)]
-        for (name, rows), colour in zip(groups, (BLUE, ORANGE, GREEN), strict=False):
+        names = [name for name in results if name.startswith(model) and "threads" not in name]
+        # The third line is the first on a slower disk, and has its hits.
+        lines = ((BLUE, (-4, 5), "right"), (ORANGE, (4, -10), "left"), (GREEN, None, None))
+        for name, (colour, shift, side) in zip(names, lines, strict=False):
+            rows = results[name]
             points = sorted(
                 (it["peak_mib"] / 1024, it["speed"], it.get("hit")) for it in rows.values()
             )
             axes.plot(*list(zip(*points, strict=True))[:2], "o-", color=colour, label=name, ms=4)
-            for size, speed, hit in points:
+            for size, speed, hit in points if shift else ():
                 text = "resident" if hit is None else f"{hit:.0%} hit"
-                axes.annotate(text, (size, speed), (4, -10), textcoords="offset points", size=7)
-        axes.set(xlabel="Peak memory, GiB", ylabel="Tokens a second", xmargin=0.12)
+                style = {"size": 7, "color": colour, "ha": side}
+                axes.annotate(text, (size, speed), shift, textcoords="offset points", **style)
+        axes.set(xlabel="Peak memory, GiB", ylabel="Tokens a second", xmargin=0.18)
         axes.set_ylim(bottom=0)
         axes.legend(frameon=False)
     save(canvas, "paging")
@@ -231,22 +240,24 @@ def draw():
 
 def main(options):
     # On a modelled disk, each model has only its first line.
-    disk, count = (f", at {options.disk} GB/s", 1) if options.disk else ("", None)
+    suffix, count = (f", at {options.disk} GB/s", 1) if options.disk else ("", None)
+    suffix += f", threads: {options.threads}" if options.threads else ""
+    arguments = {"num_threads": options.threads}
     if options.what == "granite":
         for weights, budgets in [*GRANITE_BUDGETS.items()][:count]:
-            arguments = {"quantization": None if weights == "16-bit" else weights}
-            measure(f"Granite MoE, {weights}{disk}", GRANITE, budgets, arguments)
+            arguments["quantization"] = None if weights == "16-bit" else weights
+            measure(f"Granite MoE, {weights}{suffix}", GRANITE, budgets, arguments)
     elif options.what == "thirty":
         from scripted_mixture import STEPS
 
-        arguments = {"skip_tokenizer_init": True, "max_model_len": 2048}
+        arguments |= {"skip_tokenizer_init": True, "max_model_len": 2048}
         # Each script's first token, the tokens of an answer, and the answers.
         scripts = (("real locality", (STEPS, 36, 6)), ("uniform", (UNIFORM_FIRST, 16, 6)))
         for name, script in scripts[:count]:
-            measure(f"30B, {name}{disk}", options.folder, THIRTY_BUDGETS, arguments, script)
+            measure(f"30B, {name}{suffix}", options.folder, THIRTY_BUDGETS, arguments, script)
     elif options.what == "stream":
-        arguments = {"weight_paging": "all", "max_model_len": 512, "max_num_batched_tokens": 512}
-        measure(f"1.7B, prefill{disk}", DENSE, (1024,), arguments)
+        arguments |= {"weight_paging": "all", "max_model_len": 512, "max_num_batched_tokens": 512}
+        measure(f"1.7B, prefill{suffix}", DENSE, (1024,), arguments)
     draw()
 
 
@@ -261,6 +272,7 @@ if __name__ == "__main__":
     parser.add_argument("what", choices=("granite", "thirty", "stream", "chart"))
     parser.add_argument("folder", nargs="?")
     parser.add_argument("--disk", type=float, metavar="GB/S", help="models a slower disk")
+    parser.add_argument("--threads", type=int)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if options.disk:

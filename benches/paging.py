@@ -9,7 +9,7 @@
 Each run is a process of its own, whose files were dropped from the page cache. The bound is
 1 / max(a resident token's time, the time that the best rate of the disk takes for the misses).
 A shared disk's rate changes by the second, so each answer is followed by it and a new estimate.
-"Stolen" is the share of the CPUs' time for which they had work, and a virtual machine's host ran none.
+"Stolen" is the share of the CPUs' time that a virtual machine's host withheld while they had work.
 """
 
 import argparse

@@ -1,10 +1,11 @@
 """Start-up meets every variant of every Triton kernel that serving does."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 from triton.backends.compiler import GPUTarget
-from triton.compiler import make_backend
+from triton.compiler import ASTSource, make_backend
 from triton.runtime import jit
 
 from snugllm import LLM, SamplingParams
@@ -19,10 +20,27 @@ class Compiling(devices.Device):
         self.compiles = self.runs_triton = True
 
 
+class Parsed(Exception):
+    pass
+
+
 @pytest.fixture
-def variants(monkeypatch):
-    """A launch only notes what Triton would compile for, and zeroes the first argument."""
-    seen, binders, target = set(), {}, make_backend(GPUTarget("cuda", 90, 32))
+def variants(monkeypatch, tmp_path):
+    """A launch only notes what Triton would compile for, and zeroes the first argument.
+
+    Each variant passes through the compiler's front end, which refuses more than the interpreter.
+    """
+    gpu, make_ir = GPUTarget("cuda", 90, 32), ASTSource.make_ir
+    seen, binders, target = set(), {}, make_backend(gpu)
+    driver = SimpleNamespace(
+        get_current_device=lambda: "parsing",
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: gpu,
+    )
+
+    def parse(*args):
+        make_ir(*args)
+        raise Parsed
 
     def note(function, grid):
         def launch(*args, **kwargs):
@@ -31,11 +49,17 @@ def variants(monkeypatch):
                     function.signature, function.params, target
                 )
             _, specialization, options = binders[function](*args, **kwargs)
-            seen.add((function.__name__, str(specialization), str(options)))
+            if (variant := (function.__name__, str(specialization), str(options))) not in seen:
+                seen.add(variant)
+                with pytest.raises(Parsed):
+                    function.warmup(*args, grid=grid, **kwargs)
             args[0].zero_()
 
         return launch
 
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(jit, "driver", SimpleNamespace(active=driver))
+    monkeypatch.setattr(ASTSource, "make_ir", parse)
     monkeypatch.setattr(jit.JITFunction, "__getitem__", note)
     monkeypatch.setattr(backend, "open_device", Compiling)
     return seen

@@ -215,7 +215,7 @@ def _locate(chosen, slots, num_outputs, ROUTING: tl.constexpr, OUTPUTS: tl.const
     output = tl.minimum(tile * OUTPUTS, num_outputs - OUTPUTS)
     first = output.to(tl.int64)
     if chosen is not None:
-        top_k, stride, first_expert, num_held = ROUTING
+        top_k, stride, first_expert, num_held = ROUTING[0], ROUTING[1], ROUTING[2], ROUTING[3]
         expert = tl.load(chosen + row // top_k * stride + row % top_k).to(tl.int32) - first_expert
         slot = tl.load(slots + expert, mask=(expert >= 0) & (expert < num_held), other=-1)
         first += slot.to(tl.int64) * num_outputs

@@ -22,6 +22,7 @@ from tests.torch_backend.rig import FORMATS
     [
         *((name, 9, 75, HALF) for name in FORMATS),
         (None, 70, 75, "float32"),
+        ("int4", 70, 160, HALF),
         ("int4", 1, 75, "float32"),
     ],
 )
@@ -39,13 +40,22 @@ def test_grouped_matmul(name, num_rows, num_inputs, dtype, multiply=grouped_matm
     assert expected.any(1).tolist() == [each in (5, 7) for each in chosen.flatten().tolist()]
 
     bank = replace(moved(bank, DEVICE), matrix=moved(bank.matrix, DEVICE))
-    multiply(x.to(DEVICE), bank, experts.Groups(chosen.to(DEVICE), 5, 3), found[:, 3:])
+    multiply(x.to(DEVICE), bank, routing.Groups(chosen.to(DEVICE), 5, 3), found[:, 3:])
     torch.testing.assert_close(found.cpu(), expected, rtol=0, atol=2 * TOLERANCE[dtype])
 
 
-@pytest.mark.parametrize(("name", "num_inputs"), [(None, 1100), ("int4", 64), ("table", 64)])
+@pytest.mark.parametrize(("name", "num_inputs"), [(None, 1096), ("int4", 64), ("table", 64)])
 def test_a_choice_at_a_time(name, num_inputs):
     test_grouped_matmul(name, 4, num_inputs, HALF, row_matmul.multiply_choices)
+
+
+def test_sorting_more_choices_than_one_pass_takes():
+    torch.manual_seed(0)
+    chosen = torch.randint(0, 9, (900, 6)).float()[:, 3:]
+    choices, starts = experts.Groups(chosen, 2, 4).runs
+    found, found_starts = routing.Groups(chosen.to(DEVICE), 2, 4).runs
+    assert found_starts.tolist() == starts.tolist()
+    assert found[starts[0] : starts[-1]].tolist() == choices[starts[0] : starts[-1]].tolist()
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ process of its own. tests/gpu runs it on a GPU. The interpreter has no bfloat16.
 """
 
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -20,13 +21,15 @@ from snugllm.backends.torch.kernels import (
     paged_attention,
     row_matmul,
 )
-from snugllm.backends.torch.kernels.product import product
-from snugllm.backends.torch.ops import attention, recurrent
+from snugllm.backends.torch.kernels.product import project
+from snugllm.backends.torch.ops import attention, products, recurrent
 from snugllm.backends.torch.sampling.history import History, sampling_arrays
 from snugllm.backends.torch.sampling.sampler import sample
 from snugllm.backends.torch.storage import matrix
+from snugllm.backends.torch.storage.weights import Product
 from snugllm.graph.model import KVGroup
 from snugllm.graph.recurrent import DeltaHeads
+from snugllm.graph.weights import WeightFormat
 from tests.torch_backend.delta_operands import delta_operands
 from tests.torch_backend.operands import attention_operands, moved, quantized_matrix
 from tests.torch_backend.rig import FORMATS, sampling
@@ -116,7 +119,7 @@ def test_sinks(head_size, monkeypatch):
     assert changed.tolist() == [True, False, True]
 
 
-@pytest.mark.parametrize("most_splits", [1, 32])
+@pytest.mark.parametrize("most_splits", [1, 64])
 def test_decode_at_any_number_of_shares(most_splits, monkeypatch):
     monkeypatch.setattr(paged_attention, "_MOST_SPLITS", most_splits)
     case = (KVGroup(2, 1, 16), {3: (79, 1)}, 17, "float32")
@@ -136,8 +139,10 @@ def test_products(name, num_rows, num_inputs, dtype):
     wider, bias = (
         torch.randn(n).to(getattr(torch, dtype)) for n in ((num_rows, num_inputs + 3), 67)
     )
-    expected = functional.linear(wider[:, 3:].float(), expanded, bias.float() / 4)
-    found = product(wider.to(DEVICE)[:, 3:], moved(weight, DEVICE), bias.to(DEVICE) / 4)
+    stored = wider[:, 3:] if weight.order is None else wider[:, 3:][:, weight.order]
+    expected = functional.linear(stored.float(), expanded, bias.float() / 4)
+    product = Product(moved(weight, DEVICE), bias.to(DEVICE) / 4, False)
+    found = project(wider.to(DEVICE)[:, 3:], [product])
     assert found.dtype == wider.dtype
     torch.testing.assert_close(found.cpu().float(), expected, rtol=0, atol=TOLERANCE[dtype])
 
@@ -145,12 +150,47 @@ def test_products(name, num_rows, num_inputs, dtype):
 @pytest.mark.parametrize(
     ("heads", "dtype"), [(DeltaHeads(2, 20, 4, 40), "float32"), (DeltaHeads(1, 32, 1, 32), HALF)]
 )
-def test_the_delta_rule_row_by_row_equals_the_chunked_one(heads, dtype):
-    plain, operands = (delta_operands(heads, getattr(torch, dtype), at) for at in ("cpu", DEVICE))
+@pytest.mark.parametrize(
+    "slots",
+    [(), ([0, *[-1] * 39, 4, -2, *[-1] * 4], [*[-1] * 20, 1, *[-1] * 18, 0, 3, *[-1] * 4, 2])],
+    ids=["by row", "by chunk"],
+)
+def test_the_delta_rule(heads, dtype, slots):
+    plain, operands = (
+        delta_operands(heads, getattr(torch, dtype), at, *slots) for at in ("cpu", DEVICE)
+    )
     close = {"atol": TOLERANCE[dtype], "rtol": 0, "check_device": False}
     expected = recurrent.gated_delta(*plain)
     torch.testing.assert_close(gated_delta.gated_delta(*operands), expected, **close)
     torch.testing.assert_close(operands[-2], plain[-2], **close)
+
+
+@pytest.mark.parametrize("log_rate", [-9.0, 9.0])
+def test_a_chunk_of_equal_keys_under_any_decay(log_rate):
+    """The powers of such a chunk's system grow fastest, and the sums of its decays too."""
+    slots, found = ([0, *[-1] * 31], [*[-1] * 31, 0]), []
+    for module, device in ((recurrent, "cpu"), (gated_delta, DEVICE)):
+        x, gates, rates, *rest = delta_operands(
+            DeltaHeads(1, 16, 1, 16), torch.float32, device, *slots
+        )
+        x[:, 16:32], gates[:, 1] = x[0, 16:32].clone(), 9
+        found.append(module.gated_delta(x, gates, rates.fill_(log_rate), *rest).cpu())
+    torch.testing.assert_close(*found, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("num_rows", [1, 20, 40, 600])
+@pytest.mark.parametrize("names", [("int4 reordered", "int3", "int8"), ("table", None)], ids=str)
+def test_products_of_several_formats_lie_side_by_side(names, num_rows):
+    torch.manual_seed(0)
+    dtype = getattr(torch, HALF)
+    x, parts = torch.randn(num_rows, 544).to(dtype), []
+    for name, width in zip(names, (24, 9, 16), strict=False):
+        weight, floats = quantized_matrix(FORMATS[name or "int8"], width, 544)
+        weight = weight if name else matrix.Matrix(WeightFormat(HALF), 544, floats.to(dtype))
+        parts.append(Product(weight, torch.randn(width).to(dtype) / 4 if name else None, False))
+    there = [replace(moved(each, DEVICE), matrix=moved(each.matrix, DEVICE)) for each in parts]
+    found, expected = project(x.to(DEVICE), there).cpu(), products.project(x, parts)
+    torch.testing.assert_close(found, expected, rtol=0, atol=2 * TOLERANCE[HALF])
 
 
 @pytest.mark.parametrize(
@@ -162,12 +202,12 @@ def test_one_long_row_in_bfloat16(name, num_inputs):
     x = torch.randn(1, num_inputs).mul(1e4).bfloat16()
     # torch does the rounding, because the interpreter would truncate to bfloat16.
     sums = torch.empty(1, 17, device=DEVICE)
-    row_matmul._launch(sums, x.to(DEVICE), moved(weight, DEVICE), None)
+    row_matmul._launch(sums, x.to(DEVICE), Product(moved(weight, DEVICE), None, False), 0, 17)
     found = sums.bfloat16().cpu().float()
     torch.testing.assert_close(found, matrix.quantized_matmul(x.float(), weight), rtol=5e-3, atol=1)
 
 
-@pytest.mark.parametrize("vocab_size", [37, 5000])
+@pytest.mark.parametrize("vocab_size", [37, 9000])
 def test_draws(vocab_size):
     options = [{}, {"top_k": 1}, {"top_k": 9}, {"top_p": 0.3}, {"top_p": 1e-9}, {"min_p": 0.3}]
     options += [{"top_k": 30, "top_p": 0.7, "min_p": 0.1}, {"temperature": 0}]
@@ -176,7 +216,7 @@ def test_draws(vocab_size):
     logits = torch.from_numpy(
         np.random.default_rng(0).integers(-8, 9, (32, vocab_size)) / 4
     ).float()
-    logits[3, 2], logits[11, :] = float("nan"), -float("inf")
+    logits[3, 2], logits[11, :], logits[7, -1] = float("nan"), -float("inf"), float("inf")
     tokens = []
     for device, with_triton in (("cpu", False), (DEVICE, True)):
         kinds = {name: torch.float32 if name == "shaping" else torch.int32 for name in arrays}

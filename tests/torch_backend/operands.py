@@ -44,7 +44,7 @@ def attention_operands(
     if span:
         start = step.query_starts[list(chunks).index(0)] - chunks[0][0]
         step.last_visible[start + span[0] : start + span[1]] = span[1] - 1
-    arrays = paging_arrays(step, 0, [160], [BLOCKS_EACH])
+    arrays = paging_arrays(step, [], [160], [BLOCKS_EACH])
     paging = Paging.of(
         {name: torch.from_numpy(each.astype(np.int32)).to(device) for name, each in arrays.items()}
     )

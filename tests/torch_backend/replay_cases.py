@@ -13,8 +13,8 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from snugllm.backends.interface import Step
 from snugllm.backends.torch.devices import Device
-from snugllm.backends.torch.kernels import paged_attention
-from snugllm.backends.torch.step import graphs
+from snugllm.backends.torch.kernels import kv_write, paged_attention
+from snugllm.backends.torch.step import graphs, rooms
 from snugllm.config.compilation import CompilationConfig
 from tests.torch_backend.rig import FORMATS, batch, generate, loaded, prompts_of, sampling, trace
 
@@ -53,7 +53,8 @@ class Recorder(Device):
         with pytest.MonkeyPatch.context() as patch, recording:
             patch.setattr(InterpretedFunction, "run", launch)
             run()
-        (size,) = {kwargs["grid"][0] for _, _, kwargs, _ in recording.calls if "KEYS" in kwargs}
+        launches = (call for call in recording.calls if call[0] is interpret)
+        (size,) = {it["grid"][0] for _, args, it, _ in launches if args[0] is kv_write._write_kv}
         self.recordings.append(size)
 
         def replay():
@@ -74,8 +75,8 @@ def few_shares(monkeypatch):
     monkeypatch.setattr(paged_attention, "_MOST_SPLITS", 1)
 
 
-def with_graphs(model, sizes, *forms, **changes):
-    compilation = CompilationConfig(cudagraph_capture_sizes=sizes)
+def with_graphs(model, sizes, *forms, cudagraph_mode=None, **changes):
+    compilation = CompilationConfig("VLLM_COMPILE", cudagraph_mode, sizes)
     return loaded(model, *forms, opener=Recorder, compilation=compilation, **changes)
 
 
@@ -112,6 +113,38 @@ def test_replay_carries_recurrent_state_and_padding_touches_none(tiny, family):
     np.testing.assert_allclose(logprobs, expected, atol=1e-4)
     states, wanted = (each._loaded.states.floats[:8] for each in (backend, plain))
     torch.testing.assert_close(states, wanted, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen3_5_text"])
+def test_replay_of_prompts_beside_decodes_and_short_runs(tiny, monkeypatch, family):
+    monkeypatch.setattr(rooms, "_MIXED_ROWS", (8, 32))
+    sizes = {"num_key_value_heads": 1, "num_attention_heads": 2, "num_hidden_layers": 2}
+    if family == "qwen3_5_text":
+        sizes["layer_types"] = ["linear_attention", "full_attention"]
+    model = trace(tiny(family, **sizes))
+    # Padded by a long sequence, by a short one and by none; then too many sequences for 8 rows.
+    steps = [
+        {0: 11, 1: 2},
+        {0: 1, 2: 9, 1: 5, 3: 12},
+        {3: 1, 1: 6, 0: 1},
+        dict.fromkeys(range(7), 1),
+    ]
+    found = []
+    for backend in (
+        loaded(model, opener=Plain),
+        with_graphs(model, [1], cudagraph_mode="FULL_AND_PIECEWISE"),
+    ):
+        positions, logprobs = [0] * 7, []
+        for sequence in range(7):
+            backend.add_sequence(sequence, sampling(num_logprobs=3))
+        for counts in steps:
+            chunks = {it: (positions[it], *prompts_of(count)) for it, count in counts.items()}
+            result = backend.submit(Step(batch(chunks, model.kv_groups)))()
+            logprobs += [each[1] for each in result.logprobs.values()]
+            positions = [each + counts.get(at, 0) for at, each in enumerate(positions)]
+        found.append(logprobs)
+    assert backend._device.replayed == [32, 32, 8, 32]
+    np.testing.assert_allclose(*found, atol=1e-4)
 
 
 def test_a_replay_follows_each_step_s_own_routing(tiny):

@@ -10,14 +10,20 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import jit
 
 from snugllm.backends.torch.kernels import (
+    activations,
     causal_conv,
     draw,
     gated_delta,
     kv_write,
+    launching,
+    norms,
     paged_attention,
-    quantized_matmul,
+    rope,
     row_matmul,
 )
+from snugllm.backends.torch.kernels.product import project
+from snugllm.backends.torch.storage.weights import Product
+from snugllm.graph.experts import Clamp
 from snugllm.graph.model import KVGroup
 from snugllm.graph.recurrent import DeltaHeads
 from snugllm.weights.precision import METHODS
@@ -25,12 +31,18 @@ from tests.torch_backend.delta_operands import delta_operands
 from tests.torch_backend.operands import attention_operands, quantized_matrix
 from tests.torch_backend.rig import FORMATS
 
-# What one block may have on the GPUs that have least: compute capability 8.6, 8.9 and 12.0.
-SHARED_MEMORY_BYTES = 99 << 10
+# What one block may have on Hopper, and on the GPUs that have least: 8.6, 8.9 and 12.0.
+SHARED_MEMORY_BYTES = {80: 99 << 10, 90: 227 << 10}
 
 
 class Launches(list):
-    last = None
+    def __init__(self):
+        self.kernels = {}
+
+
+def multiply(form, num_rows, num_inputs, dtype=torch.bfloat16):
+    weight, _ = quantized_matrix(form, 64, num_inputs)
+    project(torch.zeros(num_rows, num_inputs, dtype=dtype), [Product(weight, None, False)])
 
 
 def instructions(kernel):
@@ -52,13 +64,16 @@ def compiled(request, monkeypatch, tmp_path):
             kernel = function.warmup(*args, grid=grid, **kwargs)
             assert f".target sm_{request.param}" in kernel.asm["ptx"]
             assert kernel.asm["cubin"].startswith(b"\x7fELF")
-            assert kernel.metadata.shared <= SHARED_MEMORY_BYTES
+            assert kernel.metadata.shared <= SHARED_MEMORY_BYTES[request.param]
+            # One that starts early and never waits would read what is not yet written.
+            assert ("griddepcontrol.wait" in kernel.asm["ptx"]) == (request.param == 90)
             names.append(kernel.name)
-            names.last = kernel
+            names.kernels[kernel.name] = kernel
 
         return launch
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(launching, "capability", lambda _: divmod(request.param, 10))
     monkeypatch.setattr(jit, "driver", SimpleNamespace(active=driver))
     monkeypatch.setattr(jit.JITFunction, "__getitem__", compile_only)
     return names
@@ -76,7 +91,7 @@ def compiled(request, monkeypatch, tmp_path):
     ids=["llama", "gemma", "whisper", "gemma4", "tiny"],
 )
 def test_attention_kernels_compile(compiled, group, heads_per_kv, kv_type, dtype):
-    chunks = {0: (0, 2), 1: (3, 1)}
+    chunks = {0: (0, 9), 1: (3, 1)}
     layer, queries, paging = attention_operands(group, chunks, heads_per_kv, kv_type, dtype)
     rows = queries[:, : group.num_kv_heads * group.head_size]
     kv_write.write_kv(layer, rows, rows, paging.positions)
@@ -92,52 +107,57 @@ def test_attention_kernels_compile(compiled, group, heads_per_kv, kv_type, dtype
         ("int4 reordered", 200, torch.float16),
         ("int8", 64, torch.bfloat16),
         ("int8 grouped", 1, torch.float32),
-        ("fp8 grouped", 1, torch.bfloat16),
+        ("fp8 grouped", 30, torch.bfloat16),
         ("int5 nested", 16, torch.bfloat16),
-        ("table", 1, torch.bfloat16),
+        ("table", 100, torch.bfloat16),
     ],
 )
 def test_quantized_products_compile(compiled, name, num_rows, dtype):
-    weight, _ = quantized_matrix(FORMATS[name], 64, 1024)
-    quantized_matmul.quantized_matmul(torch.zeros(num_rows, 1024, dtype=dtype), weight)
-    # The largest tile never splits its inputs.
-    assert compiled == ["_quantized_matmul", *["_sum_shares"] * (num_rows <= 128)]
-
-
-def test_the_delta_rule_compiles(compiled):
-    gated_delta.gated_delta(*delta_operands(DeltaHeads(16, 128, 32, 128), torch.bfloat16))
-    assert compiled == ["_gated_delta"]
+    multiply(FORMATS[name], num_rows, 1024, dtype)
+    assert compiled == ["_arrange", "_tile_matmul", "_sum_shares"]
 
 
 @pytest.mark.parametrize(
-    "form", [METHODS["int4"], METHODS["int8"], FORMATS["int5 nested"]], ids=lambda it: it.kind
+    ("size", "dtype"), [(128, torch.bfloat16), (128, torch.float32), (8, torch.float16)]
 )
-def test_one_row_takes_under_four_instructions_a_weight(compiled, form):
-    weight, _ = quantized_matrix(form, 64, 4096)
-    row_matmul.multiply_rows(torch.zeros(1, 4096, dtype=torch.bfloat16), weight, None)
-    steps = instructions(compiled.last)
+def test_the_delta_rule_compiles(compiled, size, dtype):
+    gated_delta.gated_delta(*delta_operands(DeltaHeads(16, size, 32, size), dtype))
+    assert compiled == ["_gated_delta"] * 2
+
+
+@pytest.mark.parametrize(
+    "form",
+    [METHODS["int4"], METHODS["int8"], *map(FORMATS.get, ("int5 nested", "fp8", "table"))],
+    ids=lambda it: it.kind,
+)
+def test_one_row_reads_all_its_weights_before_it_multiplies(compiled, form):
+    """Or else each output waits for memory in turn, and a small matrix takes twice as long."""
+    multiply(form, 1, 4096)
+    steps = instructions(compiled.kernels["_row_matmul"])
     assert compiled == ["_row_matmul"] and not any(".FTZ" in each for each in steps)
-    # It has no loop, so each thread runs every instruction once.
-    assert sum("BRA" in each for each in steps) <= 1
-    each_weight = len(steps) / (row_matmul.OUTPUTS * 32)
-    print(f"{form.kind}: {each_weight:.2f} instructions a weight")
-    assert 2 < each_weight < 4
-
-
-@pytest.mark.parametrize("name", ["fp8", "table"])
-def test_one_row_of_other_levels_compiles(compiled, name):
-    x = torch.zeros(1, 1024, dtype=torch.bfloat16)
-    row_matmul.multiply_rows(x, quantized_matrix(FORMATS[name], 64, 1024)[0], x[0])
-    assert compiled == ["_row_matmul"]
-    assert len(instructions(compiled.last)) < 5 * row_matmul.OUTPUTS * 32
+    first_product = next(at for at, each in enumerate(steps) if "FFMA" in each)
+    # A lane's inputs take four loads, and are in the cache.
+    assert sum("LDG" in each for each in steps[first_product:]) < 4
+    # At this width, each thread runs every instruction once.
+    _, outputs, _ = row_matmul._QUANTIZED
+    assert 2 < len(steps) / (32 * outputs) < {"int4": 4, "int8": 4, "int5": 5}.get(form.kind, 5.5)
 
 
 @pytest.mark.parametrize("name", ["int3", "int6 nested", "int8"])
-def test_a_batch_reads_codes_by_the_word(compiled, name):
-    weight, _ = quantized_matrix(FORMATS[name], 64, 128)
-    quantized_matmul.quantized_matmul(torch.zeros(16, 128, dtype=torch.bfloat16), weight)
-    # A thread has 64 weights, and only their multipliers and zeros are single bytes.
-    assert sum(bool(re.search(r"LDG\.E\.[US]8", it)) for it in instructions(compiled.last)) <= 4
+def test_a_batch_keeps_its_weights_in_registers(compiled, name):
+    multiply(FORMATS[name], 16, 512)
+    steps = instructions(compiled.kernels["_tile_matmul"])
+    products = [at for at, each in enumerate(steps) if re.search("HG?MMA", each)]
+    # Between the first word that is read and the last product, nothing moves between lanes.
+    assert not any(re.search(r"\bSTS|SHFL", each) for each in steps[: products[-1]])
+
+
+def test_the_element_wise_kernels_compile(compiled):
+    x, vector = torch.zeros(2, 4096, dtype=torch.bfloat16), torch.zeros(4096)
+    norms.add_norm(x, x, 1, True, vector, vector, 1e-5)
+    activations.gate(x, "silu", Clamp(7, 1.7))
+    rope.rope(x.view(2, 32, 128), torch.zeros(2, 128))
+    assert compiled == ["_norm", "_gate", "_rope"]
 
 
 def test_the_filter_compiles(compiled):
@@ -154,4 +174,5 @@ def test_the_draw_compiles(compiled):
         "top_k": torch.ones(2).int(),
     }
     draw.draw(torch.zeros(2, 128_256), given, {"top_k": np.ones(2)}, torch.zeros(2))
-    assert compiled == ["_draw"]
+    draw.peak(torch.zeros(2, 128_256, dtype=torch.bfloat16))
+    assert compiled == ["_draw", "_peak"]

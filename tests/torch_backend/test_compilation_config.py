@@ -44,6 +44,20 @@ def test_capture_sizes(value, seqs, sizes):
     assert resolve(config, seqs=seqs) == config
 
 
+@pytest.mark.parametrize(
+    ("value", "mode"),
+    [
+        (None, "FULL_AND_PIECEWISE"),
+        ({"cudagraph_mode": "FULL_DECODE_ONLY"}, "FULL_DECODE_ONLY"),
+        ({"cudagraph_capture_sizes": [1, 2]}, "FULL_DECODE_ONLY"),
+        ({"max_cudagraph_capture_size": 8}, "FULL_DECODE_ONLY"),
+        ({"cudagraph_capture_sizes": [1], "cudagraph_mode": "PIECEWISE"}, "FULL_AND_PIECEWISE"),
+    ],
+)
+def test_whoever_limits_the_sizes_gets_other_graphs_only_by_asking(value, mode):
+    assert resolve(value).cudagraph_mode is CUDAGraphMode[mode]
+
+
 def test_default_sizes_stop_at_512():
     assert resolve(seqs=1024).cudagraph_capture_sizes[-3:] == [480, 496, 512]
 

@@ -10,7 +10,6 @@ from snugllm.backends.torch.devices import Device
 from snugllm.backends.torch.kernels import routing
 from snugllm.backends.torch.kernels.grouped_matmul import grouped_matmul
 from snugllm.backends.torch.layout import stacks
-from snugllm.backends.torch.ops.experts import Groups
 from snugllm.config.section import Section
 from snugllm.graph.experts import Route
 from snugllm.graph.model import TOKENS, Shard
@@ -55,19 +54,20 @@ def test_every_option_of_a_router_means_the_same_on_both_backends():
 @pytest.mark.parametrize(
     ("name", "num_rows", "kernel"),
     [
-        (None, 1, "_float_row_matmul"),
+        (None, 1, "_row_matmul"),
         ("int4", 1, "_row_matmul"),
         (None, 9, "_grouped_matmul"),
         ("int4 reordered", 100, "_grouped_matmul"),
+        (None, 600, "_grouped_matmul"),
         ("table", 9, "_grouped_matmul"),
     ],
 )
 def test_grouped_products_compile(compiled, name, num_rows, kernel):  # noqa: F811
     x, out = (torch.zeros(num_rows, width, dtype=torch.bfloat16) for width in (1024, 64))
     grouped_matmul(
-        x, expert_bank(name, 64, 1024, x.dtype), Groups(torch.zeros(num_rows, 1), 0, 3), out
+        x, expert_bank(name, 64, 1024, x.dtype), routing.Groups(torch.zeros(num_rows, 1), 0, 3), out
     )
-    assert compiled == [kernel]
+    assert compiled[-1] == kernel
 
 
 def test_routing_and_mixing_compile(compiled):  # noqa: F811

@@ -21,6 +21,7 @@ from snugllm.backends.interface import Scoring, Step
 from snugllm.backends.torch import footprint
 from snugllm.backends.torch.backend import TorchBackend
 from snugllm.backends.torch.devices import CudaDevice
+from snugllm.backends.torch.kernels import launching
 from snugllm.backends.torch.ops import elementwise
 from snugllm.config.compilation import CompilationConfig
 from snugllm.errors import ConfigError
@@ -75,7 +76,7 @@ def cuda(monkeypatch):
     def launcher(function, grid):
         def launch(*args, **kwargs):
             assert all(type(extent) is int and extent > 0 for extent in grid)
-            tensors = [each for each in (*args, *kwargs.values()) if torch.is_tensor(each)]
+            tensors = [each for each in tree_leaves((args, kwargs)) if torch.is_tensor(each)]
             assert {str(each.device) for each in tensors} == {"cuda:0"}
             launches.append((function.__name__, grid))
 
@@ -111,13 +112,14 @@ def cuda(monkeypatch):
     mocks.graph = patch("graph")
     mocks.graph.return_value.__enter__.side_effect = note("capture begins")
     mocks.graph.return_value.__exit__.side_effect = note("capture ends")
+    monkeypatch.setattr(launching, "capability", lambda _: (8, 0))
     monkeypatch.setattr(JITFunction, "__getitem__", launcher)
     return mocks
 
 
-def on_gpu(cuda, model, sizes, *forms, **changes):
+def on_gpu(cuda, model, sizes, *forms, mode=None, graph_mode=None, **changes):
     options = {"device": "cuda", "dtype": "bfloat16", "kv_type": "bfloat16", **changes}
-    compilation = CompilationConfig(cudagraph_capture_sizes=sizes)
+    compilation = CompilationConfig(mode, graph_mode, sizes)
     return loaded(model, *forms, opener=cuda.opener, compilation=compilation, **options)
 
 
@@ -135,9 +137,11 @@ def during_capture(events):
     ],
 )
 def test_the_decoder_is_safe_to_capture(cuda, tiny, family, modalities, forms, kv_type):
-    on_gpu(cuda, trace(tiny(family), modalities=modalities), [2], *forms, kv_type=kv_type)
-    assert during_capture(cuda.events) == []
-    assert "_decode" in dict(cuda.launches)
+    modes = {"mode": "VLLM_COMPILE", "graph_mode": "FULL_AND_PIECEWISE"}
+    on_gpu(cuda, trace(tiny(family), modalities=modalities), [2], *forms, kv_type=kv_type, **modes)
+    starts = [at for at, each in enumerate(cuda.events) if each == "capture begins"]
+    assert [cuda.events[at + 1] for at in starts] == ["capture ends"] * 6
+    assert {"_decode", "_prefill", "_norm"} <= dict(cuda.launches).keys()
 
 
 @pytest.mark.parametrize(
@@ -158,7 +162,10 @@ def test_faults_are_caught(cuda, tiny, monkeypatch, fault, message):
 def test_graphs_are_captured_largest_first_in_one_pool(cuda, tiny):
     on_gpu(cuda, trace(tiny(num_hidden_layers=1)), [1, 2, 4])
     rehearsal, *sizes = [grid[0] for name, grid in cuda.launches if name == "_write_kv"]
-    assert (rehearsal, sizes) == (SETTINGS.max_num_batched_tokens, [1, 2, 17, 65, 4, 4, 2, 2, 1, 1])
+    assert (rehearsal, sizes) == (
+        SETTINGS.max_num_batched_tokens,
+        [1, 2, 3, 5, 9, 17, 33, 65, 4, 4, 2, 2, 1, 1],
+    )
     cuda.graph_pool_handle.assert_called_once()
     pools = [call.kwargs["pool"] for call in cuda.graph.call_args_list]
     assert pools == [cuda.graph_pool_handle.return_value] * 3

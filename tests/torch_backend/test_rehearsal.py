@@ -10,6 +10,8 @@ from triton.runtime import jit
 
 from snugllm import LLM, SamplingParams
 from snugllm.backends.torch import backend, devices
+from snugllm.backends.torch.kernels import draw
+from snugllm.backends.torch.sampling import sampler
 from snugllm.errors import ConfigError
 from tests.torch_backend import prompts
 
@@ -30,7 +32,7 @@ def variants(monkeypatch, tmp_path):
 
     Each variant passes through the compiler's front end, which refuses more than the interpreter.
     """
-    gpu, make_ir = GPUTarget("cuda", 90, 32), ASTSource.make_ir
+    gpu, make_ir, peak = GPUTarget("cuda", 90, 32), ASTSource.make_ir, draw.peak
     seen, binders, target = set(), {}, make_backend(gpu)
     driver = SimpleNamespace(
         get_current_device=lambda: "parsing",
@@ -61,6 +63,8 @@ def variants(monkeypatch, tmp_path):
     monkeypatch.setattr(jit, "driver", SimpleNamespace(active=driver))
     monkeypatch.setattr(ASTSource, "make_ir", parse)
     monkeypatch.setattr(jit.JITFunction, "__getitem__", note)
+    # Whisper needs a token that it has allowed.
+    monkeypatch.setattr(draw, "peak", lambda logits: peak(logits) and sampler.peak(logits))
     monkeypatch.setattr(backend, "open_device", Compiling)
     return seen
 
@@ -71,6 +75,7 @@ def variants(monkeypatch, tmp_path):
 def test_serving_compiles_nothing(tiny, variants, family):
     sizes = {"max_model_len": 448, "max_num_seqs": 40, "max_num_batched_tokens": 300}
     settings = {"device": "cpu", "backend": "torch", "dtype": "bfloat16", "quantization": "int4"}
+    settings["compilation_config"] = 3
     with LLM(tiny(family), **sizes, **settings) as llm:
         at_start, rng = set(variants), random.Random(0)
         for count, length in ((1, 1), (2, 9), (3, 30), (5, 70), (37, 3)):

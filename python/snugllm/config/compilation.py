@@ -18,7 +18,7 @@ _Member = TypeVar("_Member", bound=Enum)
 
 
 class CompilationMode(IntEnum):
-    """`NONE` runs plain torch ops. The others all fuse element-wise ops with torch.compile."""
+    """How element-wise ops run: as plain torch ops, through torch.compile, or as our kernels."""
 
     NONE = 0
     STOCK_TORCH_COMPILE = 1
@@ -27,7 +27,7 @@ class CompilationMode(IntEnum):
 
 
 class CUDAGraphMode(Enum):
-    """`NONE` captures nothing. The others all capture whole decode steps."""
+    """`FULL_DECODE_ONLY` captures decode steps. All but it and `NONE` add other short steps."""
 
     NONE = 0
     PIECEWISE = 1
@@ -69,6 +69,10 @@ class CompilationConfig:
                 f"compilation_config.max_cudagraph_capture_size is {largest}, but the largest of "
                 f"cudagraph_capture_sizes is {sizes[-1]}. Give only one of the two."
             )
+
+
+def uses_torch_compile(mode: CompilationMode | None, has_kernels: bool) -> bool:
+    return bool(mode) and not (has_kernels and mode is CompilationMode.VLLM_COMPILE)
 
 
 def parse_compilation_config(value: object) -> CompilationConfig:
@@ -117,8 +121,17 @@ def resolve_compilation(
     sizes: list[int] = []
     if on_cuda and not enforce_eager and config.cudagraph_mode is not CUDAGraphMode.NONE:
         sizes = _capture_sizes(config, min(max_num_seqs, max_num_batched_tokens))
-    graph_mode = CUDAGraphMode.FULL_DECODE_ONLY if sizes else CUDAGraphMode.NONE
+    graph_mode = _graph_mode(config) if sizes else CUDAGraphMode.NONE
     return CompilationConfig(mode, graph_mode, sizes, max(sizes, default=0))
+
+
+def _graph_mode(config: CompilationConfig) -> CUDAGraphMode:
+    """Whoever limits the sizes does so to save memory, and gets no graphs beside them unasked."""
+    is_limited = config.cudagraph_capture_sizes or config.max_cudagraph_capture_size
+    asked = config.cudagraph_mode
+    if asked is CUDAGraphMode.FULL_DECODE_ONLY or (asked is None and is_limited):
+        return CUDAGraphMode.FULL_DECODE_ONLY
+    return CUDAGraphMode.FULL_AND_PIECEWISE
 
 
 def _capture_sizes(config: CompilationConfig, largest_step: int) -> list[int]:

@@ -151,7 +151,7 @@ def _capacity(plan: MemoryPlan) -> list[str]:
             f"max_loras={room.num_slots}, max_lora_rank={room.max_rank}."
         )
     if sizes := plan.cudagraph_capture_sizes:
-        lines.append(f"CUDA graphs: {len(sizes)}, for up to {sizes[-1]} sequences.")
+        lines.append(f"CUDA graphs for decoding: {len(sizes)}, for up to {sizes[-1]} sequences.")
     for limit in plan.media.limits if plan.media else ():
         counts = ((limit.max_pixels, "pixels"), (limit.max_tokens, "tokens"))
         most = [f"{count:,} {unit}" for count, unit in counts if count]

@@ -19,14 +19,15 @@ from snugllm.backends.torch.rehearsal import rehearse
 from snugllm.backends.torch.sampling.history import History
 from snugllm.backends.torch.sampling.readout import Readout
 from snugllm.backends.torch.step.arrays import decoder_arrays
-from snugllm.backends.torch.step.graphs import DecodeGraphs
+from snugllm.backends.torch.step.graphs import Graphs
 from snugllm.backends.torch.step.packing import Packing, upload
 from snugllm.backends.torch.step.paging import TABLES
+from snugllm.backends.torch.step.rooms import rooms
 from snugllm.backends.torch.storage.adapters import Adapters
 from snugllm.backends.torch.storage.kv_cache import KVCache
 from snugllm.backends.torch.storage.states import StateSlots
 from snugllm.backends.torch.storage.weights import Weights
-from snugllm.config.compilation import CompilationConfig
+from snugllm.config.compilation import CompilationConfig, CompilationMode
 from snugllm.errors import ConfigError, EngineError
 from snugllm.graph.adapters import AdapterSource
 from snugllm.graph.model import Model
@@ -50,7 +51,7 @@ class _Loaded:
     executor: Executor
     tokens: Tensor
     """The last step's samples, on the device."""
-    graphs: DecodeGraphs | None = None
+    graphs: Graphs | None = None
     readout: Readout | None = None
 
 
@@ -131,8 +132,8 @@ class TorchBackend:
         if not self._sharded or collectives.is_first_rank():
             histories = [self._histories[each] for each in step.batch.sample_sequences]
         readout = Readout(step, histories, model.vocab_size, settings.logits_rows, self._device)
-        size = loaded.graphs.size_for(step) if loaded.graphs else None
-        arrays = decoder_arrays(model, settings, step, size) | readout.arrays
+        room = loaded.graphs.room_for(step) if loaded.graphs else None
+        arrays = decoder_arrays(model, settings, step, room) | readout.arrays
         for cache, slots in zip(loaded.caches, step.batch.slots, strict=True):
             cache.note_written(slots)
         if model.state_floats:
@@ -147,8 +148,8 @@ class TorchBackend:
                 ids = uploaded["token_ids"]
                 sampled = loaded.tokens.index_select(0, (-1 - ids).clamp_min(0))
                 ids.copy_(torch.where(ids < 0, sampled, ids))
-            if loaded.graphs and size:
-                hidden = loaded.graphs.replay(size, words.narrow(0, 0, packing.end_of(TABLES)))
+            if loaded.graphs and room:
+                hidden = loaded.graphs.replay(room, words.narrow(0, 0, packing.end_of(TABLES)))
             else:
                 program = model.drafter if step.drafts and model.drafter else model.decoder
                 hidden = _output(loaded.executor, program, uploaded)
@@ -202,9 +203,9 @@ class TorchBackend:
             KVCache(group, num_blocks, settings, device)
             for group, num_blocks in zip(model.kv_groups, settings.num_blocks, strict=True)
         ]
-        dtype, compiled = getattr(torch, settings.dtype), bool(compilation.mode)
+        dtype, mode = getattr(torch, settings.dtype), compilation.mode or CompilationMode.NONE
         states = StateSlots(settings.state_slots, model.state_floats, device)
-        executor = Executor(model.programs, weights, caches, states, device, dtype, compiled)
+        executor = Executor(model.programs, weights, caches, states, device, dtype, mode)
         if model.adapters:
             executor.adapters = Adapters(model.adapters, model.decoder, device, dtype)
             weights.num_bytes += executor.adapters.num_bytes
@@ -212,10 +213,10 @@ class TorchBackend:
         if device.compiles and not model.pools:
             logger.info("Compiling kernels for %s. Later starts find them cached.", device.where)
             rehearse(model, settings, executor, device)
-        if sizes := compilation.cudagraph_capture_sizes:
-            logger.info("Capturing whole decode steps as CUDA graphs, at %d sizes.", len(sizes))
+        if captured := rooms(settings):
+            logger.info("Capturing whole steps as %d CUDA graphs.", len(captured))
             decode = partial(_output, executor, model.decoder)
-            loaded.graphs = DecodeGraphs(model, settings, sizes, device, decode)
+            loaded.graphs = Graphs(model, settings, captured, device, decode)
         # Shows now that the working space is there. The thread that runs steps takes it again.
         device.reserve(self._working_bytes)
         device.trim()

@@ -4,13 +4,14 @@ Weights are exact. The rest are estimates, because torch's allocator and the CUD
 them. Tests hold the tensors that really are allocated under these figures.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
 from snugllm.backends.interface import BackendSettings
 from snugllm.backends.torch.layout import stacks
 from snugllm.backends.torch.probe import TYPICAL_CONTEXT_BYTES
+from snugllm.backends.torch.step.rooms import rooms
 from snugllm.graph.footprint import ELEMENT_BYTES
 from snugllm.graph.model import LOGITS, MEDIA, OUTPUTS, TOKENS, Model
 from snugllm.graph.placement import lifetimes
@@ -26,12 +27,12 @@ PLAIN_DELTA_ROWS = 64
 """The delta rule without Triton takes this many rows at a time."""
 PLAIN_WEIGHTS = 1 << 20
 """A quantized product without Triton expands this many weights at a time."""
+SPLIT_BYTES = 24 << 20
+"""Partial results of the kernels that split their work when there are few rows."""
 
 _MIB = 1 << 20
 # The sampler's peak for each logit: float32 copies, int64 weights, and a sort's buffers.
 _SAMPLER_BYTES = 64
-# Partial results of the kernels that split their work when there are few rows.
-_SPLIT_BYTES = 24 * _MIB
 # Freed blocks that the caching allocator holds but cannot reuse, as a share of the live peak.
 _FRAGMENTATION = 0.25
 # The allocator's first segments in a new pool, and what the driver keeps for each graph.
@@ -86,7 +87,7 @@ def step_bytes(
     tables = 4 * table_entries(model, block_size, max_model_len, max_num_seqs)
     tables += _recurrent_bytes(model.decoder, device, max_num_seqs)
     if device != "cpu":
-        return tables + _SPLIT_BYTES
+        return tables + SPLIT_BYTES
     # One sequence's keys and values, gathered and converted, and a mask for a slice of queries.
     context = (
         max(
@@ -134,19 +135,18 @@ def working_bytes(model: Model, settings: BackendSettings) -> int:
     )
 
 
-def graph_bytes(
-    model: Model, sizes: Sequence[int], dtype: FloatType, block_size: int, max_model_len: int
-) -> int:
+def graph_bytes(model: Model, settings: BackendSettings) -> int:
     """One pool that the largest graph sizes, the static buffers, and each graph's own nodes."""
-    if not sizes:
+    if not (captured := rooms(settings)):
         return 0
-    largest = max(sizes)
+    largest, dtype = max(captured).num_rows, settings.dtype
     num_rows = {TOKENS.name: largest, OUTPUTS.name: largest, MEDIA.name: 0}
     pool = _POOL_BYTES + activation_bytes(model.decoder, num_rows, dtype)
-    static = 4 * table_entries(model, block_size, max_model_len, largest)
+    num_sequences = max(room.num_sequences for room in captured)
+    static = 4 * table_entries(model, settings.block_size, settings.max_model_len, num_sequences)
     static += largest * model.hidden_size * ELEMENT_BYTES[dtype]
     nodes = _GRAPH_BYTES + _GRAPH_BYTES_PER_OP * len(model.decoder.ops)
-    return pool + static + len(sizes) * nodes
+    return pool + static + len(captured) * nodes
 
 
 def reserve_bytes(context_bytes: int | None, num_ranks: int = 1) -> int:

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import chain, groupby
 
 from snugllm.graph.experts import Experts
 from snugllm.graph.footprint import ELEMENT_BYTES
 from snugllm.graph.model import Model
+from snugllm.graph.ops import Projection
 from snugllm.graph.weights import FloatType, WeightFormat, WeightSpec
 
 # What a step reads least of goes first. A table that is looked up never goes.
@@ -17,7 +18,7 @@ _OFFLOAD_ORDER = ("expert", "encoder", "linear", "head")
 class Stack:
     """Matrices of one format, held as one so that one product serves.
 
-    They take the same input, or are the same projection of a layer's experts.
+    They take the same input, or are one of `expert_products`.
     """
 
     specs: tuple[WeightSpec, ...]
@@ -41,6 +42,16 @@ class Stack:
         return 4 * (orders + (len(bank.held) if bank else 0))
 
 
+def expert_products(
+    op: Experts, formats: Mapping[str, WeightFormat]
+) -> list[list[tuple[Projection, ...]]]:
+    """For each grouped product, each expert's part. Gates and ups make one if they are alike."""
+    widening = {formats[it.weight.name] for each in op.experts for it in (each.gate, each.up)}
+    if len(widening) == 1 and not widening.pop().reordered:
+        return [[(it.gate, it.up) for it in op.experts], [(it.down,) for it in op.experts]]
+    return [[(each,) for each in column] for column in zip(*op.experts, strict=True)]
+
+
 def stacks(
     model: Model, formats: Mapping[str, WeightFormat], dtype: FloatType, offload_bytes: int = 0
 ) -> list[Stack]:
@@ -56,9 +67,9 @@ def stacks(
     looked_up: set[str] = set()
     for op in (op for program in model.programs for op in program.ops):
         if isinstance(op, Experts):
-            for projections in zip(*op.experts, strict=True):
+            for product in expert_products(op, formats):
                 by_form: dict[WeightFormat, list[WeightSpec]] = {}
-                for spec, _ in projections:
+                for spec, _ in chain.from_iterable(product):
                     by_form.setdefault(stack_key(spec)[0], []).append(spec)
                 found += [Stack(tuple(specs), form) for form, specs in by_form.items()]
             continue

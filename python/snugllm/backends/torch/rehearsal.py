@@ -15,8 +15,9 @@ from snugllm.graph import ops
 from snugllm.graph.model import Model
 from snugllm.graph.program import Program
 
-# Row counts that between them give a product each of its shapes.
-_ROW_COUNTS = (1, 2, 17, 65, 129)
+# Row counts that between them give each product all its shapes: 1, 2, 3, 5, 9 and so on.
+_ROW_COUNTS = (1, *(1 + (1 << power) for power in range(24)))
+_MOST_ENCODER_ROWS = 129
 
 
 def rehearse(model: Model, settings: BackendSettings, executor: Executor, device: Device) -> None:
@@ -34,13 +35,14 @@ def rehearse(model: Model, settings: BackendSettings, executor: Executor, device
         hidden = hidden.narrow(0, 0, min(len(hidden), settings.logits_rows))
         executor.run(model.head, {"hidden": hidden})
     for program in model.encoders.values():
-        for count in _ROW_COUNTS:
+        for count in (each for each in _ROW_COUNTS if each <= _MOST_ENCODER_ROWS):
             arrays = _blank_inputs(program, settings, count)
             executor.run(program, upload(arrays, device), arrays)
     history = History(SamplerSettings(np.zeros(0, np.int32), 0, temperature=1), model.vocab_size)
     arrays = sampling_arrays([history], {}, model.vocab_size)
-    logits = torch.zeros((1, model.vocab_size), device=device.where)
-    sampler.sample(logits, upload(arrays, device), arrays, logits, device.runs_triton)
+    logits = device.empty((1, model.vocab_size), getattr(torch, settings.dtype)).zero_()
+    for given in ({}, upload(arrays, device)):
+        sampler.sample(logits, given, arrays, logits, device.runs_triton)
 
 
 def _blank_inputs(program: Program, settings: BackendSettings, count: int) -> dict[str, Array]:

@@ -146,14 +146,14 @@ class TorchFootprint:
             beside += settings.max_num_batched_tokens * (
                 4 * model.hidden_size + _pooled_bytes(model)
             )
-        graphs = settings.compilation.cudagraph_capture_sizes if settings.compilation else None
+        graphs = estimates.graph_bytes(model, settings)
         # The graphs' pool has its own room for offloaded weights in transit.
         pooled = self._in_transit_bytes if graphs else 0
         return Workspace(
             activation_bytes=step + beside + self._in_transit_bytes,
             logits_bytes=estimates.logits_bytes(model, settings.logits_rows, dtype),
             encoder_bytes=max([step, *encoding]) - step,
-            graph_bytes=estimates.graph_bytes(model, graphs or (), dtype, *context) + pooled,
+            graph_bytes=graphs + pooled,
         )
 
 

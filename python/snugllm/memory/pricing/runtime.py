@@ -9,6 +9,7 @@ from pathlib import Path
 
 from snugllm.backends.interface import BackendSettings
 from snugllm.config import EngineArgs
+from snugllm.config.compilation import uses_torch_compile
 from snugllm.memory.estimate import Sizes
 
 MIB = 1 << 20
@@ -57,7 +58,7 @@ def reserve_for_program(num_bytes: int) -> None:
 def process_bytes(args: EngineArgs, settings: BackendSettings, rank: int) -> int:
     """One rank's process. Where ranks are workers, the first also answers for their driver."""
     on_ray = args.distributed_executor_backend == "ray"
-    several = args.tensor_parallel_size > 1
+    several, on_gpu = args.tensor_parallel_size > 1, settings.device != "cpu"
     total = settings.num_threads * _THREAD_BYTES
     total += _INTERPRETER_BYTES + _program_bytes if rank == 0 else 0
     if on_ray:
@@ -67,9 +68,9 @@ def process_bytes(args: EngineArgs, settings: BackendSettings, rank: int) -> int
     if several or settings.backend == "torch":
         private, shared = _TORCH_BYTES[_torch_has_cuda()]
         total += private + (shared if rank == 0 or on_ray else 0)
-    if settings.compilation and settings.compilation.mode:
+    if settings.compilation and uses_torch_compile(settings.compilation.mode, on_gpu):
         total += _COMPILER_BYTES
-    return total if settings.device == "cpu" else total + _CUDA_HOST_BYTES
+    return total + _CUDA_HOST_BYTES * on_gpu
 
 
 def grammar_bytes(vocab_size: int) -> int:

@@ -2,5 +2,4 @@
 
 Triton reads a kernel's annotations as its own types, so kernels annotate only their constants.
 Every launch takes its grid from shapes, never from a tensor's contents, and so can be captured.
-Launches ask for `enable_fp_fusion`, whose default differs between versions of Triton.
 """

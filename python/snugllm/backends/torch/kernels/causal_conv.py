@@ -5,6 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from snugllm.backends.torch.kernels import launching
+from snugllm.backends.torch.kernels.activations import activated
+from snugllm.backends.torch.kernels.launching import take_turn
 from snugllm.backends.torch.step.recurrence import Recurrence
 from snugllm.graph.ops import Activation
 
@@ -20,7 +23,7 @@ def causal_conv(
     out, width, taps = x.new_empty(x.shape), x.shape[1], weight.shape[1]
     num_sequences = len(recurrence.starts) - 1
     rows, columns = (1, 256) if num_sequences == len(x) else (64, 32)
-    _causal_conv[(num_sequences, triton.cdiv(width, columns))](
+    _causal_conv[(num_sequences, launching.count_tiles(width, columns))](
         out,
         x,
         weight,
@@ -38,7 +41,7 @@ def causal_conv(
         ROWS=rows,
         COLUMNS=columns,
         num_warps=8,
-        enable_fp_fusion=True,
+        **launching.options(x.device),
     )
     return out
 
@@ -61,10 +64,12 @@ def _causal_conv(
     WEIGHT_STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    EARLY: tl.constexpr,
 ):
+    take_turn(EARLY)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     first, end = tl.load(starts + tl.program_id(0)), tl.load(starts + tl.program_id(0) + 1)
-    source = tl.load(sources + first).to(tl.int64)
+    source = tl.load(sources + first, mask=first < end).to(tl.int64)
     for base in range(first, end, ROWS):
         rows = (base + tl.arange(0, ROWS)[:, None]).to(tl.int64)
         real = (rows < end) & (columns < WIDTH)
@@ -80,7 +85,7 @@ def _causal_conv(
             window = window + (values,)  # noqa: RUF005
         if bias is not None:
             total += tl.load(bias + columns, mask=columns < WIDTH)
-        result = _activated(total, ACTIVATION).to(out.dtype.element_ty)
+        result = activated(total, ACTIVATION).to(out.dtype.element_ty)
         tl.store(out + rows * WIDTH + columns, result, mask=real)
         slots = tl.load(writes + rows, mask=rows < end, other=-1).to(tl.int64)
         # A sequence may write the slot that it read.
@@ -88,22 +93,3 @@ def _causal_conv(
         for tap in tl.static_range(1, TAPS):
             targets = states + slots * slot_stride + (tap - 1) * WIDTH + columns
             tl.store(targets, window[tap], mask=real & (slots >= 0))
-
-
-@triton.jit
-def _activated(x, ACTIVATION: tl.constexpr):
-    if ACTIVATION == "silu":
-        x *= tl.sigmoid(x)
-    elif ACTIVATION == "sigmoid":
-        x = tl.sigmoid(x)
-    elif ACTIVATION == "tanh":
-        x = 2 * tl.sigmoid(2 * x) - 1
-    elif ACTIVATION == "relu2":
-        x = tl.where(x < 0, 0.0, x * x)
-    elif ACTIVATION == "gelu_tanh":
-        x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
-    elif ACTIVATION == "gelu":
-        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
-    else:
-        tl.static_assert(ACTIVATION is None)
-    return x

@@ -13,6 +13,20 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm.arrays import Array
+from snugllm.backends.torch.kernels import launching
+from snugllm.backends.torch.kernels.launching import take_turn
+
+
+def peak(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Has the signature of `sampler.peak`."""
+    num_rows, vocab_size = logits.shape
+    tokens = logits.new_empty(num_rows, dtype=torch.int32)
+    peaks = logits.new_empty(num_rows, dtype=torch.float32)
+    _peak[(num_rows,)](
+        tokens, peaks, logits, logits.stride(0), vocab_size,
+        min(8192, launching.padded(vocab_size)), num_warps=32, **launching.options(logits.device),
+    )  # fmt: skip
+    return peaks, tokens
 
 
 def draw(
@@ -21,7 +35,7 @@ def draw(
     """Has the signature of `sampler.draw`, whose token it gives."""
     num_rows, vocab_size = logits.shape
     most = int(on_host["top_k"].max())
-    out = logits.new_empty(num_rows, dtype=torch.int64)
+    out = logits.new_empty(num_rows, dtype=torch.int32)
     _draw[(num_rows,)](
         out,
         logits,
@@ -32,11 +46,30 @@ def draw(
         logits.topk(most).values if most else peaks,
         most,
         VOCAB=vocab_size,
-        BLOCK=min(4096, triton.next_power_of_2(vocab_size)),
+        BLOCK=min(4096, launching.padded(vocab_size)),
         num_warps=16,
-        enable_fp_fusion=True,
+        **launching.options(out.device),
     )
     return out
+
+
+@triton.jit
+def _peak(
+    tokens, peaks, logits, stride, VOCAB: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr
+):
+    take_turn(EARLY)
+    row = tl.program_id(0).to(tl.int64)
+    best, starts = tl.full((BLOCK,), float("-inf"), tl.float32), tl.zeros((BLOCK,), tl.int32)
+    for start in tl.range(0, VOCAB, BLOCK, num_stages=3):
+        ids = start + tl.arange(0, BLOCK)
+        values = tl.load(logits + row * stride + ids, mask=ids < VOCAB).to(tl.float32)
+        values = tl.where(ids < VOCAB, tl.where(values == values, values, float("inf")), best)
+        starts = tl.where(values > best, start, starts)
+        best = tl.maximum(values, best)
+    most = tl.max(best, 0)
+    token = tl.min(tl.where(best == most, starts + tl.arange(0, BLOCK), VOCAB), 0)
+    tl.store(peaks + row, most)
+    tl.store(tokens + row, tl.where(tl.abs(most) < float("inf"), token, -1))
 
 
 @triton.jit(do_not_specialize=["num_ranked"])
@@ -51,7 +84,9 @@ def _draw(
     num_ranked,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ):
+    take_turn(EARLY)
     row, num_rows = tl.program_id(0), tl.num_programs(0)
     logits += row.to(tl.int64) * VOCAB
     peak, key, top_k = tl.load(peaks + row), tl.load(keys + row), tl.load(top_ks + row)

@@ -1,14 +1,23 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
-"""The gated delta rule. A program holds some columns of one head's state, for one sequence."""
+"""The gated delta rule. A program holds some columns of one head's state, for one sequence.
 
+A short run of rows goes row by row. A long one goes a chunk at a time on the tensor cores, by the
+algebra of `recurrent._advance`.
+"""
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from snugllm.backends.torch.kernels import launching
+from snugllm.backends.torch.kernels.launching import take_turn
 from snugllm.backends.torch.step.recurrence import Recurrence
 from snugllm.graph.recurrent import DeltaHeads
 
-_COLUMNS = 32
+_MOST_SINGLE_ROWS = 4
+# Rows of a chunk, columns of a program, warps.
+_BY_ROW, _BY_CHUNK = (1, 16, 1), (16, 32, 4)
 
 
 def gated_delta(
@@ -20,36 +29,28 @@ def gated_delta(
     states: Tensor,
     recurrence: Recurrence,
 ) -> Tensor:
-    out = x.new_empty((len(x), heads.widths[2]))
-    num_sequences = len(recurrence.starts) - 1
-    _gated_delta[(num_sequences, heads.num_value_heads, triton.cdiv(heads.value_size, _COLUMNS))](
-        x,
-        gates,
-        log_rates,
-        step_bias,
-        states,
-        recurrence.starts,
-        recurrence.sources,
-        recurrence.writes,
-        out,
-        x.stride(0),
-        gates.stride(0),
-        states.stride(0),
-        KEY_HEADS=heads.num_key_heads,
-        KEY=heads.key_size,
-        VALUE_HEADS=heads.num_value_heads,
-        VALUE=heads.value_size,
-        PADDED_KEY=triton.next_power_of_2(heads.key_size),
-        COLUMNS=_COLUMNS,
-        QUERY_SCALE=heads.key_size**-0.5,
-        num_warps=2,
-        enable_fp_fusion=True,
-    )
+    out = x.new_empty((x.shape[0], heads.widths[2]))
+    num_sequences = recurrence.starts.shape[0] - 1
+    only_decodes = num_sequences == x.shape[0]
+    for rows, columns, num_warps in [_BY_ROW] if only_decodes else [_BY_ROW, _BY_CHUNK]:
+        grid = (
+            num_sequences,
+            heads.num_value_heads,
+            launching.count_tiles(heads.value_size, columns),
+        )
+        _gated_delta[grid](
+            out, x, gates, log_rates, step_bias, states, recurrence.starts, recurrence.sources,
+            recurrence.writes, x.stride(0), gates.stride(0), states.stride(0), *heads,
+            max(16, launching.padded(heads.key_size)), _MOST_SINGLE_ROWS, rows, columns,
+            "ieee" if x.dtype == torch.float32 else "tf32", num_warps=num_warps,
+            **launching.options(x.device),
+        )  # fmt: skip
     return out
 
 
 @triton.jit
 def _gated_delta(
+    out,
     x,
     gates,
     log_rates,
@@ -58,7 +59,6 @@ def _gated_delta(
     starts,
     sources,
     writes,
-    out,
     x_stride,
     gate_stride,
     slot_stride,
@@ -67,44 +67,102 @@ def _gated_delta(
     VALUE_HEADS: tl.constexpr,
     VALUE: tl.constexpr,
     PADDED_KEY: tl.constexpr,
+    MOST_SINGLE: tl.constexpr,
+    ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    QUERY_SCALE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    EARLY: tl.constexpr,
 ):
+    take_turn(EARLY)
     sequence, head = tl.program_id(0), tl.program_id(1)
+    row, end = tl.load(starts + sequence).to(tl.int64), tl.load(starts + sequence + 1)
+    if (row == end) | ((end - row <= MOST_SINGLE) != (ROWS == 1)):
+        return
     dims = tl.arange(0, PADDED_KEY)
-    columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
-    real = (dims < KEY)[:, None] & (columns < VALUE)[None, :]
-    held = states + (head * KEY + dims)[:, None] * VALUE + columns[None, :]
-    queries = x + head // (VALUE_HEADS // KEY_HEADS) * KEY + dims
+    columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    real = (dims[:, None] < KEY) & (columns < VALUE)
+    held = states + (head * KEY + dims[:, None]) * VALUE + columns
+    queries = x + head // (VALUE_HEADS // KEY_HEADS) * KEY + dims[None, :]
     vals = x + 2 * KEY_HEADS * KEY + head * VALUE + columns
     rate, bias = tl.exp(tl.load(log_rates + head)), tl.load(step_bias + head)
-
-    row = tl.load(starts + sequence).to(tl.int64)
-    end = tl.load(starts + sequence + 1)
     source = tl.load(sources + row).to(tl.int64)
     state = tl.zeros((PADDED_KEY, COLUMNS), tl.float32)
     if source >= 0:
         state = tl.load(held + source * slot_stride, mask=real, other=0.0)
+    lanes = tl.arange(0, ROWS)
     while row < end:
-        query = _unit(queries + row * x_stride, dims < KEY) * QUERY_SCALE
-        key = _unit(queries + row * x_stride + KEY_HEADS * KEY, dims < KEY)
-        val = tl.load(vals + row * x_stride, mask=columns < VALUE, other=0.0).to(tl.float32)
-        step = tl.load(gates + row * gate_stride + head).to(tl.float32) + bias
-        strength = tl.load(gates + row * gate_stride + VALUE_HEADS + head).to(tl.float32)
-        softplus = tl.maximum(step, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(step)))
-        state *= tl.exp(-rate * softplus)
-        change = (val - tl.sum(state * key, 0)) / (1.0 + tl.exp(-strength))
-        state += key * change[None, :]
-        mixed = tl.sum(state * query, 0).to(out.dtype.element_ty)
-        tl.store(out + (row * VALUE_HEADS + head) * VALUE + columns, mixed, mask=columns < VALUE)
-        slot = tl.load(writes + row).to(tl.int64)
+        count = 1
+        if ROWS > 1:
+            # A chunk ends where a slot is written. Its other lanes leave the state as it is.
+            slots = tl.load(writes + row + lanes, mask=row + lanes < end, other=0)
+            count = tl.minimum(tl.min(tl.where(slots >= 0, lanes + 1, ROWS), 0), end - row)
+        slot = tl.load(writes + row + count - 1).to(tl.int64)
+        rows, used = (row + lanes)[:, None], lanes[:, None] < count
+        in_key = used & (dims[None, :] < KEY)
+        q = tl.load(queries + rows * x_stride, mask=in_key, other=0.0)
+        k = tl.load(queries + rows * x_stride + KEY_HEADS * KEY, mask=in_key, other=0.0)
+        v = tl.load(vals + rows * x_stride, mask=used & (columns < VALUE), other=0.0)
+        own_gates = gates + rows * gate_stride + head
+        steps = tl.load(own_gates, mask=used, other=0.0).to(tl.float32) + bias
+        softplus = tl.maximum(steps, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(steps)))
+        # A stronger decay leaves no less, and would cost the sums of these their precision.
+        log_decays = tl.where(used, -tl.minimum(rate * softplus, 32.0, tl.PropagateNan.ALL), 0.0)
+        strengths = tl.sigmoid(
+            tl.load(own_gates + VALUE_HEADS, mask=used, other=0.0).to(tl.float32)
+        )
+        q, k = _unit(q), _unit(k)
+        if ROWS == 1:
+            state *= tl.exp(log_decays)
+            state += tl.trans(k) * (v - tl.sum(state * tl.trans(k), 0)[None, :]) * strengths
+            mixed = tl.sum(state * tl.trans(q), 0)[None, :]
+        else:
+            mixed, state = _advance(
+                state, q.to(v.dtype), k.to(v.dtype), v, log_decays, strengths, PRECISION
+            )
+        mixed = (mixed * KEY**-0.5).to(out.dtype.element_ty)
+        targets = out + (rows * VALUE_HEADS + head) * VALUE + columns
+        tl.store(targets, mixed, mask=used & (columns < VALUE))
+        row += count
         if slot >= 0:
             tl.store(held + slot * slot_stride, state, mask=real)
-        row += 1
 
 
 @triton.jit
-def _unit(pointers, real):
-    """One head at unit length, as a column."""
-    head = tl.load(pointers, mask=real, other=0.0).to(tl.float32)
-    return (head / tl.sqrt(tl.sum(head * head, 0) + 1e-6))[:, None]
+def _unit(heads):
+    heads = heads.to(tl.float32)
+    return heads / tl.sqrt(tl.sum(heads * heads, 1) + 1e-6)[:, None]
+
+
+@triton.jit
+def _advance(state, q, k, v, log_decays, strengths, PRECISION: tl.constexpr):
+    """A chunk's outputs, and the state after it."""
+    lanes = tl.arange(0, q.shape[0])
+    later, earlier = lanes[:, None], lanes[None, :]
+    totals = tl.sum(tl.where(later >= earlier, tl.trans(log_decays), 0.0), 1)
+    whole, since_start = tl.sum(log_decays), tl.exp(totals)[:, None]
+    between = tl.exp(tl.where(later >= earlier, totals[:, None] - totals[None, :], float("-inf")))
+    system = strengths * between * tl.dot(k, tl.trans(k), input_precision=PRECISION)
+    rounded = state.to(k.dtype)
+    wanted = strengths * (v - since_start * tl.dot(k, rounded, input_precision=PRECISION))
+    changes = tl.dot(_inverse(system, PRECISION), wanted, input_precision=PRECISION)
+    scores = (between * tl.dot(q, tl.trans(k), input_precision=PRECISION)).to(k.dtype)
+    mixed = since_start * tl.dot(q, rounded, input_precision=PRECISION)
+    mixed = tl.dot(scores, changes.to(k.dtype), mixed, input_precision=PRECISION)
+    state *= tl.exp(whole)
+    kept = (changes * tl.exp(whole - totals)[:, None]).to(k.dtype)
+    return mixed, tl.dot(tl.trans(k), kept, state, input_precision=PRECISION)
+
+
+@triton.jit
+def _inverse(system, PRECISION: tl.constexpr):
+    """Of the matrix with ones on its diagonal and `system` below, by blocks that double."""
+    lanes = tl.arange(0, system.shape[0])
+    later, earlier = lanes[:, None], lanes[None, :]
+    level = tl.where(later > earlier, later ^ earlier, 0)
+    inverse = tl.where(later == earlier, 1.0, tl.where(level == 1, -system, 0.0))
+    for power in tl.static_range(1, 6):
+        if 1 << power < system.shape[0]:
+            corners = tl.where(level >> power == 1, system, 0.0)
+            corners = tl.dot(inverse, corners, input_precision=PRECISION)
+            inverse -= tl.dot(corners, inverse, input_precision=PRECISION)
+    return inverse

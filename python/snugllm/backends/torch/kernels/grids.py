@@ -1,76 +1,54 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
-"""Reads what turns a quantized matrix's levels into weights."""
+"""Reads what turns a quantized matrix's levels into weights.
+
+Reading and decoding are apart, so that a kernel can do other work while the loads are under way.
+"""
 
 import triton
 import triton.language as tl
 
-from snugllm.backends.torch.storage.matrix import Matrix
 
-
-def grid_arguments(matrix: Matrix) -> dict[str, object]:
-    """What a kernel hands on to `read_grid`."""
-    form = matrix.form
-    return {
-        "scales": matrix.scales,
-        "zeros": matrix.zeros,
-        "offsets": matrix.offsets,
-        "multipliers": matrix.multipliers,
-        "KIND": form.kind,
-        "BITS": form.coding.bits,
-        "IS_EXPONENT": form.scale_type == "exponent",
-        "HAS_ZEROS": form.has_zeros,
-        "HAS_OFFSETS": form.has_offsets,
-        "NUM_INPUTS": matrix.num_inputs,
-        "GROUP": form.group_size or matrix.num_inputs,
-        "SUBGROUP": form.subgroup_size,
-    }
+@triton.jit
+def read_grid(matrix, rows, inputs, FORM: tl.constexpr, NUM_INPUTS: tl.constexpr):
+    """`matrix` is `Matrix.parts`."""
+    GROUP: tl.constexpr = FORM.group_size if FORM.group_size else NUM_INPUTS
+    NUM_GROUPS: tl.constexpr = (NUM_INPUTS + GROUP - 1) // GROUP
+    groups = rows * NUM_GROUPS + inputs // GROUP
+    scale = tl.load(matrix[1] + groups)
+    shift, times = scale, scale
+    if FORM.has_zeros:
+        shift = tl.load(matrix[2] + groups)
+    elif FORM.has_offsets:
+        shift = tl.load(matrix[3] + groups)
+    if FORM.subgroup_size > 0:
+        places = rows * NUM_GROUPS * (GROUP // FORM.subgroup_size) + inputs // FORM.subgroup_size
+        if FORM.has_offsets and FORM.subgroup_size == 32:
+            times = tl.load(matrix[4].to(tl.pointer_type(tl.uint16)) + places)
+        else:
+            times = tl.load(matrix[4] + places)
+    return scale, shift, times
 
 
 @triton.jit
-def read_grid(
-    scales,
-    zeros,
-    offsets,
-    multipliers,
-    outputs,
-    LATER: tl.constexpr,
-    inputs,
-    KIND: tl.constexpr,
-    BITS: tl.constexpr,
-    IS_EXPONENT: tl.constexpr,
-    HAS_ZEROS: tl.constexpr,
-    HAS_OFFSETS: tl.constexpr,
-    NUM_INPUTS: tl.constexpr,
-    GROUP: tl.constexpr,
-    SUBGROUP: tl.constexpr,
-):
-    """For row `outputs + LATER`, a weight is `(level - zero) * scale + offset`.
-
-    `LATER` is added last, so that it is a constant in each load and costs no instruction.
-    """
-    NUM_GROUPS: tl.constexpr = (NUM_INPUTS + GROUP - 1) // GROUP
-    groups = outputs * NUM_GROUPS + inputs // GROUP
-    scale = tl.load(scales + groups + LATER * NUM_GROUPS).to(tl.float32)
-    if IS_EXPONENT:
+def decode_grid(grid, FORM: tl.constexpr):
+    """A weight is `level * scale + base`."""
+    scale, shift, times = grid
+    scale, shift = scale.to(tl.float32), shift.to(tl.float32)
+    if FORM.scale_type == "exponent":
         scale = tl.exp2(scale - 128.0)
-    zero = tl.zeros_like(scale)
-    offset = zero
-    if HAS_ZEROS:
-        zero = tl.load(zeros + groups + LATER * NUM_GROUPS).to(tl.float32) * ((1 << BITS) / 256)
-    elif HAS_OFFSETS:
-        offset = tl.load(offsets + groups + LATER * NUM_GROUPS).to(tl.float32)
-    elif KIND != "fp8" and KIND != "table4":
-        zero += 1 << BITS - 1
-    if SUBGROUP > 0:
-        STEP: tl.constexpr = 16 if HAS_OFFSETS else SUBGROUP
-        ROW: tl.constexpr = NUM_GROUPS * (GROUP // STEP)
-        places = multipliers + (outputs * ROW + inputs // STEP) + LATER * ROW
-        times = tl.load(places)
-        if not HAS_OFFSETS:
-            scale *= times.to(tl.int8, bitcast=True)
-        elif SUBGROUP == 16:
-            scale, offset = scale * (times & 15), offset * (times >> 4)
+    if FORM.subgroup_size > 0:
+        if FORM.has_offsets:
+            BITS: tl.constexpr = FORM.subgroup_size // 4
+            scale *= times.to(tl.int32) & (1 << BITS) - 1
+            shift *= times.to(tl.int32) >> BITS
         else:
-            scale *= times
-            offset *= tl.load(places + 1)
-    return scale, zero, offset
+            scale *= times.to(tl.int8, bitcast=True)
+    if FORM.has_offsets:
+        base = shift
+    elif FORM.has_zeros:
+        base = scale * shift * (-1 / FORM.coding.zero_steps)
+    elif FORM.coding.middle_code > 0:
+        base = scale * -FORM.coding.middle_code
+    else:
+        base = tl.zeros_like(scale)
+    return scale, base

@@ -1,121 +1,106 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
 """Multiplies each choice's row by its expert's matrix, with a grid that no routing changes."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugllm.backends.torch.kernels import row_matmul
-from snugllm.backends.torch.kernels.quantized_matmul import matrix_arguments, weight_tile
+from snugllm.backends.torch.kernels import launching, row_matmul, tile_matmul
+from snugllm.backends.torch.kernels.launching import take_turn
+from snugllm.backends.torch.kernels.tile_matmul import multiply_tile
 from snugllm.backends.torch.ops.experts import Groups
 from snugllm.backends.torch.storage.weights import Bank
 
+# Float weights pass through shared memory, a tile of these many bytes from each row at a time.
+_FLOAT_TILE_BYTES = 128
+
 
 def grouped_matmul(x: Tensor, bank: Bank, groups: Groups, out: Tensor) -> None:
-    matrix, num_outputs = bank.matrix, out.shape[1]
-    # With so few, experts seldom share rows, and sorting the choices would be most of the work.
-    are_few = groups.chosen.numel() <= groups.num_held
+    matrix, (num_choices, num_outputs) = bank.matrix, out.shape
+    # With so few, experts seldom share rows.
+    are_few = num_choices <= groups.num_held // 2 or num_choices == groups.chosen.shape[1]
     if are_few and matrix.order is None and row_matmul.suits(x, matrix, num_outputs):
         row_matmul.multiply_choices(x, bank, groups, out)
         return
-    outputs, inputs = (32, 32) if x.dtype == torch.float32 else (64, 64)
-    (choices, starts), (tile_experts, tile_starts) = groups.runs, groups.tiles
-    _grouped_matmul[len(tile_experts), triton.cdiv(num_outputs, outputs)](
-        out,
-        x,
-        **matrix_arguments(matrix),
-        order=matrix.order,
-        bias=bank.bias,
-        slots=bank.slots,
-        choices=choices,
-        starts=starts,
-        tile_experts=tile_experts,
-        tile_starts=tile_starts,
-        num_experts=len(bank.slots),
-        num_outputs=num_outputs,
-        x_stride=x.stride(0),
-        out_stride=out.stride(0),
-        CHOICES_A_ROW=len(out) // len(x),
-        QUANTIZED=matrix.form.quantized,
-        REORDERED=matrix.order is not None,
-        HAS_BIAS=bank.bias is not None,
-        ROWS=groups.tile_rows,
-        OUTPUTS=outputs,
-        INPUTS=inputs,
-        num_warps=4,
-        num_stages=3,
-        enable_fp_fusion=True,
-    )
+    # A busier expert's programs take several turns.
+    expected = launching.count_tiles(5 * num_choices, 4 * groups.num_held)
+    tiling = tile_matmul.tiling_for(expected, x)
+    if matrix.form.quantized and matrix.order is None:
+        x = tile_matmul.arrange(x)
+    row_tiles = launching.count_tiles(expected, tiling.rows)
+    _grouped_matmul[row_tiles, launching.count_tiles(num_outputs, tiling.outputs), groups.num_held](
+        out, x, matrix.parts, matrix.order, bank.bias, bank.slots, *groups.runs, num_outputs,
+        x.stride(0), out.stride(0), num_choices // x.shape[0], matrix.form, matrix.num_inputs,
+        tiling.rows, tiling.outputs, _FLOAT_TILE_BYTES // x.element_size(), tiling.num_warps,
+        tile_matmul.run_length(x.device), num_warps=tiling.num_warps, num_stages=tiling.num_stages,
+        **launching.options(x.device),
+    )  # fmt: skip
 
 
 @triton.jit
 def _grouped_matmul(
     out,
     x,
-    codes,
-    scales,
-    zeros,
-    offsets,
-    multipliers,
-    table,
+    matrix,
     order,
     bias,
     slots,
     choices,
     starts,
-    tile_experts,
-    tile_starts,
-    num_experts,
     num_outputs,
     x_stride,
     out_stride,
     CHOICES_A_ROW: tl.constexpr,
-    QUANTIZED: tl.constexpr,
-    REORDERED: tl.constexpr,
-    HAS_BIAS: tl.constexpr,
-    KIND: tl.constexpr,
-    BITS: tl.constexpr,
-    IS_EXPONENT: tl.constexpr,
-    HAS_ZEROS: tl.constexpr,
-    HAS_OFFSETS: tl.constexpr,
+    FORM: tl.constexpr,
     NUM_INPUTS: tl.constexpr,
-    GROUP: tl.constexpr,
-    SUBGROUP: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
+    FLOAT_INPUTS: tl.constexpr,
+    WARPS: tl.constexpr,
+    RUN: tl.constexpr,
+    EARLY: tl.constexpr,
 ):
-    expert = tl.load(tile_experts + tl.program_id(0))
-    slot = tl.load(slots + expert, mask=expert < num_experts, other=-1).to(tl.int64)
+    take_turn(EARLY)
+    expert = tl.program_id(2)
+    slot = tl.load(slots + expert).to(tl.int64)
+    start, stop = tl.load(starts + expert), tl.load(starts + expert + 1)
     if slot < 0:
         return
-    places = tl.load(tile_starts + tl.program_id(0)) + tl.arange(0, ROWS)
-    real_rows = places[:, None] < tl.load(starts + expert + 1)
-    own = tl.load(choices + places[:, None], mask=real_rows, other=0)
-    outputs = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
-    first = slot * num_outputs + tl.program_id(1) * OUTPUTS
+    if order is not None:
+        order += slot * NUM_INPUTS
+    first = tl.program_id(1) * OUTPUTS
+    outputs = first + tl.arange(0, OUTPUTS)[:, None]
     stacked, real_outputs = slot * num_outputs + outputs, outputs < num_outputs
-    total = tl.zeros((ROWS, OUTPUTS), tl.float32)
-    for tile in range((NUM_INPUTS + INPUTS - 1) // INPUTS):
-        inputs = tile * INPUTS + tl.arange(0, INPUTS)[None, :]
-        real_inputs = inputs < NUM_INPUTS
-        if QUANTIZED:
-            b = weight_tile(
-                codes, scales, zeros, offsets, multipliers, table, first, (slot + 1) * num_outputs,
-                tile, KIND, BITS, IS_EXPONENT, HAS_ZEROS, HAS_OFFSETS, NUM_INPUTS, GROUP, SUBGROUP,
-                OUTPUTS, INPUTS,
+    for base in range(start + tl.program_id(0) * ROWS, stop, tl.num_programs(0) * ROWS):
+        places = base + tl.arange(0, ROWS)[None, :]
+        own = tl.load(choices + places, mask=places < stop, other=0).to(tl.int64)
+        sources = x + own // CHOICES_A_ROW * x_stride
+        if FORM.quantized:
+            total = multiply_tile(
+                sources, places < stop, order, matrix, slot * num_outputs + first,
+                (slot + 1) * num_outputs, 0, tl.cdiv(NUM_INPUTS, tile_matmul.INPUTS),
+                FORM, NUM_INPUTS, OUTPUTS, WARPS, RUN, False,
             )  # fmt: skip
         else:
-            sources = codes + stacked[:, None] * NUM_INPUTS + inputs
-            b = tl.load(sources, mask=real_outputs[:, None] & real_inputs, other=0.0)
-        columns = inputs
-        if REORDERED:
-            columns = tl.load(order + slot * NUM_INPUTS + inputs, mask=real_inputs, other=0)
-        rows = x + own // CHOICES_A_ROW * x_stride
-        a = tl.load(rows + columns, mask=real_rows & real_inputs, other=0.0)
-        total = tl.dot(a, tl.trans(b.to(a.dtype)), total, input_precision="ieee")
-    if HAS_BIAS:
-        total += tl.load(bias + stacked, mask=real_outputs, other=0.0).to(tl.float32)[None, :]
-    targets = out + own * out_stride + outputs[None, :]
-    tl.store(targets, total.to(out.dtype.element_ty), mask=real_rows & real_outputs[None, :])
+            weights = matrix[0] + stacked * NUM_INPUTS
+            total = _float_tile(
+                sources, places < stop, weights, real_outputs, NUM_INPUTS, FLOAT_INPUTS
+            )
+        if bias is not None:
+            total += tl.load(bias + stacked, mask=real_outputs, other=0.0)
+        real = (places < stop) & real_outputs
+        tl.store(out + own * out_stride + outputs, total.to(out.dtype.element_ty), mask=real)
+
+
+@triton.jit
+def _float_tile(
+    sources, real_rows, weights, real_outputs, NUM_INPUTS: tl.constexpr, INPUTS: tl.constexpr
+):
+    total = tl.zeros((weights.shape[0], sources.shape[1]), tl.float32)
+    for base in range(0, NUM_INPUTS, INPUTS):
+        inputs = base + tl.arange(0, INPUTS)
+        real = inputs < NUM_INPUTS
+        w = tl.load(weights + inputs[None, :], mask=real_outputs & real[None, :], other=0.0)
+        x = tl.load(sources + inputs[:, None], mask=real_rows & real[:, None], other=0.0)
+        total = tl.dot(w, x, total, input_precision="ieee")
+    return total

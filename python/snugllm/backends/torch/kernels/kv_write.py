@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugllm.backends.torch.kernels import fp8
+from snugllm.backends.torch.kernels import fp8, launching
+from snugllm.backends.torch.kernels.launching import take_turn
 from snugllm.backends.torch.storage.kv_cache import KVLayer
 
 
@@ -26,9 +27,9 @@ def write_kv(layer: KVLayer, keys: Tensor, vals: Tensor, slots: Tensor) -> None:
         KV_TYPE=layer.kv_type,
         BLOCK_SIZE=block_size,
         HEAD=head_size,
-        PADDED_HEAD=triton.next_power_of_2(head_size),
+        PADDED_HEAD=launching.padded(head_size),
         num_warps=1,
-        enable_fp_fusion=True,
+        **launching.options(keys.device),
     )
 
 
@@ -49,7 +50,9 @@ def _write_kv(
     BLOCK_SIZE: tl.constexpr,
     HEAD: tl.constexpr,
     PADDED_HEAD: tl.constexpr,
+    EARLY: tl.constexpr,
 ):
+    take_turn(EARLY)
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     slot = tl.load(slots + row)
     block = (slot // BLOCK_SIZE).to(tl.int64)

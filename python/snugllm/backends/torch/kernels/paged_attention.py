@@ -7,19 +7,51 @@ context, and a second kernel merges the shares.
 """
 
 import math
+from functools import cache
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugllm.backends.torch.kernels import fp8
+from snugllm.backends.torch.kernels import fp8, launching
+from snugllm.backends.torch.kernels.launching import admit_next, await_previous, take_turn
 from snugllm.backends.torch.step.paging import TILE_ROWS, Paging
 from snugllm.backends.torch.storage.kv_cache import KVLayer
+from snugllm.record import record
 
 # Enough programs for about four to each multiprocessor of a large GPU.
 _TARGET_PROGRAMS = 512
-_MOST_SPLITS = 32
+_MOST_SPLITS = 64
+
+
+@record
+class _Shape:
+    kv_type: str
+    window: int
+    cross_tokens: int
+    block_size: int
+    heads_per_kv: int
+    head: int
+    padded_head: int
+
+
+class _Tiling(NamedTuple):
+    rows: int
+    keys: int
+    num_warps: int
+    num_stages: int
+
+
+@cache
+def _tilings(head_bytes: int) -> tuple[_Tiling, _Tiling]:
+    """For prefill and decode, within the 99 KiB of shared memory that the smallest GPUs have."""
+    if head_bytes <= 256:
+        return _Tiling(TILE_ROWS, 64, 4, 3), _Tiling(16, 64, 4, 2)
+    if head_bytes <= 512:
+        return _Tiling(TILE_ROWS, 32, 4, 3), _Tiling(16, 32, 4, 3)
+    return _Tiling(16, 16, 8, 1), _Tiling(16, 16, 8, 1)
 
 
 def paged_attention(
@@ -31,64 +63,35 @@ def paged_attention(
     sinks: Tensor | None = None,
 ) -> Tensor:
     _, num_kv_heads, block_size, head_size = layer.keys.shape
-    num_heads = queries.shape[1] // head_size
-    heads_per_kv = num_heads // num_kv_heads
-    padded_head = max(16, triton.next_power_of_2(head_size))
-    # Keeps the tiles within the 99 KiB of shared memory that the smallest supported GPUs have.
-    head_bytes = padded_head * max(queries.element_size(), layer.keys.element_size())
-    shared = {
-        "queries": queries,
-        "positions": paging.positions,
-        "last_visible": paging.last_visible,
-        "tables": paging.tables,
-        "table_starts": paging.table_starts[group],
-        "key_cache": layer.keys,
-        "val_cache": layer.vals,
-        "key_scales": layer.key_scales,
-        "val_scales": layer.val_scales,
-        "query_stride": queries.stride(0),
-        "block_stride": layer.keys.stride(0),
-        "scale_stride": layer.scale_stride,
-        "log2_scale": scale * math.log2(math.e),
-        "KV_TYPE": layer.kv_type,
-        "WINDOW": layer.group.window or 0,
-        "CROSS": layer.group.cross_tokens or 0,
-        "BLOCK_SIZE": block_size,
-        "HEADS_PER_KV": heads_per_kv,
-        "HEAD": head_size,
-        "PADDED_HEAD": padded_head,
-        "KEYS": 64 if head_bytes <= 256 else 32 if head_bytes <= 512 else 16,
-        "num_warps": 4 if head_bytes <= 256 else 8,
-        "enable_fp_fusion": True,
-        "num_stages": 2 if head_bytes <= 512 else 1,
-    }
-    out = queries.new_empty(queries.shape)
-    if num_tiles := len(paging.tiles):
-        # The widest heads take a tile in several parts, for the same reason.
-        rows = TILE_ROWS if head_bytes <= 512 else 16
-        grid = (num_tiles, num_heads, TILE_ROWS // rows)
-        _prefill[grid](out, paging.tiles, sinks, ROWS=rows, **shared)
-    if num_rows := len(paging.decodes):
-        num_splits = max(1, min(_MOST_SPLITS, _TARGET_PROGRAMS // (num_rows * num_kv_heads)))
-        shares = (num_rows, num_heads, num_splits)
-        sums = queries.new_empty((*shares, head_size), dtype=torch.float32)
-        stats = queries.new_empty((*shares, 2), dtype=torch.float32)
-        rows = max(16, triton.next_power_of_2(heads_per_kv))
-        _decode[(num_rows, num_kv_heads, num_splits)](
-            sums, stats, paging.decodes, ROWS=rows, **shared
-        )
-        _merge[(num_rows, num_heads)](
-            out,
-            sums,
-            stats,
-            paging.decodes,
-            sinks,
-            num_splits,
-            head_size,
-            padded_head,
-            _MOST_SPLITS,
-            enable_fp_fusion=True,
-        )
+    num_heads, padded_head = queries.shape[1] // head_size, max(16, launching.padded(head_size))
+    reach = (layer.group.window or 0, layer.group.cross_tokens or 0)
+    sharing = num_heads // num_kv_heads
+    shape = _Shape(layer.kv_type, *reach, block_size, sharing, head_size, padded_head)
+    prefill, decode = _tilings(padded_head * max(queries.element_size(), layer.keys.element_size()))
+    stored = (layer.keys, layer.vals, layer.key_scales, layer.val_scales)
+    out, options = queries.new_empty(queries.shape), launching.options(queries.device)
+    shared = (
+        out, queries, sinks, paging.positions, paging.last_visible, paging.tables,
+        paging.table_starts[group], (*stored, layer.keys.stride(0), layer.scale_stride),
+        queries.stride(0), scale * math.log2(math.e), shape,
+    )  # fmt: skip
+    if num_tiles := paging.tiles.shape[0]:
+        _prefill[num_heads, num_tiles, TILE_ROWS // prefill.rows](
+            *shared, paging.tiles, prefill.rows, prefill.keys, num_warps=prefill.num_warps,
+            num_stages=prefill.num_stages, **options,
+        )  # fmt: skip
+    if most_rows := paging.decodes.shape[0]:
+        # How many shares there may be, of all rows together and of one.
+        limits = (max(2, _TARGET_PROGRAMS // num_kv_heads), _MOST_SPLITS)
+        num_shares = min(limits[0], most_rows * _MOST_SPLITS)
+        sums = queries.new_empty((num_shares, num_heads, head_size), dtype=torch.float32)
+        stats = queries.new_empty((num_shares, num_heads, 2), dtype=torch.float32)
+        split = (paging.decodes, paging.num_decodes, sums, stats, *limits)
+        _decode[max(most_rows, num_shares), num_kv_heads](
+            *shared, *split, max(decode.rows, launching.padded(sharing)), decode.keys,
+            num_warps=decode.num_warps, num_stages=decode.num_stages, **options,
+        )  # fmt: skip
+        _merge[min(most_rows, limits[0] // 2), num_heads](out, sinks, shape, *split, **options)
     return out
 
 
@@ -96,130 +99,147 @@ def paged_attention(
 @triton.jit(do_not_specialize_on_alignment=["table_starts"])
 def _prefill(
     out,
-    tiles,
-    sinks,
     queries,
+    sinks,
     positions,
     last_visible,
     tables,
     table_starts,
-    key_cache,
-    val_cache,
-    key_scales,
-    val_scales,
+    stored,
     query_stride,
-    block_stride,
-    scale_stride,
     log2_scale,
-    KV_TYPE: tl.constexpr,
-    WINDOW: tl.constexpr,
-    CROSS: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    HEADS_PER_KV: tl.constexpr,
-    HEAD: tl.constexpr,
-    PADDED_HEAD: tl.constexpr,
-    KEYS: tl.constexpr,
+    SHAPE: tl.constexpr,
+    tiles,
     ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    EARLY: tl.constexpr,
 ):
-    tile, head = tiles + 3 * tl.program_id(0), tl.program_id(1)
+    take_turn(EARLY)
+    # A prompt's last tiles have the most keys, and so go first.
+    head, tile = tl.program_id(0), tiles + 3 * (tl.num_programs(1) - 1 - tl.program_id(1))
     first_row, num_rows, sequence = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
+    if tl.program_id(2) * ROWS >= num_rows:
+        return
     # Lanes past the end of a short tile repeat its last row, and are not stored.
     lanes = tl.program_id(2) * ROWS + tl.arange(0, ROWS)
     rows = (first_row + tl.minimum(lanes, num_rows - 1)).to(tl.int64)
-    dims = tl.arange(0, PADDED_HEAD)
-    columns, real = head * HEAD + dims[None, :], dims[None, :] < HEAD
+    dims = tl.arange(0, SHAPE.padded_head)[None, :]
+    columns, real = head * SHAPE.head + dims, dims < SHAPE.head
     q = tl.load(queries + rows[:, None] * query_stride + columns, mask=real, other=0.0)
-    first, last = _visible(positions + rows, last_visible + rows, WINDOW, CROSS)
-    total, peak, weight = _attend(
-        q, first[:, None], last[:, None], tl.min(first, 0), tl.max(last, 0) + 1,
-        tables + tl.load(table_starts + sequence), head // HEADS_PER_KV,
-        key_cache, val_cache, key_scales, val_scales, block_stride, scale_stride, log2_scale,
-        KV_TYPE, BLOCK_SIZE, HEAD, PADDED_HEAD, KEYS, ROWS,
-    )  # fmt: skip
-    targets = out + rows[:, None] * tl.num_programs(1) * HEAD + columns
-    weight = _with_sink(weight, peak, sinks, head)
-    result = (total / weight[:, None]).to(out.dtype.element_ty)
-    tl.store(targets, result, mask=real & (lanes[:, None] < num_rows))
+    first, last = _visible(positions + rows, last_visible + rows, SHAPE)
+    table = tables + tl.load(table_starts + sequence)
+    asked = (q, log2_scale, first[:, None], last[:, None], table, head // SHAPE.heads_per_kv)
+    start, stop = tl.min(first, 0), tl.max(last, 0) + 1
+    state = _blank(ROWS, SHAPE.padded_head)
+    # Most keys are seen by every row, and need no mask.
+    if SHAPE.window > 0:
+        edge = tl.minimum(start + tl.cdiv(tl.max(first, 0) - start, KEYS) * KEYS, stop)
+        state = _attend(state, asked, stored, start, edge, SHAPE, KEYS, True)
+        start = edge
+    edge = start + tl.maximum(tl.min(last, 0) + 1 - start, 0) // KEYS * KEYS
+    state = _attend(state, asked, stored, start, edge, SHAPE, KEYS, False)
+    total, peak, weight = _attend(state, asked, stored, edge, stop, SHAPE, KEYS, True)
+    result = total / _with_sink(weight, peak, sinks, head)[:, None]
+    targets = out + rows[:, None] * tl.num_programs(0) * SHAPE.head + columns
+    tl.store(targets, result.to(out.dtype.element_ty), mask=real & (lanes[:, None] < num_rows))
 
 
 @triton.jit(do_not_specialize_on_alignment=["table_starts"])
 def _decode(
-    sums,
-    stats,
-    decodes,
+    out,
     queries,
+    sinks,
     positions,
     last_visible,
     tables,
     table_starts,
-    key_cache,
-    val_cache,
-    key_scales,
-    val_scales,
+    stored,
     query_stride,
-    block_stride,
-    scale_stride,
     log2_scale,
-    KV_TYPE: tl.constexpr,
-    WINDOW: tl.constexpr,
-    CROSS: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    HEADS_PER_KV: tl.constexpr,
-    HEAD: tl.constexpr,
-    PADDED_HEAD: tl.constexpr,
-    KEYS: tl.constexpr,
-    ROWS: tl.constexpr,
-):
-    index, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    num_splits = tl.num_programs(2)
-    row, sequence = tl.load(decodes + 2 * index).to(tl.int64), tl.load(decodes + 2 * index + 1)
-    lanes, dims = tl.arange(0, ROWS), tl.arange(0, PADDED_HEAD)
-    heads, used = kv_head * HEADS_PER_KV + lanes, lanes < HEADS_PER_KV
-    real = used[:, None] & (dims[None, :] < HEAD)
-    sources = queries + row * query_stride + heads[:, None] * HEAD + dims[None, :]
-    q = tl.load(sources, mask=real, other=0.0)
-    # The shares are cut here rather than on the host, so that one graph serves every length.
-    first, last = _visible(positions + row, last_visible + row, WINDOW, CROSS)
-    share = tl.cdiv(last + 1 - first, num_splits * KEYS) * KEYS
-    start = first + split * share
-    total, peak, weight = _attend(
-        q, first, last, start, tl.minimum(start + share, last + 1),
-        tables + tl.load(table_starts + sequence), kv_head,
-        key_cache, val_cache, key_scales, val_scales, block_stride, scale_stride, log2_scale,
-        KV_TYPE, BLOCK_SIZE, HEAD, PADDED_HEAD, KEYS, ROWS,
-    )  # fmt: skip
-    places = (index * tl.num_programs(1) * HEADS_PER_KV + heads) * num_splits + split
-    tl.store(sums + places[:, None] * HEAD + dims[None, :], total, mask=real)
-    tl.store(stats + 2 * places, peak, mask=used)
-    tl.store(stats + 2 * places + 1, weight, mask=used)
-
-
-@triton.jit(do_not_specialize=["num_splits"])
-def _merge(
-    out,
+    SHAPE: tl.constexpr,
+    decodes,
+    num_decodes,
     sums,
     stats,
-    decodes,
-    sinks,
-    num_splits,
-    HEAD: tl.constexpr,
-    PADDED_HEAD: tl.constexpr,
+    SHARES: tl.constexpr,
     SPLITS: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    EARLY: tl.constexpr,
 ):
+    admit_next(EARLY)
+    share, kv_head, count = tl.program_id(0), tl.program_id(1), tl.load(num_decodes)
+    num_splits, num_heads = (
+        _count_splits(count, SHARES, SPLITS),
+        tl.num_programs(1) * SHAPE.heads_per_kv,
+    )
+    if share >= count * num_splits:
+        await_previous(EARLY)
+        return
+    own = decodes + 2 * (share // num_splits)
+    row, sequence = tl.load(own).to(tl.int64), tl.load(own + 1)
+    first, last = _visible(positions + row, last_visible + row, SHAPE)
+    table = tables + tl.load(table_starts + sequence)
+    length = tl.cdiv(last + 1 - first, num_splits * KEYS) * KEYS
+    start = first + share % num_splits * length
+    lanes, dims = tl.arange(0, ROWS), tl.arange(0, SHAPE.padded_head)[None, :]
+    heads = kv_head * SHAPE.heads_per_kv + tl.minimum(lanes, SHAPE.heads_per_kv - 1)
+    columns, used = heads[:, None] * SHAPE.head + dims, lanes < SHAPE.heads_per_kv
+    real = used[:, None] & (dims < SHAPE.head)
+    await_previous(EARLY)
+    q = tl.load(queries + row * query_stride + columns, mask=real, other=0.0)
+    total, peak, weight = _attend(
+        _blank(ROWS, SHAPE.padded_head), (q, log2_scale, first, last, table, kv_head), stored,
+        start, tl.minimum(start + length, last + 1), SHAPE, KEYS, True,
+    )  # fmt: skip
+    if num_splits == 1:
+        result = total / _with_sink(weight, peak, sinks, heads)[:, None]
+        targets = out + row * num_heads * SHAPE.head + columns
+        tl.store(targets, result.to(out.dtype.element_ty), mask=real)
+    else:
+        tl.store(sums + share * num_heads * SHAPE.head + columns, total, mask=real)
+        tl.store(stats + 2 * (share * num_heads + heads), peak, mask=used)
+        tl.store(stats + 2 * (share * num_heads + heads) + 1, weight, mask=used)
+
+
+@triton.jit
+def _merge(
+    out,
+    sinks,
+    SHAPE: tl.constexpr,
+    decodes,
+    num_decodes,
+    sums,
+    stats,
+    SHARES: tl.constexpr,
+    SPLITS: tl.constexpr,
+    EARLY: tl.constexpr,
+):
+    admit_next(EARLY)
     index, head, num_heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    splits, dims = tl.arange(0, SPLITS), tl.arange(0, PADDED_HEAD)
-    places, used = (index * num_heads + head) * num_splits + splits, splits < num_splits
+    count, row = tl.load(num_decodes), tl.load(decodes + 2 * index).to(tl.int64)
+    num_splits = _count_splits(count, SHARES, SPLITS)
+    await_previous(EARLY)
+    if (index >= count) | (num_splits == 1):
+        return
+    splits, dims = tl.arange(0, SPLITS), tl.arange(0, SHAPE.padded_head)
+    places, used = (index * num_splits + splits) * num_heads + head, splits < num_splits
     peaks = tl.load(stats + 2 * places, mask=used, other=-1e30)
     weights = tl.load(stats + 2 * places + 1, mask=used, other=0.0)
-    real = used[:, None] & (dims[None, :] < HEAD)
-    totals = tl.load(sums + places[:, None] * HEAD + dims[None, :], mask=real, other=0.0)
+    real = used[:, None] & (dims[None, :] < SHAPE.head)
+    totals = tl.load(sums + places[:, None] * SHAPE.head + dims[None, :], mask=real, other=0.0)
     peak = tl.max(peaks, 0)
     factors = tl.exp2(peaks - peak)
     weight = _with_sink(tl.sum(weights * factors, 0), peak, sinks, head)
     result = tl.sum(totals * factors[:, None], 0) / weight
-    row = tl.load(decodes + 2 * index).to(tl.int64)
-    targets = out + (row * num_heads + head) * HEAD + dims
-    tl.store(targets, result.to(out.dtype.element_ty), mask=dims < HEAD)
+    targets = out + (row * num_heads + head) * SHAPE.head + dims
+    tl.store(targets, result.to(out.dtype.element_ty), mask=dims < SHAPE.head)
+
+
+@triton.jit
+def _count_splits(num_rows, SHARES: tl.constexpr, SPLITS: tl.constexpr):
+    """Contexts are cut here rather than on the host, so that one graph serves every step."""
+    return tl.maximum(1, tl.minimum(SPLITS, SHARES // tl.maximum(num_rows, 1)))
 
 
 @triton.jit
@@ -231,65 +251,54 @@ def _with_sink(weight, peak, sinks, head):
 
 
 @triton.jit
-def _visible(position_at, last_at, WINDOW: tl.constexpr, CROSS: tl.constexpr):
+def _visible(position_at, last_at, SHAPE: tl.constexpr):
     """The first and last key that a query sees."""
     last = tl.load(last_at)
     first = last * 0
-    if CROSS > 0:
-        last = first + (CROSS - 1)
-    elif WINDOW > 0:
-        first = tl.maximum(tl.load(position_at) - (WINDOW - 1), 0)
+    if SHAPE.cross_tokens > 0:
+        last = first + (SHAPE.cross_tokens - 1)
+    elif SHAPE.window > 0:
+        first = tl.maximum(tl.load(position_at) - (SHAPE.window - 1), 0)
     return first, last
 
 
 @triton.jit
+def _blank(ROWS: tl.constexpr, WIDTH: tl.constexpr):
+    """Each row's weighted sum of values, its peak score and its total weight, before any key."""
+    # The peak is finite, so that a row which sees no key yet subtracts to -inf, and not to NaN.
+    peak = tl.full((ROWS,), -1e30, tl.float32)
+    return tl.zeros((ROWS, WIDTH), tl.float32), peak, tl.zeros_like(peak)
+
+
+@triton.jit
 def _attend(
-    q,
-    first,
-    last,
-    start,
-    stop,
-    table,
-    kv_head,
-    key_cache,
-    val_cache,
-    key_scales,
-    val_scales,
-    block_stride,
-    scale_stride,
-    log2_scale,
-    KV_TYPE: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    HEAD: tl.constexpr,
-    PADDED_HEAD: tl.constexpr,
-    KEYS: tl.constexpr,
-    ROWS: tl.constexpr,
+    state, asked, stored, start, stop, SHAPE: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr
 ):
-    """Over keys `start..stop`: each row's weighted sum of values, peak score and total weight.
+    """Adds the keys `start..stop` to the state.
 
     Nothing outside that range is read: its blocks may be freed, and its slots never written.
     """
-    dims = tl.arange(0, PADDED_HEAD)
-    total = tl.zeros((ROWS, PADDED_HEAD), tl.float32)
-    weight = tl.zeros((ROWS,), tl.float32)
-    # Finite, so that a row which has seen no key yet subtracts to -inf rather than to NaN.
-    peak = tl.full((ROWS,), -1e30, tl.float32)
+    total, peak, weight = state
+    q, log2_scale, first, last, table, kv_head = asked
+    dims = tl.arange(0, SHAPE.padded_head)[None, :]
     for base in range(start, stop, KEYS):
         tokens = base + tl.arange(0, KEYS)
-        held = tokens < stop
-        blocks = tl.load(table + tokens // BLOCK_SIZE, mask=held, other=0).to(tl.int64)
-        within = kv_head * BLOCK_SIZE + tokens % BLOCK_SIZE
-        places = (blocks * block_stride + within * HEAD)[:, None] + dims[None, :]
-        real = held[:, None] & (dims[None, :] < HEAD)
-        scale_at = blocks * scale_stride + within
-        k = _read(key_cache + places, real, key_scales, scale_at, held, KV_TYPE).to(q.dtype)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * log2_scale
-        seen = (tokens[None, :] >= first) & (tokens[None, :] <= last) & held[None, :]
-        scores = tl.where(seen, scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        held = tl.full((KEYS,), True, tl.int1)
+        if MASKED:
+            held = tokens < stop
+        blocks = tl.load(table + tokens // SHAPE.block_size, mask=held, other=0).to(tl.int64)
+        within = kv_head * SHAPE.block_size + tokens % SHAPE.block_size
+        places = (blocks * stored[4] + within * SHAPE.head)[:, None] + dims
+        real, scale_at = held[:, None] & (dims < SHAPE.head), blocks * stored[5] + within
+        k = _read(stored[0] + places, real, stored[2], scale_at, held, SHAPE).to(q.dtype)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if MASKED:
+            seen = (tokens[None, :] >= first) & (tokens[None, :] <= last) & held[None, :]
+            scores = tl.where(seen, scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * log2_scale)
         shrink = tl.exp2(peak - new_peak)
-        p = tl.exp2(scores - new_peak[:, None])
-        v = _read(val_cache + places, real, val_scales, scale_at, held, KV_TYPE).to(q.dtype)
+        p = tl.exp2(scores * log2_scale - new_peak[:, None])
+        v = _read(stored[1] + places, real, stored[3], scale_at, held, SHAPE).to(q.dtype)
         total = tl.dot(p.to(q.dtype), v, total * shrink[:, None], input_precision="ieee")
         weight = weight * shrink + tl.sum(p, 1)
         peak = new_peak
@@ -297,12 +306,12 @@ def _attend(
 
 
 @triton.jit
-def _read(sources, real, scales, scale_at, held, KV_TYPE: tl.constexpr):
+def _read(sources, real, scales, scale_at, held, SHAPE: tl.constexpr):
     x = tl.load(sources, mask=real, other=0)
-    if KV_TYPE == "int8":
+    if SHAPE.kv_type == "int8":
         x = x.to(tl.float32) * tl.load(scales + scale_at, mask=held, other=0.0)[:, None]
-    elif KV_TYPE == "fp8_e4m3":
+    elif SHAPE.kv_type == "fp8_e4m3":
         x = fp8.decode_e4m3(x)
-    elif KV_TYPE == "fp8_e5m2":
+    elif SHAPE.kv_type == "fp8_e5m2":
         x = fp8.decode_e5m2(x)
     return x

@@ -1,14 +1,22 @@
-"""Chooses the kernel for a matrix product, by its format and its number of rows."""
+"""Chooses the kernel for matrix products, by their formats and the number of rows."""
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor
+from torch.nn import functional
 
-from snugllm.backends.torch.kernels import row_matmul
-from snugllm.backends.torch.kernels.quantized_matmul import quantized_matmul
-from snugllm.backends.torch.storage.matrix import Matrix
-from snugllm.backends.torch.storage.matrix import product as any_product
+from snugllm.backends.torch.kernels import row_matmul, tile_matmul
+from snugllm.backends.torch.storage.weights import Product
 
 
-def product(x: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
-    if matrix.form.quantized and len(x) == 1 and row_matmul.suits(x, matrix, len(matrix.values)):
-        return row_matmul.multiply_rows(x, matrix, bias)
-    return any_product(x, matrix, bias, quantized_matmul)
+def project(x: Tensor, products: Sequence[Product]) -> Tensor:
+    """Has the signature of `products.project`."""
+    matrices = [each.matrix for each in products]
+    if x.shape[0] == 1 and all(row_matmul.suits(x, it, it.values.shape[0]) for it in matrices):
+        return row_matmul.multiply_row(x, products)
+    if all(each.form.quantized for each in matrices):
+        return tile_matmul.multiply_tiles(x, products)
+    if len(products) > 1:
+        return torch.cat([project(x, [each]) for each in products], 1)
+    return functional.linear(x, matrices[0].values, products[0].bias)

@@ -1,14 +1,32 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
-"""Chooses each row's experts, and sums their outputs. The signatures are `ops/experts.py`'s."""
+"""Chooses each row's experts, sorts the choices, and sums their outputs, as `ops/experts.py`."""
+
+from functools import cached_property
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from snugllm.backends.torch.kernels import launching
+from snugllm.backends.torch.kernels.launching import take_turn
+from snugllm.backends.torch.ops import experts as plain
 from snugllm.graph.experts import Route
 
 _COLUMNS = 256
+
+
+class Groups(plain.Groups):
+    @cached_property
+    def runs(self) -> tuple[Tensor, Tensor]:
+        chosen = self.chosen
+        choices = chosen.new_empty(chosen.numel(), dtype=torch.int32)
+        starts = chosen.new_empty(self.num_held + 1, dtype=torch.int32)
+        _sort[(self.num_held + 1,)](
+            starts, choices, chosen, chosen.numel(), chosen.stride(0), self.first, chosen.shape[1],
+            2048, num_warps=8, **launching.options(chosen.device),
+        )  # fmt: skip
+        return choices, starts
 
 
 def route(op: Route, logits: Tensor, bias: Tensor | None, expert_scales: Tensor | None) -> Tensor:
@@ -25,11 +43,11 @@ def route(op: Route, logits: Tensor, bias: Tensor | None, expert_scales: Tensor 
         SOFTMAX=op.scoring == "softmax",
         RENORMALISE=op.renormalise,
         EXPERTS=num_experts,
-        PADDED=triton.next_power_of_2(num_experts),
+        PADDED=launching.padded(num_experts),
         TOP_K=op.top_k,
-        PADDED_K=triton.next_power_of_2(op.top_k),
+        PADDED_K=launching.padded(op.top_k),
         num_warps=1,
-        enable_fp_fusion=True,
+        **launching.options(out.device),
     )
     return out
 
@@ -37,9 +55,9 @@ def route(op: Route, logits: Tensor, bias: Tensor | None, expert_scales: Tensor 
 def mix(outs: Tensor, weights: Tensor) -> Tensor:
     num_rows, top_k, width = outs.shape
     out = outs.new_empty((num_rows, width))
-    _mix[(num_rows, triton.cdiv(width, _COLUMNS))](
+    _mix[(num_rows, launching.count_tiles(width, _COLUMNS))](
         out, outs, weights, weights.stride(0), top_k, width, _COLUMNS, num_warps=1,
-        enable_fp_fusion=True,
+        **launching.options(out.device),
     )  # fmt: skip
     return out
 
@@ -59,7 +77,9 @@ def _route(
     PADDED: tl.constexpr,
     TOP_K: tl.constexpr,
     PADDED_K: tl.constexpr,
+    EARLY: tl.constexpr,
 ):
+    take_turn(EARLY)
     row, ids, places = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED), tl.arange(0, PADDED_K)
     real = ids < EXPERTS
     keys = tl.load(logits + row * stride + ids, mask=real, other=float("-inf")).to(tl.float32)
@@ -91,6 +111,35 @@ def _route(
     tl.store(targets + TOP_K, experts.to(tl.float32), mask=places < TOP_K)
 
 
+@triton.jit(do_not_specialize=["count"])
+def _sort(
+    starts,
+    choices,
+    chosen,
+    count,
+    stride,
+    first,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
+):
+    """A program counts the choices of lower experts, and then places its own expert's."""
+    take_turn(EARLY)
+    expert, lower = first + tl.program_id(0), tl.zeros((BLOCK,), tl.int32)
+    for base in range(0, count, BLOCK):
+        at = base + tl.arange(0, BLOCK)
+        ids = tl.load(chosen + at // TOP_K * stride + at % TOP_K, mask=at < count, other=1e9)
+        lower += (ids < expert).to(tl.int32)
+    place = tl.sum(lower, 0)
+    tl.store(starts + tl.program_id(0), place)
+    for base in range(0, count, BLOCK):
+        at = base + tl.arange(0, BLOCK)
+        ids = tl.load(chosen + at // TOP_K * stride + at % TOP_K, mask=at < count, other=1e9)
+        own = (ids == expert).to(tl.int32)
+        tl.store(choices + place + tl.cumsum(own, 0) - 1, at, mask=own > 0)
+        place += tl.sum(own, 0)
+
+
 @triton.jit
 def _mix(
     out,
@@ -100,7 +149,9 @@ def _mix(
     TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
+    EARLY: tl.constexpr,
 ):
+    take_turn(EARLY)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros((COLUMNS,), tl.float32)

@@ -8,8 +8,53 @@ So a weight costs one AND, and `gain` says what undoes that power.
 import triton
 import triton.language as tl
 
+from snugllm.backends.torch.kernels.grids import decode_grid, read_grid
+
 UNIT = tl.constexpr(2.0**69)
 """A weight's level is `raw_level * gain * UNIT`. This keeps each factor far from float32's ends."""
+
+
+@triton.jit
+def fetch(matrix, rows, chunks, FORM: tl.constexpr, NUM_INPUTS: tl.constexpr):
+    """Each lane's chunk as it is stored: its words, and the grid of the whole or of each half."""
+    RUN: tl.constexpr = 16 if FORM.subgroup_size == 16 else 32
+    words = _read_chunks(matrix[0], rows, chunks, NUM_INPUTS, FORM.coding.bits)
+    grids = ()  # type: tuple[tl.tensor, ...]
+    for start in tl.static_range(0, 32, RUN):
+        grids = grids + (read_grid(matrix, rows, chunks * 32 + start, FORM, NUM_INPUTS),)  # noqa: RUF005
+    return words, grids
+
+
+@triton.jit
+def expand(fetched, table, FORM: tl.constexpr):
+    """`[lanes, 32]`: the weights, divided by `UNIT`."""
+    words, grids = fetched
+    RUN: tl.constexpr = 32 // len(grids)
+    columns = ()  # type: tuple[tl.tensor, ...]
+    for run in tl.static_range(len(grids)):
+        scale, base = decode_grid(grids[run], FORM)
+        for column in tl.static_range(run * RUN, (run + 1) * RUN):
+            step = scale * gain(column, FORM.coding.bits, FORM.kind)
+            weight = raw_level(words, table, column, FORM) * step + base * (1 / UNIT)
+            columns = columns + (weight,)  # noqa: RUF005
+    return join_all(columns)
+
+
+@triton.jit
+def join_all(columns):
+    """Side by side. Joining keeps a lane's values in its own registers."""
+    COUNT: tl.constexpr = len(columns)
+    for _ in tl.static_range(_depth(COUNT)):
+        joined = ()  # type: tuple[tl.tensor, ...]
+        for index in tl.static_range(len(columns) // 2):
+            joined = joined + (tl.join(columns[index], columns[index + len(columns) // 2]),)  # noqa: RUF005
+        columns = joined
+    return tl.reshape(columns[0], (columns[0].shape[0], COUNT))
+
+
+@triton.constexpr_function
+def _depth(count):
+    return count.bit_length() - 1
 
 
 @triton.jit
@@ -36,7 +81,7 @@ def read_words(pointers, COUNT: tl.constexpr):
 
 
 @triton.jit
-def read_chunks(codes, rows, chunks, NUM_INPUTS: tl.constexpr, BITS: tl.constexpr):
+def _read_chunks(codes, rows, chunks, NUM_INPUTS: tl.constexpr, BITS: tl.constexpr):
     """The words of each lane's chunk, from a matrix of bytes."""
     ROW_BYTES: tl.constexpr = (NUM_INPUTS * BITS + 7) // 8
     if NUM_INPUTS % 32 == 0:
@@ -74,18 +119,18 @@ def _window(column, bits):
 
 
 @triton.jit
-def raw_level(words, table, COLUMN: tl.constexpr, BITS: tl.constexpr, KIND: tl.constexpr):
-    if KIND == "table4":
+def raw_level(words, table, COLUMN: tl.constexpr, FORM: tl.constexpr):
+    if FORM.kind == "table4":
         # Each warp holds the table in its lanes, and looks a level up with one shuffle.
         WARPS: tl.constexpr = words[0].shape[0] // 32
         codes = tl.reshape(words[COLUMN // 8] >> COLUMN % 8 * 4 & 15, (WARPS, 32)).to(tl.int32)
         level = tl.reshape(tl.gather(table, codes, 1), (WARPS * 32,))
-    elif KIND == "fp8":
+    elif FORM.kind == "fp8":
         # The shift spreads the sign, and leaves the fields at the low end of a float32's exponent.
         signed = (words[COLUMN // 4] << 24 - COLUMN % 4 * 8).to(tl.int32) >> 4
         level = (signed.to(tl.uint32) & 0x87F00000).to(tl.float32, bitcast=True)
     else:
-        level = _code(words, COLUMN, BITS)
+        level = _code(words, COLUMN, FORM.coding.bits)
     return level
 
 
@@ -101,9 +146,9 @@ def _code(words, COLUMN: tl.constexpr, BITS: tl.constexpr):
 
 
 @triton.jit
-def read_table(table, LANES: tl.constexpr):
+def read_table(matrix, LANES: tl.constexpr):
     """What `raw_level` takes as the table."""
     levels = tl.zeros((LANES,), tl.float32)
-    if table is not None:
-        levels = tl.load(table + tl.arange(0, LANES) % 16)
+    if matrix[5] is not None:
+        levels = tl.load(matrix[5] + tl.arange(0, LANES) % 16)
     return tl.reshape(levels, (LANES // 32, 32))

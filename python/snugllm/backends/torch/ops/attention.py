@@ -99,8 +99,9 @@ def paged_attention(
         last = first + (layer.group.cross_tokens - 1)
     elif layer.group.window:
         first = (paging.positions - (layer.group.window - 1)).clamp_min(0)
-    spans = {sequence: (row, row + 1) for row, sequence in paging.decodes.tolist()}
-    for row, count, sequence in paging.tiles.tolist():
+    singles = [(row, 1, sequence) for row, sequence in paging.decodes.tolist()]
+    spans: dict[int, tuple[int, int]] = {}
+    for row, count, sequence in singles + paging.tiles.tolist():
         spans[sequence] = (spans.get(sequence, (row,))[0], row + count)
 
     by_head = queries.view(len(queries), -1, head_size)

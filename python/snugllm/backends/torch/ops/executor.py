@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from snugllm.backends.torch.storage.adapters import Adapters
 from snugllm.backends.torch.storage.kv_cache import KVCache
 from snugllm.backends.torch.storage.states import StateSlots
 from snugllm.backends.torch.storage.weights import Bank, Product, Weights
+from snugllm.config.compilation import CompilationMode
 from snugllm.graph import ops
 from snugllm.graph.adapters import LowRank
 from snugllm.graph.experts import Experts, Route
@@ -24,6 +26,8 @@ from snugllm.graph.placement import lifetimes
 from snugllm.graph.program import Program
 from snugllm.graph.recurrent import CausalConv, GatedDelta
 from snugllm.graph.values import Buffer, Indices, Value
+
+_Product = TypeVar("_Product", bound=Product)
 
 
 class _Run:
@@ -54,7 +58,7 @@ class Executor:
         states: StateSlots,
         device: Device,
         dtype: torch.dtype,
-        compiled: bool,
+        mode: CompilationMode,
     ) -> None:
         self.adapters: Adapters | None = None
         self._weights = weights
@@ -62,7 +66,7 @@ class Executor:
         self._states = states
         self._device = device
         self._dtype = dtype
-        self._do = Routines(device.runs_triton, compiled)
+        self._do = Routines(device.runs_triton, mode)
         self._schedules = {program: list(_schedule(program)) for program in programs}
         self._unrounded = {x.buffer for each in programs for op in each.ops for x in op.unrounded()}
 
@@ -113,11 +117,11 @@ class Executor:
 
     def experts(self, op: Experts, run: _Run) -> Tensor:
         x, (weights, chosen) = run[op.x], run[op.routes].chunk(2, 1)
-        groups = Groups(chosen, op.first_expert, len(op.experts))
-        gates, ups, downs = self._weights.banks[id(op)]
+        groups = self._do.groups(chosen, op.first_expert, len(op.experts))
+        *widening, downs = self._weights.banks[id(op)]
         inner = x.new_empty((chosen.numel(), 2 * op.inner_width))
-        for banks, half in zip((gates, ups), inner.chunk(2, 1), strict=True):
-            self._multiply_grouped(x, banks, groups, half)
+        for index, banks in enumerate(widening):
+            self._multiply_grouped(x, banks, groups, inner.chunk(len(widening), 1)[index])
         inner = self._do.gate(inner, op.activation, op.clamp)
         outs = x.new_empty((*chosen.shape, op.x.width))
         if len(op.experts) < op.num_experts:
@@ -221,24 +225,24 @@ class Executor:
         return collectives.all_gather(run[op.x], op.widths)
 
     def _project(self, op: ops.Op, x: Tensor) -> Tensor:
-        outs = [self._multiply(x, product) for product in self._weights.products[id(op)]]
+        products = self._weights.products[id(op)]
+        if not any(each.offloaded for each in products):
+            return self._do.project(x, products)
+        outs = [self._do.project(x, [self._on_device(each)]) for each in products]
         return outs[0] if len(outs) == 1 else torch.cat(outs, 1)
 
     def _multiply_grouped(self, x: Tensor, banks: list[Bank], groups: Groups, out: Tensor) -> None:
         for bank in banks:
             # The kernel reads pinned memory where it lies, and so fetches only the chosen experts.
             # With many rows it would fetch each several times, and one copy of all is less.
-            if bank.offloaded and groups.is_crowded:
-                bank = replace(bank, matrix=bank.matrix.map_rows(self._device.upload))
-            self._do.grouped_matmul(x, bank, groups, out)
+            self._do.grouped_matmul(
+                x, self._on_device(bank) if groups.is_crowded else bank, groups, out
+            )
 
-    def _multiply(self, x: Tensor, product: Product) -> Tensor:
-        weight = product.matrix
-        if product.offloaded:
-            weight = weight.map_rows(self._device.upload)
-        if weight.order is not None:
-            x = x.index_select(1, weight.order)
-        return self._do.product(x, weight, product.bias)
+    def _on_device(self, product: _Product) -> _Product:
+        if not product.offloaded:
+            return product
+        return replace(product, matrix=product.matrix.map_rows(self._device.upload))
 
 
 def _schedule(program: Program) -> Iterator[tuple[ops.Op, set[str], set[Buffer]]]:

@@ -7,7 +7,6 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from snugllm.backends.torch.storage.matrix import product
 from snugllm.backends.torch.storage.weights import Bank
@@ -40,7 +39,6 @@ class Groups:
         """`chosen` is `[rows, top_k]`. This rank holds `num_held` experts, from `first` on."""
         self.chosen, self.first, self.num_held = chosen, first, num_held
         self.is_crowded = chosen.numel() > 16 * num_held
-        self.tile_rows = 64 if self.is_crowded else 16
 
     @cached_property
     def runs(self) -> tuple[Tensor, Tensor]:
@@ -49,17 +47,6 @@ class Groups:
         last = self.first + self.num_held
         edges = torch.arange(self.first, last + 1, dtype=ordered.dtype, device=ordered.device)
         return choices, torch.searchsorted(ordered, edges)
-
-    @cached_property
-    def tiles(self) -> tuple[Tensor, Tensor]:
-        """Each tile's expert and first place in the order. Spare ones name an expert too many."""
-        (choices, starts), rows = self.runs, self.tile_rows
-        count = len(choices)
-        ends = starts.diff().add_(rows - 1).floor_divide_(rows).cumsum(0)
-        tiles = torch.arange(min(count, count // rows + self.num_held), device=ends.device)
-        experts = torch.searchsorted(ends, tiles, right=True)
-        within = tiles - functional.pad(ends, (1, 0)).index_select(0, experts)
-        return experts, starts.index_select(0, experts) + within * rows
 
 
 def grouped_matmul(x: Tensor, bank: Bank, groups: Groups, out: Tensor) -> None:

@@ -7,8 +7,8 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from snugllm.backends.torch.ops import attention, elementwise, experts, recurrent
-from snugllm.backends.torch.storage import matrix
+from snugllm.backends.torch.ops import attention, elementwise, experts, products, recurrent
+from snugllm.config.compilation import CompilationMode, uses_torch_compile
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -19,8 +19,8 @@ _MOST_VARIANTS = 256
 class Routines:
     """Call them within `running`."""
 
-    def __init__(self, runs_triton: bool, compiled: bool) -> None:
-        self._compiled = compiled
+    def __init__(self, runs_triton: bool, mode: CompilationMode) -> None:
+        self._compiled = uses_torch_compile(mode, runs_triton)
         self.norm = self._prepare(elementwise.norm)
         self.unit_norm = self._prepare(elementwise.unit_norm)
         self.add = self._prepare(elementwise.add)
@@ -29,7 +29,8 @@ class Routines:
         self.gate = self._prepare(elementwise.gate)
         self.multiply = self._prepare(elementwise.multiply)
         self.rope = self._prepare(elementwise.rope)
-        self.product: Callable[[Tensor, matrix.Matrix, Tensor | None], Tensor] = matrix.product
+        self.project = products.project
+        self.groups = experts.Groups
         self.write_kv = attention.write_kv
         self.paged_attention = attention.paged_attention
         self.route = experts.route
@@ -39,6 +40,8 @@ class Routines:
         self.gated_delta = recurrent.gated_delta
         if runs_triton:
             self._take_kernels()
+        if runs_triton and mode and not self._compiled:
+            self._take_elementwise_kernels()
 
     def running(self) -> AbstractContextManager[object]:
         if not self._compiled:
@@ -59,7 +62,8 @@ class Routines:
             routing,
         )
 
-        self.product = product.product
+        self.project = product.project
+        self.groups = routing.Groups
         self.write_kv = kv_write.write_kv
         self.paged_attention = paged_attention.paged_attention
         self.route = routing.route
@@ -67,6 +71,15 @@ class Routines:
         self.mix = routing.mix
         self.causal_conv = causal_conv.causal_conv
         self.gated_delta = gated_delta.gated_delta
+
+    def _take_elementwise_kernels(self) -> None:
+        """They take a fraction of the host's time that a compiled function does."""
+        from snugllm.backends.torch.kernels import activations, norms, rope
+
+        self.norm, self.unit_norm, self.add_norm = norms.norm, norms.unit_norm, norms.add_norm
+        self.activate, self.gate = activations.activate, activations.gate
+        self.multiply = activations.multiply
+        self.rope = rope.rope
 
     def _prepare(self, function: _Function) -> _Function:
         if not self._compiled:

@@ -40,13 +40,19 @@ def sample(
         _penalise(logits, given, previous)
     if "pool_starts" in given:
         _pool(logits, given["pool_starts"])
-    peaks, tokens = logits.max(1)
+    if with_triton:
+        from snugllm.backends.torch.kernels import draw as kernels
+    peaks, tokens = (kernels.peak if with_triton else peak)(logits)
     if "shaping" in given:
-        if with_triton:
-            from snugllm.backends.torch.kernels import draw as kernel
-        drawn = (kernel.draw if with_triton else draw)(logits, given, on_host, peaks)
-        tokens = torch.where(given["shaping"].select(0, 0) > 0, drawn, tokens)
-    return tokens.masked_fill_(~peaks.isfinite(), -1).int()
+        drawn = (kernels.draw if with_triton else draw)(logits, given, on_host, peaks)
+        tokens = torch.where((given["shaping"].select(0, 0) > 0) & (tokens >= 0), drawn, tokens)
+    return tokens
+
+
+def peak(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's largest logit, and its first token, or -1 if that logit is not finite."""
+    peaks, tokens = logits.max(1)
+    return peaks, tokens.masked_fill_(~peaks.isfinite(), -1).int()
 
 
 def top_logprobs(
@@ -110,7 +116,7 @@ def draw(
     )
     share = bits.float().add_(0.5).mul_(2.0**-32)
     times = torch.where(share < 2.0**-12, share, -(1 - share).clamp_min_(2.0**-25).log_())
-    return times.div_(weights).argmin(1)
+    return times.div_(weights).argmin(1).int()
 
 
 def _mix(bits: Tensor) -> Tensor:

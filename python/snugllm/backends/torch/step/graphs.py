@@ -1,20 +1,21 @@
-"""Captures the decoder at a few batch sizes, and replays it for decode steps."""
+"""Captures the decoder for a few shapes of step, and replays it for the steps that fit one."""
 
-from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from snugllm.arrays import Array
 from snugllm.backends.interface import BackendSettings, Step
 from snugllm.backends.torch.devices import Device
 from snugllm.backends.torch.step.arrays import blank_step, decoder_arrays
 from snugllm.backends.torch.step.packing import Packing
+from snugllm.backends.torch.step.rooms import Room
 from snugllm.graph.model import Model
 
 
-class DecodeGraphs:
+class Graphs:
     """All graphs read one input buffer and write one output buffer, and share a memory pool.
 
     Nothing in the pool outlives a replay, so the graphs may run in any order.
@@ -24,42 +25,45 @@ class DecodeGraphs:
         self,
         model: Model,
         settings: BackendSettings,
-        sizes: Sequence[int],
+        rooms: Sequence[Room],
         device: Device,
         decode: Callable[[Mapping[str, Tensor]], Tensor],
     ) -> None:
-        self._sizes = sorted(sizes)
-        self._replays: dict[int, Callable[[], None]] = {}
+        self._rooms = rooms
+        self._replays: dict[Room, Callable[[], None]] = {}
+
+        def fullest(room: Room) -> dict[str, Array]:
+            others = min(room.num_sequences, settings.max_num_seqs) - 1
+            step = blank_step(model, settings, [1] * others + [room.num_rows - others])
+            return decoder_arrays(model, settings, step, room)
+
+        num_words = max(Packing(fullest(room)).num_words for room in rooms)
+        self._words = device.empty((num_words,), torch.int32)
+        shape = (max(rooms).num_rows, model.hidden_size)
+        self._hidden = device.empty(shape, getattr(torch, settings.dtype))
         # Largest first: the pool then has blocks big enough for all the others to reuse.
-        for size in reversed(self._sizes):
-            arrays = decoder_arrays(model, settings, blank_step(model, settings, [1] * size), size)
+        for room in sorted(rooms, reverse=True):
+            arrays = fullest(room)
             packing = Packing(arrays)
-            if not self._replays:
-                self._words = device.empty((packing.num_words,), torch.int32)
-                self._hidden = device.empty(
-                    (size, model.hidden_size), getattr(torch, settings.dtype)
-                )
             self._fill(packing.upload(arrays, device))
-            hidden = self._hidden.narrow(0, 0, size)
-            self._replays[size] = device.capture(
+            hidden = self._hidden.narrow(0, 0, room.num_rows)
+            self._replays[room] = device.capture(
                 partial(_decode_into, hidden, decode, packing.views(self._words))
             )
 
-    def size_for(self, step: Step) -> int | None:
-        """The smallest graph that holds the step, if each of its sequences has one text token."""
+    def room_for(self, step: Step) -> Room | None:
         batch = step.batch
-        num_tokens = len(batch.token_ids)
-        has_media = step.media_rows is not None and len(step.media_rows) > 0
-        if has_media or step.drafts or num_tokens != len(batch.query_starts) - 1:
+        if step.drafts or (step.media_rows is not None and len(step.media_rows) > 0):
             return None
+        counts = (len(batch.token_ids), len(batch.query_starts) - 1)
         num_outputs = len(batch.sample_rows) + (len(step.scoring.rows) if step.scoring else 0)
-        index = bisect_left(self._sizes, max(num_tokens, num_outputs))
-        return self._sizes[index] if index < len(self._sizes) else None
+        fitting = (it for it in self._rooms if num_outputs <= it.num_rows and it.holds(*counts))
+        return next(fitting, None)
 
-    def replay(self, size: int, words: Tensor) -> Tensor:
-        """`words` is `decoder_arrays` at this size, packed. The next replay reuses the result."""
+    def replay(self, room: Room, words: Tensor) -> Tensor:
+        """`words` is `decoder_arrays` for this room, packed. The next replay reuses the result."""
         self._fill(words)
-        self._replays[size]()
+        self._replays[room]()
         return self._hidden
 
     def _fill(self, words: Tensor) -> None:

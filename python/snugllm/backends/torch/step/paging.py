@@ -10,6 +10,8 @@ from snugllm.arrays import Array
 from snugllm.backends.interface import Batch
 
 TILE_ROWS = 64
+SHORT_ROWS = 8
+"""A sequence with no more rows than this, as in speculation, attends a row at a time."""
 TABLES = "paging.tables"
 
 
@@ -18,9 +20,11 @@ class Paging:
     positions: Tensor
     last_visible: Tensor
     tiles: Tensor
-    """`[tiles, 3]`: first row, row count and sequence, over the sequences with several rows."""
+    """`[tiles, 3]`: first row, row count and sequence, over the sequences that are not short."""
     decodes: Tensor
-    """`[sequences with one row, 2]`: the row and the sequence."""
+    """`[rows of short sequences, 2]`: the row and the sequence."""
+    num_decodes: Tensor
+    """How many of those are real."""
     table_starts: Tensor
     """`[groups, sequences]`: where each block table starts in `tables`."""
     tables: Tensor
@@ -32,21 +36,22 @@ class Paging:
 
 
 def paging_arrays(
-    batch: Batch, num_padding: int, scratch_blocks: Sequence[int], widths: Sequence[int]
+    batch: Batch, padding: Sequence[int], scratch_blocks: Sequence[int], widths: Sequence[int]
 ) -> dict[str, Array]:
     """The fields of `Paging`, with `TABLES` last. `widths` bounds each group's tables.
 
-    Padding adds sequences of one token at position 0, which read only the scratch block.
+    `padding` has the lengths of further sequences, which lie at position 0 of the scratch block.
     """
-    starts = batch.query_starts
+    starts, num_padding = batch.query_starts, sum(padding)
     num_sequences = len(starts) - 1
-    if num_padding:
-        starts = np.concatenate((starts, starts[-1] + 1 + np.arange(num_padding, dtype=np.int32)))
-    counts = np.diff(starts)
-    single = np.flatnonzero(counts == 1)
+    if padding:
+        starts = np.concatenate((starts, starts[-1] + np.cumsum(padding, dtype=np.int32)))
+    counts = starts[1:] - starts[:-1]
+    owners = np.arange(len(counts)).repeat(counts)
+    (single,) = (counts[owners] <= SHORT_ROWS).nonzero()
     tiles = [
         (row, min(TILE_ROWS, starts[sequence + 1] - row), sequence)
-        for sequence in np.flatnonzero(counts > 1)
+        for sequence in (counts > SHORT_ROWS).nonzero()[0]
         for row in range(starts[sequence], starts[sequence + 1], TILE_ROWS)
     ]
     pieces: list[Array] = []
@@ -63,7 +68,8 @@ def paging_arrays(
         "paging.positions": padded(batch.positions, num_padding),
         "paging.last_visible": padded(batch.last_visible, num_padding),
         "paging.tiles": np.array(tiles, np.int32).reshape(-1, 3),
-        "paging.decodes": np.stack((starts[single], single), axis=1),
+        "paging.decodes": np.column_stack((single, owners[single])),
+        "paging.num_decodes": np.array([len(single)]),
         "paging.table_starts": table_starts,
         TABLES: np.concatenate(pieces),
     }

@@ -31,7 +31,6 @@ class Recurrence:
 
 
 def recurrence_arrays(reads: Array, writes: Array) -> dict[str, Array]:
-    """Where each sequence has one row, their number fixes every shape, as a graph needs."""
     starts = np.append(np.flatnonzero(reads != NO_SLOT), len(reads))
     firsts = np.repeat(starts[:-1], np.diff(starts))
     return {

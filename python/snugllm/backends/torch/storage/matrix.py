@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -30,6 +31,11 @@ class Matrix:
     table: Tensor | None = None
     order: Tensor | None = None
     """Stored column `j` multiplies input `order[j]`."""
+
+    @cached_property
+    def parts(self) -> tuple[Tensor | None, ...]:
+        """As a kernel takes them."""
+        return self.values, self.scales, self.zeros, self.offsets, self.multipliers, self.table
 
     def map_rows(self, change: Callable[[Tensor], Tensor]) -> Matrix:
         """Slices, gathers or moves every tensor that has a row for each output."""
@@ -113,13 +119,9 @@ def quantized_matmul(x: Tensor, matrix: Matrix) -> Tensor:
     return out
 
 
-def product(
-    x: Tensor,
-    matrix: Matrix,
-    bias: Tensor | None,
-    quantized: Callable[[Tensor, Matrix], Tensor] = quantized_matmul,
-) -> Tensor:
+def product(x: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
+    """`x` has its columns in the stored order."""
     if not matrix.form.quantized:
         return functional.linear(x, matrix.values, bias)
-    out = quantized(x, matrix)
+    out = quantized_matmul(x, matrix)
     return out if bias is None else out.add_(bias)

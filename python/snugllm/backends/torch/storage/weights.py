@@ -28,7 +28,7 @@ class Product:
 
 @dataclass(frozen=True)
 class Bank(Product):
-    """One projection of those of a layer's experts that share a format, one below another.
+    """One product's matrices, of those of a layer's experts that share a format, one below another.
 
     The bias and the matrix's order have a row for each.
     """
@@ -54,7 +54,7 @@ class Weights:
         self.products: dict[int, list[Product]] = {}
         """By the `id` of an op."""
         self.banks: dict[int, list[list[Bank]]] = {}
-        """By the `id` of an `Experts`: those of the gate, the up and the down projection."""
+        """By the `id` of an `Experts`: those of each of `layout.expert_products`."""
         self.num_bytes = 0
         """On the device."""
         for stack in layout.stacks(model, reader.formats, dtype, offload_bytes):
@@ -62,7 +62,7 @@ class Weights:
         for op in (op for program in model.programs for op in program.ops):
             if isinstance(op, Experts):
                 self.banks[id(op)] = [
-                    self._banks(it, reader) for it in zip(*op.experts, strict=True)
+                    self._banks(it, reader) for it in layout.expert_products(op, reader.formats)
                 ]
                 continue
             projections = op.operands(Projection)
@@ -112,17 +112,18 @@ class Weights:
                     parts[name].narrow(0, start + slab.first_row, len(rows)).copy_(_tensor(rows))
             start += spec.shape[0]
 
-    def _banks(self, projections: Sequence[Projection], reader: WeightReader) -> list[Bank]:
+    def _banks(self, parts: Sequence[Sequence[Projection]], reader: WeightReader) -> list[Bank]:
         members: dict[int, list[int]] = {}
-        for expert, each in enumerate(projections):
-            members.setdefault(id(self._places[each.weight.name][0]), []).append(expert)
+        for expert, part in enumerate(parts):
+            members.setdefault(id(self._places[part[0].weight.name][0]), []).append(expert)
         banks = []
         for experts in members.values():
-            whole, _ = self._places[projections[experts[0]].weight.name]
-            slots = np.full(len(projections), -1, np.int32)
+            whole, _ = self._places[parts[experts[0]][0].weight.name]
+            slots = np.full(len(parts), -1, np.int32)
             slots[experts] = range(len(experts))
-            biases = [np.array(reader.vector(b)) for i in experts if (b := projections[i].bias)]
-            bias = self._keep(np.array(biases), self._dtype) if biases else None
+            bias = None
+            if biases := [np.array(reader.vector(b)) for i in experts for _, b in parts[i] if b]:
+                bias = self._keep(np.concatenate(biases).reshape(len(experts), -1), self._dtype)
             banks.append(Bank(whole.matrix, bias, whole.offloaded, self._keep(slots, torch.int32)))
         return banks
 

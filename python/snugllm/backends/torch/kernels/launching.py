@@ -1,0 +1,61 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
+"""Lets a kernel start while the one before it still runs, on GPUs that can.
+
+A decoding step is hundreds of kernels of a few microseconds each. One that starts early hides its
+launch, and a product fetches its first weights meanwhile.
+
+Until it has called `await_previous`, a kernel may read only what was copied from the host. It
+must not write or return.
+"""
+
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@cache
+def capability(device: torch.device) -> tuple[int, int]:
+    """Triton's interpreter has none."""
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+
+
+def is_hopper(device: torch.device) -> bool:
+    return capability(device)[0] == 9
+
+
+def options(device: torch.device) -> dict[str, bool]:
+    """For every launch. The default of `enable_fp_fusion` differs between versions of Triton."""
+    early = capability(device) >= (9, 0)
+    return {"EARLY": early, "launch_pdl": early, "enable_fp_fusion": True}
+
+
+def count_tiles(size: int, tile: int) -> int:
+    """Triton's `cdiv` takes a few microseconds on the host."""
+    return -(-size // tile)
+
+
+def padded(size: int) -> int:
+    """The next power of two."""
+    return 1 << (size - 1).bit_length()
+
+
+@triton.jit
+def admit_next(EARLY: tl.constexpr):
+    if EARLY:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def await_previous(EARLY: tl.constexpr):
+    if EARLY:
+        gdc_wait()
+
+
+@triton.jit
+def take_turn(EARLY: tl.constexpr):
+    """The start of a kernel that has nothing to fetch ahead."""
+    admit_next(EARLY)
+    await_previous(EARLY)

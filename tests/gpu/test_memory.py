@@ -10,6 +10,8 @@ import torch
 from snugllm import LLM, SamplingParams
 from snugllm.backends.torch.probe import probe_gpus
 from tests.gpu.asking import GREEDY, assert_close, reports
+from tests.models.samples import picture
+from tests.torch_backend.prompts import IMAGE_TEXTS
 
 
 def test_sleep_gives_the_memory_back(tiny):
@@ -24,28 +26,51 @@ def test_sleep_gives_the_memory_back(tiny):
         assert_close(reports(llm, params=GREEDY), before)
 
 
-def fill_the_budget(folder, free_bytes):
-    """Runs in a fresh process, so that the CUDA context counts."""
-    overrides = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 8}
-    overrides |= {"num_attention_heads": 16, "num_key_value_heads": 8, "vocab_size": 128_256}
-    arguments = {"load_format": "dummy", "dtype": "bfloat16", "skip_tokenizer_init": True}
-    llm = LLM(folder, device="cuda", memory_budget="6GiB", hf_overrides=overrides, **arguments)
+# Widths that are no powers of two, so that no size suits the allocator.
+DENSE = {"hidden_size": 2304, "intermediate_size": 7040, "num_hidden_layers": 12, "head_dim": 128}
+DENSE |= {"num_attention_heads": 18, "num_key_value_heads": 6, "vocab_size": 128_256}
+EXPERTS = {"num_experts": 48, "num_experts_per_tok": 6, "moe_intermediate_size": 384}
+WIDE_HYBRID = {"hidden_size": 2304, "vocab_size": 151_936, "linear_num_value_heads": 24}
+WIDE_HYBRID |= {"linear_num_key_heads": 12, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+TOWER = {"hidden_size": 1280, "intermediate_size": 3420, "num_heads": 16}
+MODELS = {
+    "dense": ("llama", {"hf_overrides": DENSE}),
+    "experts": ("qwen3_5_moe_text", {"hf_overrides": WIDE_HYBRID | EXPERTS, "quantization": "int4"}),
+    "images": ("qwen2_5_vl", {"hf_overrides": {"vision_config": TOWER}, "enforce_eager": True}),
+}
+
+
+def filled(folder, name):
+    """An engine that has run its largest steps, with every kind of sampling."""
+    arguments = {"load_format": "dummy", "dtype": "bfloat16", **MODELS[name][1]}
+    llm = LLM(folder, device="cuda", memory_budget="6GiB", **arguments)
     random = np.random.default_rng(0)
     lengths = [2000] * 24 + [8] * llm.memory_plan.max_num_seqs
-    requests = [{"prompt_token_ids": random.integers(5, 500, each).tolist()} for each in lengths]
+    requests = [{"prompt_token_ids": random.integers(50, 400, each).tolist()} for each in lengths]
     options = {"top_p": 0.9, "presence_penalty": 1.0, "logprobs": 5, "prompt_logprobs": 1}
     llm.generate(requests, SamplingParams(detokenize=False, **options), use_tqdm=False)
+    if llm.memory_plan.media:
+        prompt = {"prompt": IMAGE_TEXTS["qwen2_5_vl"], "multi_modal_data": {"image": picture(2000, 1500)}}
+        llm.generate(prompt, GREEDY, use_tqdm=False)
+    return llm
+
+
+def check_the_peak(folder, name, free_bytes):
+    """Runs in a fresh process, so that the CUDA context counts."""
+    plan = (llm := filled(folder, name)).memory_plan
     returned = torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
     peak = free_bytes - torch.cuda.mem_get_info()[0] + returned
-    print(f"peak {peak >> 20} MiB, planned {llm.memory_plan.peak_bytes >> 20} MiB")
+    print(f"{name}: peak {peak >> 20} MiB, planned {plan.peak_bytes >> 20} MiB")
     assert peak <= llm.memory_plan.peak_bytes <= 6 << 30
 
 
-def test_the_peak_stays_within_the_budget(tiny, pytestconfig):
+@pytest.mark.parametrize("name", MODELS)
+def test_the_peak_stays_within_the_budget(tiny, pytestconfig, name):
     """This process holds memory on the same GPU meanwhile, and must not be charged for."""
+    folder = tiny(MODELS[name][0], max_position_embeddings=8192)
     neighbour = torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
-    call = f"fill_the_budget({str(tiny())!r}, {torch.cuda.mem_get_info()[0]})"
-    script = f"from tests.gpu.test_memory import fill_the_budget; {call}"
+    call = f"check_the_peak({str(folder)!r}, {name!r}, {torch.cuda.mem_get_info()[0]})"
+    script = f"from tests.gpu.test_memory import check_the_peak; {call}"
     subprocess.run([sys.executable, "-c", script], check=True, cwd=pytestconfig.rootpath)
     del neighbour
 

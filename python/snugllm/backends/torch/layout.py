@@ -30,9 +30,14 @@ class Stack:
         return sum(spec.shape[0] for spec in self.specs), self.specs[0].shape[1]
 
     @property
+    def part_bytes(self) -> list[int]:
+        num_outputs, num_inputs = self.shape
+        parts = self.form.row_layout(num_inputs).values()
+        return [num_outputs * width * ELEMENT_BYTES[kind] for width, kind in parts]
+
+    @property
     def num_bytes(self) -> int:
-        parts = self.form.row_layout(self.shape[1]).values()
-        return self.shape[0] * sum(width * ELEMENT_BYTES[kind] for width, kind in parts)
+        return sum(self.part_bytes)
 
     @property
     def index_bytes(self) -> int:

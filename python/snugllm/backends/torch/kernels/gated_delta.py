@@ -17,7 +17,7 @@ from snugllm.graph.recurrent import DeltaHeads
 
 _MOST_SINGLE_ROWS = 4
 # Rows of a chunk, columns of a program, warps.
-_BY_ROW, _BY_CHUNK = (1, 16, 1), (16, 32, 4)
+_BY_ROW, _BY_CHUNK = (1, 32, 2), (16, 32, 4)
 
 
 def gated_delta(
@@ -78,59 +78,63 @@ def _gated_delta(
     row, end = tl.load(starts + sequence).to(tl.int64), tl.load(starts + sequence + 1)
     if (row == end) | ((end - row <= MOST_SINGLE) != (ROWS == 1)):
         return
-    dims = tl.arange(0, PADDED_KEY)
-    columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    real = (dims[:, None] < KEY) & (columns < VALUE)
-    held = states + (head * KEY + dims[:, None]) * VALUE + columns
-    queries = x + head // (VALUE_HEADS // KEY_HEADS) * KEY + dims[None, :]
-    vals = x + 2 * KEY_HEADS * KEY + head * VALUE + columns
+    dims, columns = tl.arange(0, PADDED_KEY), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
+    in_key, in_value = dims < KEY, columns < VALUE
+    real = in_key[:, None] & in_value[None, :]
+    held = states + (head * KEY + dims[:, None]) * VALUE + columns[None, :]
+    queries = x + head // (VALUE_HEADS // KEY_HEADS) * KEY + dims
+    keys, vals = queries + KEY_HEADS * KEY, x + 2 * KEY_HEADS * KEY + head * VALUE + columns
+    targets = out + head * VALUE + columns
     rate, bias = tl.exp(tl.load(log_rates + head)), tl.load(step_bias + head)
     source = tl.load(sources + row).to(tl.int64)
     state = tl.zeros((PADDED_KEY, COLUMNS), tl.float32)
     if source >= 0:
         state = tl.load(held + source * slot_stride, mask=real, other=0.0)
-    lanes = tl.arange(0, ROWS)
     while row < end:
-        count = 1
-        if ROWS > 1:
-            # A chunk ends where a slot is written. Its other lanes leave the state as it is.
-            slots = tl.load(writes + row + lanes, mask=row + lanes < end, other=0)
-            count = tl.minimum(tl.min(tl.where(slots >= 0, lanes + 1, ROWS), 0), end - row)
-        slot = tl.load(writes + row + count - 1).to(tl.int64)
-        rows, used = (row + lanes)[:, None], lanes[:, None] < count
-        in_key = used & (dims[None, :] < KEY)
-        q = tl.load(queries + rows * x_stride, mask=in_key, other=0.0)
-        k = tl.load(queries + rows * x_stride + KEY_HEADS * KEY, mask=in_key, other=0.0)
-        v = tl.load(vals + rows * x_stride, mask=used & (columns < VALUE), other=0.0)
-        own_gates = gates + rows * gate_stride + head
-        steps = tl.load(own_gates, mask=used, other=0.0).to(tl.float32) + bias
-        softplus = tl.maximum(steps, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(steps)))
-        # A stronger decay leaves no less, and would cost the sums of these their precision.
-        log_decays = tl.where(used, -tl.minimum(rate * softplus, 32.0, tl.PropagateNan.ALL), 0.0)
-        strengths = tl.sigmoid(
-            tl.load(own_gates + VALUE_HEADS, mask=used, other=0.0).to(tl.float32)
-        )
-        q, k = _unit(q), _unit(k)
         if ROWS == 1:
-            state *= tl.exp(log_decays)
-            state += tl.trans(k) * (v - tl.sum(state * tl.trans(k), 0)[None, :]) * strengths
-            mixed = tl.sum(state * tl.trans(q), 0)[None, :]
+            q, k = _unit(queries + row * x_stride, in_key), _unit(keys + row * x_stride, in_key)
+            v = tl.load(vals + row * x_stride, mask=in_value, other=0.0).to(tl.float32)
+            decay, strength = _gates(gates + row * gate_stride + head, rate, bias, VALUE_HEADS)
+            state *= tl.exp(decay)
+            state += k[:, None] * ((v - tl.sum(state * k[:, None], 0)) * strength)[None, :]
+            mixed = tl.sum(state * q[:, None], 0) * KEY**-0.5
+            tl.store(targets + row * VALUE_HEADS * VALUE, mixed, mask=in_value)
+            row += 1
         else:
+            # A chunk ends where a slot is written. Its other lanes leave the state as it is.
+            lanes = row + tl.arange(0, ROWS)
+            slots = tl.load(writes + lanes, mask=lanes < end, other=0)
+            row = tl.minimum(tl.min(tl.where(slots >= 0, lanes + 1, row + ROWS), 0), end)
+            rows, used = tl.minimum(lanes, row - 1)[:, None], lanes[:, None] < row
+            q = _unit(queries[None, :] + rows * x_stride, in_key[None, :])
+            k = _unit(keys[None, :] + rows * x_stride, in_key[None, :])
+            v = tl.load(vals[None, :] + rows * x_stride, mask=in_value[None, :], other=0.0)
+            decay, strength = _gates(gates + rows * gate_stride + head, rate, bias, VALUE_HEADS)
             mixed, state = _advance(
-                state, q.to(v.dtype), k.to(v.dtype), v, log_decays, strengths, PRECISION
-            )
-        mixed = (mixed * KEY**-0.5).to(out.dtype.element_ty)
-        targets = out + (rows * VALUE_HEADS + head) * VALUE + columns
-        tl.store(targets, mixed, mask=used & (columns < VALUE))
-        row += count
+                state, q.to(v.dtype), k.to(v.dtype), v, tl.where(used, decay, 0.0),
+                tl.where(used, strength, 0.0), PRECISION,
+            )  # fmt: skip
+            places = targets[None, :] + rows * VALUE_HEADS * VALUE
+            tl.store(places, mixed * KEY**-0.5, mask=used & in_value[None, :])
+        slot = tl.load(writes + row - 1).to(tl.int64)
         if slot >= 0:
             tl.store(held + slot * slot_stride, state, mask=real)
 
 
 @triton.jit
-def _unit(heads):
-    heads = heads.to(tl.float32)
-    return heads / tl.sqrt(tl.sum(heads * heads, 1) + 1e-6)[:, None]
+def _unit(pointers, real):
+    heads = tl.load(pointers, mask=real, other=0.0).to(tl.float32)
+    return heads * tl.rsqrt(tl.sum(heads * heads, -1, keep_dims=True) + 1e-6)
+
+
+@triton.jit
+def _gates(pointers, rate, bias, VALUE_HEADS: tl.constexpr):
+    """The logarithm of the decay, and the strength of the change."""
+    step = tl.load(pointers).to(tl.float32) + bias
+    softplus = tl.maximum(step, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(step)))
+    # A stronger decay leaves no less, and would cost a chunk's sums their precision.
+    decay = -tl.minimum(rate * softplus, 32.0, tl.PropagateNan.ALL)
+    return decay, tl.sigmoid(tl.load(pointers + VALUE_HEADS).to(tl.float32))
 
 
 @triton.jit

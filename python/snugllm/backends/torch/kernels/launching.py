@@ -5,7 +5,8 @@ A decoding step is hundreds of kernels of a few microseconds each. One that star
 launch, and a product fetches its first weights meanwhile.
 
 Until it has called `await_previous`, a kernel may read only what was copied from the host. It
-must not write or return.
+must not write, and its first program must not return, or else the next kernel's wait could end too
+soon.
 """
 
 from functools import cache
@@ -59,3 +60,10 @@ def take_turn(EARLY: tl.constexpr):
     """The start of a kernel that has nothing to fetch ahead."""
     admit_next(EARLY)
     await_previous(EARLY)
+
+
+@triton.jit
+def leave(EARLY: tl.constexpr):
+    """Comes before the return of a program that has no work, and makes room for later kernels."""
+    if tl.program_id(0) + tl.program_id(1) + tl.program_id(2) == 0:
+        await_previous(EARLY)

@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm.backends.torch.kernels import fp8, launching
-from snugllm.backends.torch.kernels.launching import admit_next, await_previous, take_turn
+from snugllm.backends.torch.kernels.launching import admit_next, await_previous, leave, take_turn
 from snugllm.backends.torch.step.paging import TILE_ROWS, Paging
 from snugllm.backends.torch.storage.kv_cache import KVLayer
 from snugllm.record import record
@@ -86,12 +86,14 @@ def paged_attention(
         num_shares = min(limits[0], most_rows * _MOST_SPLITS)
         sums = queries.new_empty((num_shares, num_heads, head_size), dtype=torch.float32)
         stats = queries.new_empty((num_shares, num_heads, 2), dtype=torch.float32)
-        split = (paging.decodes, paging.num_decodes, sums, stats, *limits)
+        split = (paging.decodes, paging.num_decodes, sums, stats, *limits, decode.keys)
         _decode[max(most_rows, num_shares), num_kv_heads](
-            *shared, *split, max(decode.rows, launching.padded(sharing)), decode.keys,
+            *shared, *split, max(decode.rows, launching.padded(sharing)),
             num_warps=decode.num_warps, num_stages=decode.num_stages, **options,
         )  # fmt: skip
-        _merge[min(most_rows, limits[0] // 2), num_heads](out, sinks, shape, *split, **options)
+        _merge[min(most_rows, limits[0] // 2), num_heads](
+            out, sinks, paging.positions, paging.last_visible, shape, *split, **options
+        )
     return out
 
 
@@ -163,25 +165,25 @@ def _decode(
     stats,
     SHARES: tl.constexpr,
     SPLITS: tl.constexpr,
-    ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    ROWS: tl.constexpr,
     EARLY: tl.constexpr,
 ):
     admit_next(EARLY)
     share, kv_head, count = tl.program_id(0), tl.program_id(1), tl.load(num_decodes)
-    num_splits, num_heads = (
-        _count_splits(count, SHARES, SPLITS),
-        tl.num_programs(1) * SHAPE.heads_per_kv,
-    )
-    if share >= count * num_splits:
-        await_previous(EARLY)
+    most_splits = _most_splits(count, SHARES, SPLITS)
+    if share >= count * most_splits:
+        leave(EARLY)
         return
-    own = decodes + 2 * (share // num_splits)
+    own = decodes + 2 * (share // most_splits)
     row, sequence = tl.load(own).to(tl.int64), tl.load(own + 1)
     first, last = _visible(positions + row, last_visible + row, SHAPE)
+    length, num_splits = _cut(first, last, most_splits, KEYS)
+    if share % most_splits >= num_splits:
+        return
+    start = first + share % most_splits * length
     table = tables + tl.load(table_starts + sequence)
-    length = tl.cdiv(last + 1 - first, num_splits * KEYS) * KEYS
-    start = first + share % num_splits * length
+    num_heads = tl.num_programs(1) * SHAPE.heads_per_kv
     lanes, dims = tl.arange(0, ROWS), tl.arange(0, SHAPE.padded_head)[None, :]
     heads = kv_head * SHAPE.heads_per_kv + tl.minimum(lanes, SHAPE.heads_per_kv - 1)
     columns, used = heads[:, None] * SHAPE.head + dims, lanes < SHAPE.heads_per_kv
@@ -206,6 +208,8 @@ def _decode(
 def _merge(
     out,
     sinks,
+    positions,
+    last_visible,
     SHAPE: tl.constexpr,
     decodes,
     num_decodes,
@@ -213,17 +217,21 @@ def _merge(
     stats,
     SHARES: tl.constexpr,
     SPLITS: tl.constexpr,
+    KEYS: tl.constexpr,
     EARLY: tl.constexpr,
 ):
     admit_next(EARLY)
     index, head, num_heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     count, row = tl.load(num_decodes), tl.load(decodes + 2 * index).to(tl.int64)
-    num_splits = _count_splits(count, SHARES, SPLITS)
-    await_previous(EARLY)
+    most_splits = _most_splits(count, SHARES, SPLITS)
+    first, last = _visible(positions + row, last_visible + row, SHAPE)
+    _, num_splits = _cut(first, last, most_splits, KEYS)
     if (index >= count) | (num_splits == 1):
+        leave(EARLY)
         return
+    await_previous(EARLY)
     splits, dims = tl.arange(0, SPLITS), tl.arange(0, SHAPE.padded_head)
-    places, used = (index * num_splits + splits) * num_heads + head, splits < num_splits
+    places, used = (index * most_splits + splits) * num_heads + head, splits < num_splits
     peaks = tl.load(stats + 2 * places, mask=used, other=-1e30)
     weights = tl.load(stats + 2 * places + 1, mask=used, other=0.0)
     real = used[:, None] & (dims[None, :] < SHAPE.head)
@@ -237,9 +245,16 @@ def _merge(
 
 
 @triton.jit
-def _count_splits(num_rows, SHARES: tl.constexpr, SPLITS: tl.constexpr):
+def _most_splits(num_rows, SHARES: tl.constexpr, SPLITS: tl.constexpr):
     """Contexts are cut here rather than on the host, so that one graph serves every step."""
     return tl.maximum(1, tl.minimum(SPLITS, SHARES // tl.maximum(num_rows, 1)))
+
+
+@triton.jit
+def _cut(first, last, most_splits, KEYS: tl.constexpr):
+    """The length of a context's shares, and their number."""
+    length = tl.cdiv(last + 1 - first, most_splits * KEYS) * KEYS
+    return length, tl.cdiv(last + 1 - first, length)
 
 
 @triton.jit

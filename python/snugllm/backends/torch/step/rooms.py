@@ -6,7 +6,7 @@ from snugllm.backends.interface import BackendSettings
 from snugllm.config.compilation import CUDAGraphMode
 
 # A longer step keeps the device busy for as long as the host takes to launch it.
-_MIXED_ROWS = (8, 16, 32, 64, 128, 256)
+_MIXED_ROWS = (8, 16, 32, 64, 128, 256, 384, 512)
 
 
 class Room(NamedTuple):

@@ -1,5 +1,6 @@
 """Streams a model's weights onto a device, and arranges them for the ops that use them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -57,7 +58,11 @@ class Weights:
         """By the `id` of an `Experts`: those of each of `layout.expert_products`."""
         self.num_bytes = 0
         """On the device."""
-        for stack in layout.stacks(model, reader.formats, dtype, offload_bytes):
+        stacks = layout.stacks(model, reader.formats, dtype, offload_bytes)
+        # One block, because torch's allocator would round each matrix up by as much as 2 MiB.
+        resident = (size for each in stacks if not each.offloaded for size in each.part_bytes)
+        self._unused = device.empty((sum(map(_aligned, resident)),), torch.uint8)
+        for stack in stacks:
             self._load(stack, reader)
         for op in (op for program in model.programs for op in program.ops):
             if isinstance(op, Experts):
@@ -83,6 +88,11 @@ class Weights:
         self.num_bytes += array.size * dtype.itemsize
         return _tensor(array).to(self._device.where, dtype, copy=True)
 
+    def _cut(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        taken, self._unused = self._unused.tensor_split([_aligned(size)])
+        return taken.narrow(0, 0, size).view(dtype).view(shape)
+
     def _table(self, levels: tuple[int, ...]) -> Tensor:
         if levels not in self._tables:
             self._tables[levels] = torch.tensor(levels, device=self._device.where).float()
@@ -90,7 +100,7 @@ class Weights:
 
     def _load(self, stack: layout.Stack, reader: WeightReader) -> None:
         num_outputs, num_inputs = stack.shape
-        allocate = self._device.offloaded if stack.offloaded else self._device.empty
+        allocate = self._device.offloaded if stack.offloaded else self._cut
         parts = {
             name: allocate((num_outputs, width), getattr(torch, kind))
             for name, (width, kind) in stack.form.row_layout(num_inputs).items()
@@ -147,6 +157,11 @@ class Weights:
                 bias = self._keep(np.concatenate(pieces), self._dtype)
             products.append(Product(matrix, bias, whole.offloaded))
         return products
+
+
+def _aligned(num_bytes: int) -> int:
+    """To a line of the GPU's cache."""
+    return num_bytes + -num_bytes % 128
 
 
 def _tensor(array: Array) -> Tensor:

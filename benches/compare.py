@@ -14,10 +14,8 @@ import re
 import statistics
 from pathlib import Path
 
-from compare_report import lead, write_report
+from compare_report import RESULTS, lead, write_report
 from compare_sides import FORMATS, MODELS, Case, IkLlamaCpp, LlamaCpp, Snugllm, Workload
-
-RESULTS = Path(__file__).with_name("results.json")
 
 
 def workloads(case):

@@ -7,6 +7,7 @@ from pathlib import Path
 from compare_sides import MODELS
 
 DOCS = Path(__file__).parents[1] / "docs"
+RESULTS = Path(__file__).with_name("results.json")
 COLOURS = {"snugllm": "#4e79a7", "llama.cpp": "#b8bec6", "ik_llama.cpp": "#7d858f"}
 OURS, *PEERS = COLOURS
 CHARTED = ("decode", "prefill", "16 x (128 in + 64 out)", "peak MiB")
@@ -90,5 +91,5 @@ def write_report(results, name):
     page.write_text(
         re.sub(generated, lambda _: table(results) + "\n", page.read_text(), flags=re.S)
     )
-    if name == "results.json":
+    if name == RESULTS.name:
         draw_chart(results["rows"], DOCS / "performance.svg")

@@ -25,6 +25,7 @@ SHAPES = ROOT / "tests/checkpoints/full_size"
 LLAMA_8B = SHAPES / "Llama-3.1-8B-Instruct"
 PROMPT_TOKENS = NEW_TOKENS = 128
 LONG_TOKENS = 4096
+DRAFTED_TOKENS = 256
 BATCH = 64
 REPEATS = 3
 MIB = 1 << 20
@@ -37,10 +38,10 @@ MODELS = [
 ]
 GRAPH_SETTINGS = {
     "enforce_eager": {"enforce_eager": True},
-    "compiled, no graphs": {"compilation_config": {"cudagraph_mode": "NONE"}},
-    "sizes [1]": {"cudagraph_capture_sizes": [1]},
+    "no graphs": {"compilation_config": {"cudagraph_mode": "NONE"}},
     "sizes [1, 2, 4, 8, 16]": {"cudagraph_capture_sizes": [1, 2, 4, 8, 16]},
-    "default, up to 256": {},
+    "default": {},
+    "default, by torch.compile": {"compilation_config": {"mode": "STOCK_TORCH_COMPILE"}},
 }
 
 
@@ -101,11 +102,13 @@ def taken_bytes(options):
     return total - free
 
 
-def seconds(llm, num_prompts, max_tokens, length=PROMPT_TOKENS):
+def seconds(llm, num_prompts, max_tokens, length=PROMPT_TOKENS, **sampling):
     from snugllm import SamplingParams
 
     prompts = [{"prompt_token_ids": each} for each in prompt_ids(num_prompts, length).tolist()]
-    params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True, detokenize=False)
+    params = SamplingParams(
+        temperature=0, max_tokens=max_tokens, ignore_eos=True, detokenize=False, **sampling
+    )
     return best_seconds(lambda: llm.generate(prompts, params, use_tqdm=False))
 
 
@@ -127,6 +130,7 @@ def measure_model(options, folder, quantization, bandwidth):
             "Decode 1": 1 / step,
             "Of bandwidth, %": 100 * read / step / bandwidth,
             "Decode 8": 8 / step_seconds(llm, 8, 32),
+            "First token, ms": 1e3 * seconds(llm, 1, 1),
             "Prefill": LONG_TOKENS / seconds(llm, 1, 1, LONG_TOKENS),
             "Batch": BATCH * NEW_TOKENS / seconds(llm, BATCH, NEW_TOKENS),
             "GPU, MiB": taken_bytes(options) / MIB,
@@ -137,22 +141,40 @@ def measure_model(options, folder, quantization, bandwidth):
 
 
 def measure_graphs(options, folder, name):
-    import torch
-
     from snugllm import LLM
 
     start = time.time()
     with LLM(**engine_arguments(options, folder, max_num_seqs=256, **GRAPH_SETTINGS[name])) as llm:
         start_seconds = time.time() - start
-        torch.cuda.empty_cache()
         return {
             "Setting": name,
             "Start, s": start_seconds,
-            "Idle GPU, MiB": taken_bytes(options) / MIB,
-            "Planned graphs": llm.memory_plan.graph_bytes / MIB,
             "Decode 1": 1 / step_seconds(llm, 1, 32),
+            "First token, ms": 1e3 * seconds(llm, 1, 1),
+            "GPU, MiB": taken_bytes(options) / MIB,
+            "Planned": llm.memory_plan.peak_bytes / MIB,
             "Host, MiB": status_bytes("VmHWM") / MIB,
             "Planned host": llm.memory_plan.host_bytes / MIB,
+        }
+
+
+def measure_speculation(options, folder, method):
+    """Its two extremes: random weights' own text, and one token that a bias forces."""
+    from snugllm import LLM
+
+    config = method and {"method": method}
+    with LLM(**engine_arguments(options, folder, speculative_config=config)) as llm:
+        free = DRAFTED_TOKENS / seconds(llm, 1, DRAFTED_TOKENS)
+        totals = {each.name: each for each in llm.get_metrics()}
+        accepted = totals.get("vllm:spec_decode_num_accepted_tokens")
+        return {
+            "Speculation": method or "none",
+            "Random text": free,
+            "Its tokens from drafts, %": 100 * accepted.value / DRAFTED_TOKENS / (REPEATS + 1)
+            if accepted
+            else 0,
+            "One token repeated": DRAFTED_TOKENS
+            / seconds(llm, 1, DRAFTED_TOKENS, logit_bias={7: 100}),
         }
 
 
@@ -204,14 +226,16 @@ def run_tests():
     """Most of their time goes on compiling, so they share the GPU, but for those that read it."""
     pytest, alone = [sys.executable, "-m", "pytest", "-q", "-m", "gpu"], "tests/gpu/test_memory.py"
     shared = ["tests/gpu", "--ignore", alone, "--numprocesses", "logical", "--maxprocesses", "14"]
-    return max(subprocess.run(pytest + each, cwd=ROOT).returncode for each in (shared, [alone]))
+    return max(
+        subprocess.run(pytest + each, cwd=ROOT).returncode for each in (shared, ["-s", alone])
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--model", type=Path, help="a folder with a config.json, to measure alone")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parts = ["tests", "models", "transformers", "graphs"]
+    parts = ["tests", "models", "transformers", "graphs", "speculation"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     options = parser.parse_args()
     os.environ["HF_HUB_OFFLINE"] = "1"
@@ -233,6 +257,9 @@ def main():
         print(f"\ntransformers, the same batch of {folder.name}: {speed:,.0f} tokens a second")
     if "graphs" in options.only:
         print_table(in_new_process(measure_graphs, options, folder, it) for it in GRAPH_SETTINGS)
+    if "speculation" in options.only:
+        methods = (None, "ngram")
+        print_table(in_new_process(measure_speculation, options, folder, it) for it in methods)
     if failed:
         sys.exit("Some GPU tests failed: see above.")
 

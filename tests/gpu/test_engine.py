@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from snugllm import SamplingParams
+from snugllm.backends.torch.kernels import launching
 from tests.gguf.files import with_random_blocks, write
 from tests.gguf.test_weights import K_TYPES
 from tests.gpu.asking import (
@@ -88,6 +89,26 @@ def test_graphs_equal_eager(tiny, family, arguments):
     graphs = {"mode": 0, "cudagraph_capture_sizes": sizes}
     found = answers(tiny(family), compilation_config=graphs, **arguments)
     assert_close(found, answers(tiny(family), enforce_eager=True, **arguments))
+
+
+def test_torch_compile_gives_what_our_kernels_do(tiny):
+    assert_close(answers(tiny("qwen3"), compilation_config=1), answers(tiny("qwen3")))
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_moe_text"])
+def test_kernels_that_start_early_change_no_bit(tiny, monkeypatch, family):
+    """Wide enough that a kernel which did not wait would overtake the one before it."""
+    wide = {"hidden_size": 2048, "intermediate_size": 4096, "moe_intermediate_size": 1024}
+    arguments = {"hf_overrides": wide, "load_format": "dummy", "quantization": "int4"}
+    early, options = answers(tiny(family), dtype="bfloat16", **arguments), launching.options
+    in_turn = {"EARLY": False, "launch_pdl": False}
+    monkeypatch.setattr(launching, "options", lambda device: options(device) | in_turn)
+    assert answers(tiny(family), dtype="bfloat16", **arguments) == early
+
+
+def test_the_tilings_of_other_gpus(tiny, monkeypatch):
+    monkeypatch.setattr(launching, "capability", lambda _: (8, 0))
+    assert half_error(tiny("qwen3_moe"), quantization="int4", max_num_batched_tokens=140) < 0.05
 
 
 def test_offloaded_experts_give_what_resident_ones_do(tiny):

@@ -31,11 +31,18 @@ DENSE = {"hidden_size": 2304, "intermediate_size": 7040, "num_hidden_layers": 12
 DENSE |= {"num_attention_heads": 18, "num_key_value_heads": 6, "vocab_size": 128_256}
 EXPERTS = {"num_experts": 48, "num_experts_per_tok": 6, "moe_intermediate_size": 384}
 WIDE_HYBRID = {"hidden_size": 2304, "vocab_size": 151_936, "linear_num_value_heads": 24}
-WIDE_HYBRID |= {"linear_num_key_heads": 12, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+WIDE_HYBRID |= {
+    "linear_num_key_heads": 12,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
 TOWER = {"hidden_size": 1280, "intermediate_size": 3420, "num_heads": 16}
 MODELS = {
     "dense": ("llama", {"hf_overrides": DENSE}),
-    "experts": ("qwen3_5_moe_text", {"hf_overrides": WIDE_HYBRID | EXPERTS, "quantization": "int4"}),
+    "experts": (
+        "qwen3_5_moe_text",
+        {"hf_overrides": WIDE_HYBRID | EXPERTS, "quantization": "int4"},
+    ),
     "images": ("qwen2_5_vl", {"hf_overrides": {"vision_config": TOWER}, "enforce_eager": True}),
 }
 
@@ -50,7 +57,10 @@ def filled(folder, name):
     options = {"top_p": 0.9, "presence_penalty": 1.0, "logprobs": 5, "prompt_logprobs": 1}
     llm.generate(requests, SamplingParams(detokenize=False, **options), use_tqdm=False)
     if llm.memory_plan.media:
-        prompt = {"prompt": IMAGE_TEXTS["qwen2_5_vl"], "multi_modal_data": {"image": picture(2000, 1500)}}
+        prompt = {
+            "prompt": IMAGE_TEXTS["qwen2_5_vl"],
+            "multi_modal_data": {"image": picture(2000, 1500)},
+        }
         llm.generate(prompt, GREEDY, use_tqdm=False)
     return llm
 

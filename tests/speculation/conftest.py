@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from snugllm.engine.speculation import speculator
+from snugllm.engine.speculation import speculator, turns
 from snugllm.engine.speculation.ngram import NgramDrafter
 from tests.engine.conftest import metric, prompts, start
 
@@ -27,6 +27,8 @@ def eager(monkeypatch):
     """Every draft is verified, whatever this machine's timings say."""
     monkeypatch.setattr(speculator, "StepCosts", FreeRows)
     monkeypatch.setattr(speculator, "_MARGIN", 1.0)
+    monkeypatch.setattr(turns, "_MOST_GAIN", 1.0)
+    monkeypatch.setattr(turns, "_FIRST_REST", 2)
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from snugllm.config.speculation import parse_speculation
 from snugllm.engine.speculation import speculator
 from snugllm.engine.speculation.ngram import NgramDrafter
 from snugllm.engine.speculation.track import Track
+from snugllm.engine.speculation.turns import Turns
 from snugllm.engine.speculation.worth import StepCosts
 
 CEILING = 8
@@ -167,3 +168,23 @@ def test_ngrams():
     # A passage goes on being copied, though its last four tokens occur again later.
     passage = [10, 11, 12, 1, 2, 3, 4, 13, 1, 2, 3, 4, 14]
     assert drafted(passage, [10, 11], [12, 1, 2, 3, 4])[0] == 13
+
+
+def test_rests_grow_while_drafts_fail_and_end_when_one_stands():
+    turns, rests = Turns(), []
+    for has_gained in [False, True, *[False] * 8, True]:
+        turns.end_turn(has_gained)
+        rests.append(len(list(iter(turns.take, True))))
+    assert rests == [6, 0, 0, 0, 1, 2, 4, 8, 16, 16, 0]
+
+
+def test_the_gain_of_overlap_is_timed_only_between_overlapped_steps():
+    turns = Turns()
+    turns.end_overlapped(1.0, 6.0)
+    turns.end_turn(False)
+    turns.end_overlapped(2.0, 6.0)
+    turns.end_overlapped(3.0, 0.0)
+    assert turns.overlap_gain == 1
+    for step in range(1, 50):
+        turns.end_overlapped(3.0 + 4 * step, 6.0)
+    assert turns.overlap_gain == pytest.approx(1.5, abs=1e-3)

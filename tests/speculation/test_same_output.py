@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 
 from snugllm import SamplingParams
+from snugllm.engine.speculation.speculator import Speculator
 from tests.engine.test_equivalence import COMMON, GREEDY, SAMPLED, SCORED, answers
 
 pytestmark = pytest.mark.usefixtures("eager")
@@ -124,7 +125,9 @@ def test_the_prediction_head(start, tiny, prompts, metric, family, quantization)
 
 
 @pytest.mark.parametrize("family", ["mistral", "qwen3_5_text"])
-def test_torch(start, tiny, prompts, metric, foresee, family):
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_torch(start, tiny, prompts, metric, foresee, monkeypatch, family, overlaps):
+    monkeypatch.setattr("snugllm.backends.torch.backend.TorchBackend.overlaps", overlaps)
     work = prompts[3:6] * 2, [GREEDY] * 3 + [SAMPLED] * 3
     expected = foresee(start(tiny(family), **TORCH).generate(*work))
     draft = {"model": tiny(family)} if family == "mistral" else NGRAM
@@ -134,6 +137,21 @@ def test_torch(start, tiny, prompts, metric, foresee, family):
         total = theirs.outputs[0].cumulative_logprob
         assert ours.outputs[0].cumulative_logprob == pytest.approx(total, abs=1e-3)
     assert accepted_share(llm, metric) > 0.3
+
+
+@pytest.mark.parametrize("method", ["ngram", "draft", "mtp"])
+def test_steps_overlap_between_the_turns_of_drafts_that_fail(
+    start, tiny, prompts, monkeypatch, method
+):
+    folder = tiny("qwen3_5_text", mtp_num_hidden_layers=1) if method == "mtp" else tiny()
+    work = prompts[3:5], SamplingParams(temperature=0, max_tokens=60, ignore_eos=True)
+    expected = answers(start(folder, **TORCH).generate(*work))
+    config = {"ngram": NGRAM, "draft": {"model": tiny(seed=1)}, "mtp": {"method": "mtp"}}[method]
+    turns, propose = [], Speculator.propose
+    monkeypatch.setattr(Speculator, "propose", lambda self: turns.append(propose(self)))
+    monkeypatch.setattr("snugllm.backends.torch.backend.TorchBackend.overlaps", True)
+    assert answers(start(folder, speculative_config=config, **TORCH).generate(*work)) == expected
+    assert 3 <= len(turns) <= 12
 
 
 def test_two_ranks(start, prompts, metric, foresee):

@@ -13,6 +13,7 @@ from snugllm.backends.interface import SamplerSettings
 from snugllm.engine.speculation.head import HeadDrafter
 from snugllm.engine.speculation.ngram import NgramDrafter
 from snugllm.engine.speculation.track import Drafter, Track
+from snugllm.engine.speculation.turns import Turns
 from snugllm.engine.speculation.worth import Acceptance, StepCosts
 from snugllm.engine.stats import Drafts
 
@@ -44,6 +45,7 @@ class Speculator:
         self._most_tokens, self._scheduler = settings.most_tokens, scheduler
         self._verifies_in_turn = verifies_in_turn
         self._costs, self._acceptance = StepCosts(), Acceptance()
+        self.turns = Turns()
         self._tracks: dict[int, Track] = {}
         self._decoding: list[int] = []
         """The sequences that the last step sampled."""
@@ -72,7 +74,7 @@ class Speculator:
             self._drafter.forget(sequence)
 
     def propose(self) -> None:
-        """Call it before each step is scheduled."""
+        """Call it before a step is scheduled, unless that overlaps the one before."""
         decoding = [each for each in self._decoding if each in self._scheduler]
         self._decoding, self._proposed, self._num_rows = [], {}, len(decoding)
         tracks = [it for each in decoding if (it := self._tracks.get(each)) and it.num_left > 1]
@@ -95,8 +97,7 @@ class Speculator:
         self, num_rows: int, sequences: Sequence[int], token_ids: Sequence[int]
     ) -> dict[int, range]:
         """Takes a step's samples. Returns, by sequence, those that stand."""
-        if self._started:
-            self._costs.record(num_rows, len(sequences), time.monotonic() - self._started)
+        now, accepted_before = time.monotonic(), self.totals.num_accepted_tokens
         self._acceptance.fade()
         kept, first = {}, 0
         for sequence, rows in itertools.groupby(sequences):
@@ -110,6 +111,12 @@ class Speculator:
                 track.output += own
                 if sequence in self._proposed:
                     self._acceptance.record(track, own)
+        if self._started:
+            self._costs.record(num_rows, len(sequences), now - self._started)
+            has_gained = self.totals.num_accepted_tokens > accepted_before
+            self.turns.end_turn(has_gained if self._proposed else None)
+        else:
+            self.turns.end_overlapped(now, self._costs(num_rows) * (num_rows == len(sequences)))
         self._decoding, self._proposed, self._started = list(kept), {}, 0.0
         return kept
 
@@ -140,7 +147,11 @@ class Speculator:
         rows, tokens = self._num_rows, float(self._num_rows)
         if not (plain := self._costs(rows)):
             return 0.0, 2.0  # The first step shows what one costs.
-        best, least, best_count = _MARGIN * tokens / (plain + spent), 2.0, 0
+        best, least, best_count = (
+            _MARGIN * self.turns.overlap_gain * tokens / (plain + spent),
+            2.0,
+            0,
+        )
         for count, reach in enumerate(sorted(reaches, reverse=True), 1):
             tokens += reach
             if (rate := tokens / (self._costs.with_drafts(rows, count) + spent)) > best:

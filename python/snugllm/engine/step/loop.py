@@ -109,11 +109,13 @@ class StepLoop:
         backend, started, self.step_tokens = self._backend, time.monotonic(), 0
         # Masks and drafts depend on the token before, so such a step cannot run ahead.
         is_masked = bool(self._constrained or self._masks)
-        overlap = backend.overlaps and not (is_masked or self._speculator)
+        overlap = backend.overlaps and not is_masked
+        if overlap and self._speculator:
+            overlap = not self._speculator.turns.take()
         if not overlap:
             self._confirm()
         needs_batch = overlap or is_masked
-        if self._speculator:
+        if self._speculator and not overlap:
             self._speculator.propose()
             needs_batch |= self._speculator.fills_batch
         if isinstance(backend, CpuBackend) and not needs_batch:

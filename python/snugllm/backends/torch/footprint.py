@@ -40,7 +40,7 @@ _POOL_BYTES = 24 * _MIB
 _GRAPH_BYTES = 2 * _MIB
 _GRAPH_BYTES_PER_OP = 16 << 10
 # Kernel images, cuBLAS workspaces and the allocator's rounding of weights; NCCL's buffers.
-_LIBRARY_BYTES = 384 * _MIB
+_LIBRARY_BYTES = 448 * _MIB
 _NCCL_BYTES = 512 * _MIB
 
 

@@ -1,1 +1,1 @@
-"""A step's inputs on their way to the device, and the CUDA graphs that replay decode steps."""
+"""A step's inputs on their way to the device, and the CUDA graphs that replay short steps."""

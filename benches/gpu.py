@@ -8,11 +8,13 @@ Runs the tests marked `gpu`, then measures dummy weights of full-size models, wh
 """
 
 import argparse
+import json
 import logging
 import multiprocessing
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -158,24 +160,22 @@ def measure_graphs(options, folder, name):
         }
 
 
-def measure_speculation(options, folder, method):
-    """Its two extremes: random weights' own text, and one token that a bias forces."""
+def measure_speculation(options, folder, name):
+    """Random weights' own text, which loops now and then, and one token that a bias forces."""
     from snugllm import LLM
 
-    config = method and {"method": method}
-    with LLM(**engine_arguments(options, folder, speculative_config=config)) as llm:
-        free = DRAFTED_TOKENS / seconds(llm, 1, DRAFTED_TOKENS)
-        totals = {each.name: each for each in llm.get_metrics()}
-        accepted = totals.get("vllm:spec_decode_num_accepted_tokens")
-        return {
-            "Speculation": method or "none",
-            "Random text": free,
-            "Its tokens from drafts, %": 100 * accepted.value / DRAFTED_TOKENS / (REPEATS + 1)
-            if accepted
-            else 0,
-            "One token repeated": DRAFTED_TOKENS
-            / seconds(llm, 1, DRAFTED_TOKENS, logit_bias={7: 100}),
-        }
+    with tempfile.TemporaryDirectory() as draft:
+        one_layer = json.loads((folder / "config.json").read_text()) | {"num_hidden_layers": 1}
+        Path(draft, "config.json").write_text(json.dumps(one_layer))
+        config = {"none": None, "ngram": {"method": "ngram"}}.get(name, {"model": draft})
+        with LLM(**engine_arguments(options, folder, speculative_config=config)) as llm:
+            own = seconds(llm, 1, DRAFTED_TOKENS)
+            forced = seconds(llm, 1, DRAFTED_TOKENS, logit_bias={7: 100})
+    return {
+        "Speculation": name,
+        "Its own text": DRAFTED_TOKENS / own,
+        "One token repeated": DRAFTED_TOKENS / forced,
+    }
 
 
 def unread_bytes(arguments, model):
@@ -258,7 +258,7 @@ def main():
     if "graphs" in options.only:
         print_table(in_new_process(measure_graphs, options, folder, it) for it in GRAPH_SETTINGS)
     if "speculation" in options.only:
-        methods = (None, "ngram")
+        methods = ("none", "ngram", "an unrelated draft model")
         print_table(in_new_process(measure_speculation, options, folder, it) for it in methods)
     if failed:
         sys.exit("Some GPU tests failed: see above.")

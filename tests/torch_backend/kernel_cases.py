@@ -148,7 +148,12 @@ def test_products(name, num_rows, num_inputs, dtype):
 
 
 @pytest.mark.parametrize(
-    ("heads", "dtype"), [(DeltaHeads(2, 20, 4, 40), "float32"), (DeltaHeads(1, 32, 1, 32), HALF)]
+    ("heads", "dtype"),
+    [
+        (DeltaHeads(2, 20, 4, 40), "float32"),
+        (DeltaHeads(2, 20, 4, 40), HALF),
+        (DeltaHeads(1, 32, 1, 32), HALF),
+    ],
 )
 @pytest.mark.parametrize(
     "slots",
@@ -171,11 +176,11 @@ def test_a_chunk_of_equal_keys_under_any_decay(log_rate):
     slots, found = ([0, *[-1] * 31], [*[-1] * 31, 0]), []
     for module, device in ((recurrent, "cpu"), (gated_delta, DEVICE)):
         x, gates, rates, *rest = delta_operands(
-            DeltaHeads(1, 16, 1, 16), torch.float32, device, *slots
+            DeltaHeads(1, 16, 1, 16), getattr(torch, HALF), device, *slots
         )
         x[:, 16:32], gates[:, 1] = x[0, 16:32].clone(), 9
         found.append(module.gated_delta(x, gates, rates.fill_(log_rate), *rest).cpu())
-    torch.testing.assert_close(*found, atol=1e-4, rtol=0)
+    torch.testing.assert_close(*found, atol=TOLERANCE[HALF], rtol=0)
 
 
 @pytest.mark.parametrize("num_rows", [1, 20, 40, 600])

@@ -1,11 +1,13 @@
 """Compiles the kernels to machine code, from the launches that the backend really makes."""
 
 import re
+import subprocess
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.runtime import jit
 
@@ -33,6 +35,9 @@ from tests.torch_backend.rig import FORMATS
 
 # What one block may have on Hopper, and on the GPUs that have least: 8.6, 8.9 and 12.0.
 SHARED_MEMORY_BYTES = {80: 99 << 10, 90: 227 << 10}
+# The driver keeps this much for every thread that the GPU can run. Each further KiB would take
+# 264 MiB of an H100, outside the plan.
+MOST_STACK_BYTES = 1024
 
 
 class Launches(list):
@@ -40,13 +45,21 @@ class Launches(list):
         self.kernels = {}
 
 
-def multiply(form, num_rows, num_inputs, dtype=torch.bfloat16):
-    weight, _ = quantized_matrix(form, 64, num_inputs)
+def multiply(form, num_rows, num_inputs, dtype=torch.bfloat16, num_outputs=64):
+    weight, _ = quantized_matrix(form, num_outputs, num_inputs)
     project(torch.zeros(num_rows, num_inputs, dtype=dtype), [Product(weight, None, False)])
 
 
 def instructions(kernel):
     return re.findall(r"^\S+\t(?!NOP)(.*);", kernel.asm["sass"], re.M)
+
+
+def stack_bytes(kernel, folder):
+    (folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+    usage = subprocess.check_output(
+        [knobs.nvidia.cuobjdump.path, "-res-usage", folder / "kernel.cubin"]
+    )
+    return int(re.search(rb"STACK:(\d+)", usage)[1])
 
 
 @pytest.fixture(params=[80, 90], ids=["sm_80", "sm_90"])
@@ -65,6 +78,7 @@ def compiled(request, monkeypatch, tmp_path):
             assert f".target sm_{request.param}" in kernel.asm["ptx"]
             assert kernel.asm["cubin"].startswith(b"\x7fELF")
             assert kernel.metadata.shared <= SHARED_MEMORY_BYTES[request.param]
+            assert stack_bytes(kernel, tmp_path) <= MOST_STACK_BYTES, kernel.name
             # One that starts early and never waits would read what is not yet written.
             assert ("griddepcontrol.wait" in kernel.asm["ptx"]) == (request.param == 90)
             names.append(kernel.name)
@@ -87,8 +101,9 @@ def compiled(request, monkeypatch, tmp_path):
         (KVGroup(2, 2, 64, cross_tokens=50), 1, "int8", "float16"),
         (KVGroup(2, 1, 512), 8, "bfloat16", "bfloat16"),
         (KVGroup(2, 1, 8), 3, "fp8_e5m2", "float32"),
+        (KVGroup(2, 1, 128, window=32), 4, "float32", "float32"),
     ],
-    ids=["llama", "gemma", "whisper", "gemma4", "tiny"],
+    ids=["llama", "gemma", "whisper", "gemma4", "tiny", "float32"],
 )
 def test_attention_kernels_compile(compiled, group, heads_per_kv, kv_type, dtype):
     chunks = {0: (0, 9), 1: (3, 1)}
@@ -113,7 +128,7 @@ def test_attention_kernels_compile(compiled, group, heads_per_kv, kv_type, dtype
     ],
 )
 def test_quantized_products_compile(compiled, name, num_rows, dtype):
-    multiply(FORMATS[name], num_rows, 1024, dtype)
+    multiply(FORMATS[name], num_rows, 1024, dtype, num_outputs=67)
     assert compiled == ["_arrange", "_tile_matmul", "_sum_shares"]
 
 
@@ -122,7 +137,7 @@ def test_quantized_products_compile(compiled, name, num_rows, dtype):
 )
 def test_the_delta_rule_compiles(compiled, size, dtype):
     gated_delta.gated_delta(*delta_operands(DeltaHeads(16, size, 32, size), dtype))
-    assert compiled == ["_gated_delta"] * 2
+    assert compiled == ["_gated_delta"] * (1 if dtype == torch.float32 else 2)
 
 
 @pytest.mark.parametrize(

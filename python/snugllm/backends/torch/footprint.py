@@ -35,11 +35,11 @@ _MIB = 1 << 20
 _SAMPLER_BYTES = 64
 # Freed blocks that the caching allocator holds but cannot reuse, as a share of the live peak.
 _FRAGMENTATION = 0.25
-# The allocator's first segments in a new pool, and what the driver keeps for each graph.
-_POOL_BYTES = 24 * _MIB
-_GRAPH_BYTES = 2 * _MIB
-_GRAPH_BYTES_PER_OP = 16 << 10
-# Kernel images, cuBLAS workspaces and the allocator's rounding of weights; NCCL's buffers.
+# What capturing at all takes, with cuBLAS's space for another stream; what each graph adds.
+_CAPTURE_BYTES = 96 * _MIB
+_GRAPH_BYTES = _MIB // 2
+_GRAPH_BYTES_PER_OP = 6 << 10
+# Kernel images, cuBLAS's space and the allocator's rounding; NCCL's buffers, which are a guess.
 _LIBRARY_BYTES = 448 * _MIB
 _NCCL_BYTES = 512 * _MIB
 
@@ -141,7 +141,7 @@ def graph_bytes(model: Model, settings: BackendSettings) -> int:
         return 0
     largest, dtype = max(captured).num_rows, settings.dtype
     num_rows = {TOKENS.name: largest, OUTPUTS.name: largest, MEDIA.name: 0}
-    pool = _POOL_BYTES + activation_bytes(model.decoder, num_rows, dtype)
+    pool = _CAPTURE_BYTES + activation_bytes(model.decoder, num_rows, dtype)
     num_sequences = max(room.num_sequences for room in captured)
     static = 4 * table_entries(model, settings.block_size, settings.max_model_len, num_sequences)
     static += largest * model.hidden_size * ELEMENT_BYTES[dtype]

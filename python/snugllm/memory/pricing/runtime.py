@@ -32,8 +32,9 @@ EXTRA_CONSTRAINT_BYTES = 128 * MIB
 HUB_BYTES = 32 * MIB
 # torch's private memory, and the library pages that processes share: its CPU build, its CUDA one.
 _TORCH_BYTES = {False: (160 * MIB, 90 * MIB), True: (285 * MIB, 240 * MIB)}
-# These are allowances, and have not been measured.
+# This one is an allowance, and has not been measured.
 _RAY_BYTES = 128 * MIB
+# These are from `benches/gpu.py`.
 _COMPILER_BYTES = 300 * MIB
 _CUDA_HOST_BYTES = 1024 * MIB
 

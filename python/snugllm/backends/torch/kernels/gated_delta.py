@@ -31,19 +31,16 @@ def gated_delta(
 ) -> Tensor:
     out = x.new_empty((x.shape[0], heads.widths[2]))
     num_sequences = recurrence.starts.shape[0] - 1
-    only_decodes = num_sequences == x.shape[0]
-    for rows, columns, num_warps in [_BY_ROW] if only_decodes else [_BY_ROW, _BY_CHUNK]:
-        grid = (
-            num_sequences,
-            heads.num_value_heads,
-            launching.count_tiles(heads.value_size, columns),
-        )
-        _gated_delta[grid](
+    # In float32 a chunk would not fit the registers.
+    most_single = 1 << 30 if x.dtype == torch.float32 else _MOST_SINGLE_ROWS
+    has_chunks = x.shape[0] > max(num_sequences, most_single)
+    for rows, columns, num_warps in [_BY_ROW, _BY_CHUNK] if has_chunks else [_BY_ROW]:
+        num_parts = launching.count_tiles(heads.value_size, columns)
+        _gated_delta[num_sequences, heads.num_value_heads, num_parts](
             out, x, gates, log_rates, step_bias, states, recurrence.starts, recurrence.sources,
             recurrence.writes, x.stride(0), gates.stride(0), states.stride(0), *heads,
-            max(16, launching.padded(heads.key_size)), _MOST_SINGLE_ROWS, rows, columns,
-            "ieee" if x.dtype == torch.float32 else "tf32", num_warps=num_warps,
-            **launching.options(x.device),
+            max(16, launching.padded(heads.key_size)), most_single, rows, columns,
+            num_warps=num_warps, **launching.options(x.device),
         )  # fmt: skip
     return out
 
@@ -70,7 +67,6 @@ def _gated_delta(
     MOST_SINGLE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    PRECISION: tl.constexpr,
     EARLY: tl.constexpr,
 ):
     take_turn(EARLY)
@@ -112,7 +108,7 @@ def _gated_delta(
             decay, strength = _gates(gates + rows * gate_stride + head, rate, bias, VALUE_HEADS)
             mixed, state = _advance(
                 state, q.to(v.dtype), k.to(v.dtype), v, tl.where(used, decay, 0.0),
-                tl.where(used, strength, 0.0), PRECISION,
+                tl.where(used, strength, 0.0),
             )  # fmt: skip
             places = targets[None, :] + rows * VALUE_HEADS * VALUE
             tl.store(places, mixed * KEY**-0.5, mask=used & in_value[None, :])
@@ -138,27 +134,27 @@ def _gates(pointers, rate, bias, VALUE_HEADS: tl.constexpr):
 
 
 @triton.jit
-def _advance(state, q, k, v, log_decays, strengths, PRECISION: tl.constexpr):
+def _advance(state, q, k, v, log_decays, strengths):
     """A chunk's outputs, and the state after it."""
     lanes = tl.arange(0, q.shape[0])
     later, earlier = lanes[:, None], lanes[None, :]
     totals = tl.sum(tl.where(later >= earlier, tl.trans(log_decays), 0.0), 1)
     whole, since_start = tl.sum(log_decays), tl.exp(totals)[:, None]
     between = tl.exp(tl.where(later >= earlier, totals[:, None] - totals[None, :], float("-inf")))
-    system = strengths * between * tl.dot(k, tl.trans(k), input_precision=PRECISION)
+    system = strengths * between * tl.dot(k, tl.trans(k))
     rounded = state.to(k.dtype)
-    wanted = strengths * (v - since_start * tl.dot(k, rounded, input_precision=PRECISION))
-    changes = tl.dot(_inverse(system, PRECISION), wanted, input_precision=PRECISION)
-    scores = (between * tl.dot(q, tl.trans(k), input_precision=PRECISION)).to(k.dtype)
-    mixed = since_start * tl.dot(q, rounded, input_precision=PRECISION)
-    mixed = tl.dot(scores, changes.to(k.dtype), mixed, input_precision=PRECISION)
+    wanted = strengths * (v - since_start * tl.dot(k, rounded))
+    changes = tl.dot(_inverse(system), wanted)
+    scores = (between * tl.dot(q, tl.trans(k))).to(k.dtype)
+    mixed = since_start * tl.dot(q, rounded)
+    mixed = tl.dot(scores, changes.to(k.dtype), mixed)
     state *= tl.exp(whole)
     kept = (changes * tl.exp(whole - totals)[:, None]).to(k.dtype)
-    return mixed, tl.dot(tl.trans(k), kept, state, input_precision=PRECISION)
+    return mixed, tl.dot(tl.trans(k), kept, state)
 
 
 @triton.jit
-def _inverse(system, PRECISION: tl.constexpr):
+def _inverse(system):
     """Of the matrix with ones on its diagonal and `system` below, by blocks that double."""
     lanes = tl.arange(0, system.shape[0])
     later, earlier = lanes[:, None], lanes[None, :]
@@ -167,6 +163,6 @@ def _inverse(system, PRECISION: tl.constexpr):
     for power in tl.static_range(1, 6):
         if 1 << power < system.shape[0]:
             corners = tl.where(level >> power == 1, system, 0.0)
-            corners = tl.dot(inverse, corners, input_precision=PRECISION)
-            inverse -= tl.dot(corners, inverse, input_precision=PRECISION)
+            corners = tl.dot(inverse, corners)
+            inverse -= tl.dot(corners, inverse)
     return inverse

@@ -24,7 +24,7 @@ def grouped_matmul(x: Tensor, bank: Bank, groups: Groups, out: Tensor) -> None:
         return
     # A busier expert's programs take several turns.
     expected = launching.count_tiles(5 * num_choices, 4 * groups.num_held)
-    tiling = tile_matmul.tiling_for(expected, x)
+    tiling = tile_matmul.tiling_for(min(expected, 256), x)
     if matrix.form.quantized and matrix.order is None:
         x = tile_matmul.arrange(x)
     row_tiles = launching.count_tiles(expected, tiling.rows)

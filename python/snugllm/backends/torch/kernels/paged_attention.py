@@ -45,11 +45,12 @@ class _Tiling(NamedTuple):
 
 
 @cache
-def _tilings(head_bytes: int) -> tuple[_Tiling, _Tiling]:
+def _tilings(head_bytes: int, is_float32: bool) -> tuple[_Tiling, _Tiling]:
     """For prefill and decode, within the 99 KiB of shared memory that the smallest GPUs have."""
-    if head_bytes <= 256:
+    # float32 has no use of the tensor cores, and larger tiles would not fit its registers.
+    if head_bytes <= 256 and not is_float32:
         return _Tiling(TILE_ROWS, 64, 4, 3), _Tiling(16, 64, 4, 2)
-    if head_bytes <= 512:
+    if head_bytes <= 512 and not is_float32:
         return _Tiling(TILE_ROWS, 32, 4, 3), _Tiling(16, 32, 4, 3)
     return _Tiling(16, 16, 8, 1), _Tiling(16, 16, 8, 1)
 
@@ -67,7 +68,8 @@ def paged_attention(
     reach = (layer.group.window or 0, layer.group.cross_tokens or 0)
     sharing = num_heads // num_kv_heads
     shape = _Shape(layer.kv_type, *reach, block_size, sharing, head_size, padded_head)
-    prefill, decode = _tilings(padded_head * max(queries.element_size(), layer.keys.element_size()))
+    head_bytes = padded_head * max(queries.element_size(), layer.keys.element_size())
+    prefill, decode = _tilings(head_bytes, queries.dtype == torch.float32)
     stored = (layer.keys, layer.vals, layer.key_scales, layer.val_scales)
     out, options = queries.new_empty(queries.shape), launching.options(queries.device)
     shared = (
@@ -92,8 +94,9 @@ def paged_attention(
             num_warps=decode.num_warps, num_stages=decode.num_stages, **options,
         )  # fmt: skip
         _merge[min(most_rows, limits[0] // 2), num_heads](
-            out, sinks, paging.positions, paging.last_visible, shape, *split, **options
-        )
+            out, sinks, paging.positions, paging.last_visible, shape, *split,
+            num_warps=max(4, padded_head // 32), **options,
+        )  # fmt: skip
     return out
 
 

@@ -161,11 +161,27 @@ def _tile_matmul(
         total += tl.load(
             bias + outputs, mask=outputs < tl.where(split > 0, 0, num_outputs), other=0
         )
-    places, real = rows * width + start + outputs, (rows < num_rows) & (outputs < num_outputs)
+    row, real = tl.program_id(0) * ROWS, outputs < num_outputs
     if num_splits == 1:
-        tl.store(out + places, total.to(out.dtype.element_ty), mask=real)
+        _store(out + start + outputs, total.to(out.dtype.element_ty), real, row, num_rows, width)
     else:
-        tl.store(shares + split * num_rows * width + places, total, mask=real)
+        _store(
+            shares + split * num_rows * width + start + outputs, total, real, row, num_rows, width
+        )
+
+
+@triton.jit
+def _store(targets, tile, real, row, num_rows, stride):
+    """A wide tile goes in halves, since all its addresses at once would not fit the registers."""
+    ROWS: tl.constexpr = tile.shape[1]
+    if ROWS > 64:
+        low, high = tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, ROWS // 2)), (0, 2, 1)))
+        _store(targets, low, real, row, num_rows, stride)
+        if row + ROWS // 2 < num_rows:
+            _store(targets, high, real, row + ROWS // 2, num_rows, stride)
+    else:
+        rows = row + tl.arange(0, ROWS)[None, :]
+        tl.store(targets + rows.to(tl.int64) * stride, tile, mask=real & (rows < num_rows))
 
 
 @triton.jit

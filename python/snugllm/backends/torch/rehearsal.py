@@ -24,7 +24,7 @@ def rehearse(model: Model, settings: BackendSettings, executor: Executor, device
     """The largest step is among them, so a shortage of memory shows at start-up too."""
     most = settings.max_num_batched_tokens
     num_decodes = min(settings.max_num_seqs, most) - 1
-    shapes = [[count] for count in _ROW_COUNTS if count < most]
+    shapes = [[count] for count in _ROW_COUNTS if count <= most]
     for lengths in ([1] * num_decodes + [most - num_decodes], *shapes):
         arrays = decoder_arrays(model, settings, blank_step(model, settings, lengths))
         uploaded = upload(arrays | {"output_rows": np.arange(sum(lengths))}, device)

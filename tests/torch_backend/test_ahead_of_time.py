@@ -153,7 +153,9 @@ def test_one_row_reads_all_its_weights_before_it_multiplies(compiled, form):
     first_product = next(at for at, each in enumerate(steps) if "FFMA" in each)
     # A lane's inputs take four loads, and are in the cache.
     assert sum("LDG" in each for each in steps[first_product:]) < 4
-    # At this width, each thread runs every instruction once.
+    # At this width it has no loop, so each thread runs every instruction once.
+    if form.table is None:
+        assert sum("BRA" in each for each in steps) <= 1
     _, outputs, _ = row_matmul._QUANTIZED
     assert 2 < len(steps) / (32 * outputs) < {"int4": 4, "int8": 4, "int5": 5}.get(form.kind, 5.5)
 
@@ -162,6 +164,9 @@ def test_one_row_reads_all_its_weights_before_it_multiplies(compiled, form):
 def test_a_batch_keeps_its_weights_in_registers(compiled, name):
     multiply(FORMATS[name], 16, 512)
     steps = instructions(compiled.kernels["_tile_matmul"])
+    # A thread fetches 64 weights before the loop and 64 within it. Of each, only the multipliers
+    # and zeros are single bytes.
+    assert sum(bool(re.search(r"LDG\.E\.[US]8", it)) for it in steps) <= 2 * 4
     products = [at for at, each in enumerate(steps) if re.search("HG?MMA", each)]
     # Between the first word that is read and the last product, nothing moves between lanes.
     assert not any(re.search(r"\bSTS|SHFL", each) for each in steps[: products[-1]])

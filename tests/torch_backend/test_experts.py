@@ -67,7 +67,7 @@ def test_grouped_products_compile(compiled, name, num_rows, kernel):  # noqa: F8
     grouped_matmul(
         x, expert_bank(name, 64, 1024, x.dtype), routing.Groups(torch.zeros(num_rows, 1), 0, 3), out
     )
-    assert compiled[-1] == kernel
+    assert [each for each in compiled if each not in ("_arrange", "_sort")] == [kernel]
 
 
 def test_routing_and_mixing_compile(compiled):  # noqa: F811

@@ -147,11 +147,8 @@ class Speculator:
         rows, tokens = self._num_rows, float(self._num_rows)
         if not (plain := self._costs(rows)):
             return 0.0, 2.0  # The first step shows what one costs.
-        best, least, best_count = (
-            _MARGIN * self.turns.overlap_gain * tokens / (plain + spent),
-            2.0,
-            0,
-        )
+        margin = _MARGIN * self.turns.overlap_gain
+        best, least, best_count = margin * tokens / (plain + spent), 2.0, 0
         for count, reach in enumerate(sorted(reaches, reverse=True), 1):
             tokens += reach
             if (rate := tokens / (self._costs.with_drafts(rows, count) + spent)) > best:

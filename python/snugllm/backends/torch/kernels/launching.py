@@ -34,7 +34,7 @@ def options(device: torch.device) -> dict[str, bool]:
 
 
 def count_tiles(size: int, tile: int) -> int:
-    """Triton's `cdiv` takes a few microseconds on the host."""
+    """Triton's `cdiv` and `next_power_of_2` take a microsecond each, several times a launch."""
     return -(-size // tile)
 
 

@@ -9,7 +9,7 @@ from snugllm.backends.torch.kernels import launching
 from snugllm.backends.torch.kernels.launching import admit_next, await_previous
 
 # A program takes several narrow runs, up to this many values.
-_LEAST_VALUES = 1024
+_MOST_VALUES = 1024
 
 
 def norm(x: Tensor, centred: bool, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
@@ -44,7 +44,7 @@ def _launch(
     added: tuple[Tensor, Tensor, int, float] | None = None,
 ) -> Tensor:
     out, num_runs, padded = x.new_empty(x.shape), x.shape[1] // width, launching.padded(width)
-    runs = min(launching.padded(num_runs), max(1, _LEAST_VALUES // padded))
+    runs = min(launching.padded(num_runs), max(1, _MOST_VALUES // padded))
     _norm[x.shape[0], launching.count_tiles(num_runs, runs)](
         out, x, weight, bias, added, x.stride(0), float(eps), centred, num_runs, width, runs,
         padded, num_warps=min(16, max(1, runs * padded // 256)), **launching.options(x.device),

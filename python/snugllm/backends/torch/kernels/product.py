@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from snugllm.backends.torch.kernels import row_matmul, tile_matmul
+from snugllm.backends.torch.storage.matrix import product
 from snugllm.backends.torch.storage.weights import Product
 
 
@@ -19,4 +19,4 @@ def project(x: Tensor, products: Sequence[Product]) -> Tensor:
         return tile_matmul.multiply_tiles(x, products)
     if len(products) > 1:
         return torch.cat([project(x, [each]) for each in products], 1)
-    return functional.linear(x, matrices[0].values, products[0].bias)
+    return product(x, matrices[0], products[0].bias)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from snugllm.backends.interface import BackendSettings
 from snugllm.config.compilation import CUDAGraphMode
 
-# A longer step keeps the device busy for as long as the host takes to launch it.
+# The largest sizes the graphs' pool, and a longer step gains less by a graph.
 _MIXED_ROWS = (8, 16, 32, 64, 128, 256, 384, 512)
 
 

@@ -491,10 +491,8 @@ class Panels:
     def read(self, start: int, most_bytes: int) -> bytes: ...
 
 def pack_panels(form: WeightFormat, shape: Sequence[int], slab: Slab) -> bytes: ...
-def unpack_panels(
-    form: WeightFormat, shape: Sequence[int], panels: Array
-) -> tuple[Array, Floats, Floats, Floats, Array]:
-    """A slab's arrays, flat. Those that the format lacks are empty."""
+def unpack_panels(form: WeightFormat, shape: Sequence[int], panels: Array) -> list[Array]:
+    """The bytes of each array of `Slab.packed`, in order, padded to 16 rows of 32 inputs."""
 
 def multiplier_bytes(form: WeightFormat) -> int:
     """What one row's multipliers take in each group."""

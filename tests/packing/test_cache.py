@@ -45,6 +45,23 @@ def test_the_second_start_reads_no_source_and_each_option_has_its_entry(model, c
     assert [(each.is_partial, each.is_in_use) for each in cache.entries()] == [(False, False)] * 4
 
 
+@pytest.mark.parametrize("arguments", [{}, {"cpu_offload_gb": 1e-4, "dtype": "bfloat16"}], ids=str)
+def test_torch_keeps_quantized_weights_in_an_entry_of_its_own(mixture, cache, arguments):
+    answers_from(mixture, backend="torch")
+    assert not cache.entries()
+    native = {"quantization": "int5", "dtype": arguments.get("dtype", "auto")}
+    on_torch = native | arguments | {"backend": "torch"}
+    assert answers_from(mixture, **on_torch) == from_the_cache(mixture, **on_torch)
+    assert answers_from(mixture, **native) == answers_from(mixture, **native, weight_cache=False)
+    assert [(each.is_partial, each.is_in_use) for each in cache.entries()] == [(False, False)] * 2
+
+
+def test_torch_puts_no_second_copy_in_ram(model, cache, monkeypatch):
+    monkeypatch.setattr(weight_keeper, "is_in_memory", lambda _: True)
+    answers_from(model, backend="torch", quantization="int8")
+    assert not cache.entries()
+
+
 def test_it_can_be_turned_off(model, cache):
     answers_from(model, weight_cache=False)
     assert not cache.folder.exists()

@@ -1,17 +1,21 @@
+import dataclasses
 import json
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from snugllm._native import pack_panels, unpack_panels
+from snugllm._native import pack_panels
 from snugllm.cli import main
-from snugllm.graph.weights import WeightFormat, WeightSpec
+from snugllm.graph.weights import Slab, WeightFormat, WeightSpec
 from snugllm.weights.gguf.blocks import LAYOUTS
+from snugllm.weights.packed.reader import PackedReader
+from snugllm.weights.packed.writer import RankWriter
 from snugllm.weights.precision import METHODS
 from snugllm.weights.sources.dummy import DummyReader
 from tests.packing.asking import PROMPTS, answers, answers_from, budget, started
-from tests.weights.decoding import read_weights, trace
+from tests.weights.decoding import one_product, read_weights
 
 HERE = Path(__file__).parent
 FORMATS = {name: each.form for name, each in LAYOUTS.items()} | METHODS
@@ -23,13 +27,23 @@ def pack(model, output, *flags):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_panels_unpack_to_their_slab(tiny, name):
+def test_a_packed_matrix_reads_as_its_source(tmp_path, name):
     form, shape = FORMATS[name], (21, 299)
-    reader = DummyReader(trace(tiny("llama"))[0], {"w": form})
-    slab = next(reader._pieces(WeightSpec("w", "w", shape, "linear", shape), form))
-    panels = np.frombuffer(pack_panels(form, shape, slab), np.uint8)
-    found = [each.tobytes() for each in unpack_panels(form, shape, panels) if len(each)]
-    assert found == [each.tobytes() for each in slab.arrays.values()]
+    spec = WeightSpec("w", "w", shape, "linear", shape)
+    model = one_product(spec)
+    (slab,) = DummyReader(model, {"w": form})._pieces(spec, form)
+    if form.subgroup_size:
+        random = np.random.default_rng(0).integers(0, 16, slab.multipliers.shape, np.uint8)
+        slab = dataclasses.replace(slab, multipliers=random)
+    writer = RankWriter(tmp_path, 0)
+    writer.add_matrices(model, {"w": form}, lambda _: [pack_panels(form, shape, slab)])
+    with ExitStack() as stack:
+        reader = PackedReader(model, writer.finish(), tmp_path.joinpath, "it", stack)
+        (found,), (rows,) = reader._pieces(spec, form), reader.rows(spec)
+    np.testing.assert_equal(found.arrays, slab.arrays)
+    np.testing.assert_equal(Slab.unpacked(0, rows, form, shape[1]).arrays, slab.arrays)
+    layout = {part: (shape[0], width) for part, (width, _) in form.row_layout(shape[1]).items()}
+    assert {part: each.shape for part, each in rows.items()} == layout
 
 
 @pytest.mark.parametrize("flags", [(), ("-q", "int3"), ("-q", "int5", "--load-format", "dummy")])

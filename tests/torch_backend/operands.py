@@ -10,13 +10,10 @@ from snugllm.backends.torch.ops import attention
 from snugllm.backends.torch.step.paging import Paging, paging_arrays
 from snugllm.backends.torch.storage.kv_cache import KVCache
 from snugllm.backends.torch.storage.weights import Weights
-from snugllm.graph.model import TOKENS, Model
-from snugllm.graph.ops import Linear, Projection
-from snugllm.graph.program import Tracer
 from snugllm.graph.weights import WeightSpec
 from snugllm.weights.sources.dummy import DummyReader
 from tests.torch_backend.rig import BLOCKS_EACH, SETTINGS, batch
-from tests.weights.decoding import expand_slab
+from tests.weights.decoding import expand_slab, one_product
 
 
 def attention_operands(
@@ -63,10 +60,7 @@ def moved(holder, device):
 def quantized_matrix(form, num_outputs, num_inputs):
     """A loaded matrix, and the float weights that its slabs stand for, in stored order."""
     spec = WeightSpec("w", "w", (num_outputs, num_inputs), "linear", (num_outputs, num_inputs))
-    tracer = Tracer()
-    x = tracer.floats("x", TOKENS, num_inputs)
-    program = tracer.finish(tracer.emit(Linear(x, (Projection(spec),))))
-    model = Model(program, program, (), num_outputs, num_inputs)
+    model = one_product(spec)
     reader = DummyReader(model, {"w": form})
     slabs = list(reader.slabs(spec))
     if form.kind == "int4" and form.has_zeros:

@@ -7,7 +7,9 @@ from contextlib import contextmanager
 import numpy as np
 
 from snugllm.config import EngineArgs, load_model_config
-from snugllm.graph.model import Shard
+from snugllm.graph.model import TOKENS, Model, Shard
+from snugllm.graph.ops import Linear, Projection
+from snugllm.graph.program import Tracer
 from snugllm.models import build_model
 from snugllm.weights import find_source, open_weights
 from snugllm.weights.tensor_file import TensorFile
@@ -144,3 +146,11 @@ def edited(source, folder):
     yield config, tensors
     (folder / "config.json").write_text(json.dumps(config))
     save_tensors(folder / "model.safetensors", tensors)
+
+
+def one_product(spec):
+    """A model that only multiplies by this matrix."""
+    tracer = Tracer()
+    x = tracer.floats("x", TOKENS, spec.shape[1])
+    program = tracer.finish(tracer.emit(Linear(x, (Projection(spec),))))
+    return Model(program, program, (), *spec.shape)

@@ -2,14 +2,14 @@
 
 from importlib.util import find_spec
 
-from snugllm.backends.interface import Backend, BackendSettings, Collectives
+from snugllm.backends.interface import BackendSettings, Collectives, LocalBackend
 from snugllm.errors import ConfigError
 from snugllm.graph.model import Model
 
 
 def create_backend(
     model: Model, settings: BackendSettings, collectives: Collectives | None = None
-) -> Backend:
+) -> LocalBackend:
     """One rank's backend. The torch one joins its ranks through torch's default process group."""
     if settings.backend == "torch":
         # A worker under Ray may lack what the machine that made the plan has.

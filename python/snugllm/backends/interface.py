@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal, Protocol
 from snugllm.arrays import Array, Floats, Ints
 from snugllm.graph.extents import Paging
 from snugllm.graph.footprint import KVType
-from snugllm.graph.weights import FloatType, WeightReader
+from snugllm.graph.weights import FloatType, HeldPanels, WeightFormat, WeightReader
 from snugllm.record import record
 
 if TYPE_CHECKING:
@@ -241,3 +241,13 @@ class Backend(Protocol):
 
     def close(self) -> None:
         """Releases everything, threads included. Safe to call twice."""
+
+
+class LocalBackend(Backend, Protocol):
+    """One that holds a whole model in this process, and so can fill the weight cache."""
+
+    def held_format(self, form: WeightFormat) -> WeightFormat:
+        """What loading turns a matrix of this format into."""
+
+    def panels(self) -> dict[str, HeldPanels]:
+        """Every matrix, which these keep in memory."""

@@ -8,12 +8,12 @@ import logging
 import math
 import time
 from concurrent.futures import Future
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from snugllm._native import Scheduler
 from snugllm.backends import create_backend
 from snugllm.backends.cpu.backend import CpuBackend
-from snugllm.backends.interface import Backend
+from snugllm.backends.interface import Backend, LocalBackend
 from snugllm.config import EngineArgs, ModelConfig, load_model_config
 from snugllm.engine.adapters import AdapterFinder, AdapterSlots
 from snugllm.engine.defaults import load_sampling_defaults
@@ -329,7 +329,7 @@ class Engine:
         if self._is_distributed:
             backend.load(None)  # type: ignore[arg-type]  # Each rank opens its own.
         else:
-            self._weights.load(backend)
+            self._weights.load(cast(LocalBackend, backend))
         if self._draft:
             self._draft.load()
         trim_heap()

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, suppress
 from typing import TYPE_CHECKING
 
-from snugllm.backends.cpu.backend import CpuBackend
 from snugllm.config.sharded import PACKED
 from snugllm.config.sizes import format_size
 from snugllm.errors import ConfigError, ModelError
@@ -21,7 +20,7 @@ from snugllm.weights.packed.reader import PackedReader
 from snugllm.weights.packed.writer import Panels, RankWriter, panels_from, vectors_from
 
 if TYPE_CHECKING:
-    from snugllm.backends.interface import Backend, BackendSettings
+    from snugllm.backends.interface import BackendSettings, LocalBackend
     from snugllm.config import EngineArgs, ModelConfig
     from snugllm.graph.model import Model
     from snugllm.graph.weights import WeightFormat, WeightSpec
@@ -48,14 +47,14 @@ class WeightKeeper:
         self._hurry = threading.Event()
         self.engine_is_busy = False
 
-    def load(self, backend: Backend) -> None:
+    def load(self, backend: LocalBackend) -> None:
         if self._entry and self._entry.is_held and self._load_entry(backend):
             return
         with open_weights(
             self._model, self._config, self._args, self._settings.num_threads
         ) as reader:
             self._stamp = reader.require_stamp(self._stamp, self._config.name)
-            if isinstance(backend, CpuBackend) and self._is_cached(reader):
+            if self._is_cached(reader):
                 self._load_through_cache(backend, reader)
             else:
                 backend.load(reader)
@@ -76,6 +75,12 @@ class WeightKeeper:
     def _is_cached(self, reader: Reader) -> bool:
         if reader.stored or not self._args.weight_cache:
             return False
+        if self._settings.backend == "torch":
+            # It cannot map an entry: floats load as quickly from their source, and in RAM an entry
+            # would be a second copy.
+            is_quantized = any(each.quantized for each in reader.formats.values())
+            if not is_quantized or is_in_memory(WeightCache().folder):
+                return False
         is_worth_it = (
             self._args.load_format != "dummy" and self._size(reader) >= SMALLEST_CACHED_BYTES
         )
@@ -85,10 +90,10 @@ class WeightKeeper:
         weights = self._model.weights.items()
         return sum(weight_bytes(spec, reader.formats.get(name)) for name, spec in weights)
 
-    def _load_through_cache(self, backend: CpuBackend, reader: Reader) -> None:
+    def _load_through_cache(self, backend: LocalBackend, reader: Reader) -> None:
         cache, is_paged = WeightCache(), self._settings.paging is not None
         planned = find_source(self._config, self._args).formats(self._model)
-        key = keys.model_key(self._model, planned, self._config, self._args)
+        key = keys.model_key(self._model, planned, self._config, self._args, self._settings.backend)
         name = keys.entry_name(key, reader.stamp(exact=True))
         self._entry = cache.find(name)
         if self._entry and self._load_entry(backend):
@@ -106,7 +111,7 @@ class WeightKeeper:
         if reader.stamp(exact=True) == stamp:
             self._fill_behind(cache, name, reader, backend)
 
-    def _load_entry(self, backend: Backend) -> bool:
+    def _load_entry(self, backend: LocalBackend) -> bool:
         """A damaged entry is removed, so that the source takes its place."""
         assert self._entry is not None
         entry = self._entry
@@ -158,10 +163,11 @@ class WeightKeeper:
         held.publish()
 
     def _fill_behind(
-        self, cache: WeightCache, name: str, reader: Reader, backend: CpuBackend
+        self, cache: WeightCache, name: str, reader: Reader, backend: LocalBackend
     ) -> None:
         """Copies the backend's own matrices, on a thread that the interpreter waits for."""
-        in_memory, formats, num_bytes = backend.panels(), reader.formats, self._size(reader)
+        in_memory, num_bytes = backend.panels(), self._size(reader)
+        formats = {name: backend.held_format(form) for name, form in reader.formats.items()}
         vectors = list(vectors_from(reader, self._model))
 
         def panels(spec: WeightSpec) -> Iterator[bytes]:

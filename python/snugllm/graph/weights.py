@@ -9,7 +9,7 @@ import numpy as np
 
 from snugllm._native import multiplier_bytes, weight_codings
 from snugllm.arrays import Array, Floats, Ints
-from snugllm.graph.bits import pack_bits
+from snugllm.graph.bits import pack_bits, unpack_bits
 from snugllm.record import record
 
 FloatType = Literal["float32", "float16", "bfloat16"]
@@ -166,6 +166,21 @@ class Slab:
             parts["zeros"] = np.rint(self.zeros * form.coding.zero_steps).astype(np.uint8)
         return parts
 
+    @staticmethod
+    def unpacked(
+        first_row: int, parts: Mapping[str, Array], form: WeightFormat, num_columns: int
+    ) -> "Slab":
+        """The reverse of `packed`."""
+        arrays = dict(parts)
+        if form.quantized:
+            arrays["values"] = unpack_bits(parts["values"], form.coding.bits)[:, :num_columns]
+            arrays["scales"] = scale_values(parts["scales"])
+        if form.has_zeros:
+            arrays["zeros"] = np.divide(parts["zeros"], form.coding.zero_steps, dtype=np.float32)
+        if form.has_offsets:
+            arrays["offsets"] = parts["offsets"].astype(np.float32)
+        return Slab(first_row, **{name: np.ascontiguousarray(it) for name, it in arrays.items()})
+
 
 def scale_values(stored: Array) -> Floats:
     """Scales of any `ScaleType`, in float32."""
@@ -196,6 +211,13 @@ class Stored(NamedTuple):
     on_damage: Callable[[], None] = lambda: None
 
 
+class HeldPanels(Protocol):
+    """A loaded matrix in the native kernels' layout. It outlives its backend, on any thread."""
+
+    def read(self, start: int, most_bytes: int) -> bytes:
+        """The next bytes, or none at the end. `start` is where an earlier read stopped, or 0."""
+
+
 class WeightReader(Protocol):
     """Streams one rank's weights to a backend."""
 
@@ -210,6 +232,10 @@ class WeightReader(Protocol):
 
         Every `first_row` is a multiple of 16. A slab's arrays may be reused for the next one.
         """
+
+    def rows(self, spec: WeightSpec) -> Iterator[dict[str, Array]]:
+        """The same, as `Slab.packed` gives it."""
+        return (slab.packed(self.formats[spec.name]) for slab in self.slabs(spec))
 
     def column_order(self, spec: WeightSpec) -> Ints | None:
         """For a reordered format: stored column `j` multiplies input `order[j]`."""

@@ -223,7 +223,7 @@ class PagingFitter(Fitter):
         if is_in_memory(cache.folder):
             return f"{cannot}, because the weight cache {cache.folder} is in RAM. {cure}"
         if cache.has_any(
-            model_key(costs.model, costs.footprints[0].formats, costs.config, costs.args)
+            model_key(costs.model, costs.footprints[0].formats, costs.config, costs.args, "native")
         ):
             return None
         if not cache.is_writable():

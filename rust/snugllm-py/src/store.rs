@@ -11,9 +11,6 @@ use crate::formats::{FormatFields, SlabFields};
 
 pyo3::create_exception!(snugllm._native, StoreError, pyo3::exceptions::PyOSError);
 
-type Flat<'py, T> = Bound<'py, PyArray1<T>>;
-type Parts<'py> = (Flat<'py, u8>, Flat<'py, f32>, Flat<'py, f32>, Flat<'py, f32>, Flat<'py, u8>);
-
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("StoreError", module.py().get_type::<StoreError>())?;
     module.add_class::<Panels>()?;
@@ -67,10 +64,9 @@ fn unpack_panels<'py>(
     form: FormatFields,
     shape: [usize; 2],
     panels: PyReadonlyArray1<'py, u8>,
-) -> PyResult<Parts<'py>> {
+) -> PyResult<[Bound<'py, PyArray1<u8>>; 5]> {
     let (py, format, panels) = (panels.py(), form.format()?, contiguous(&panels, "panels")?);
     let rows = detached(py, || format.unpack(shape, panels))?;
-    let [scales, zeros, offsets] =
-        [rows.scales, rows.zeros, rows.offsets].map(|it| it.into_pyarray(py));
-    Ok((rows.values.into_pyarray(py), scales, zeros, offsets, rows.multipliers.into_pyarray(py)))
+    let parts = [rows.values, rows.scales, rows.zeros, rows.offsets, rows.multipliers];
+    Ok(parts.map(|part| part.into_pyarray(py)))
 }

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from snugllm._native import Batch, Executor, Panels, Sampler, Scheduler, Stepper, StoreError
+from snugllm._native import Batch, Executor, Sampler, Scheduler, Stepper, StoreError
 from snugllm.arrays import Array, Floats, Ints
 from snugllm.backends.cpu.debug import OpLog, debugging
 from snugllm.backends.cpu.loading import create_executor, explain_damage, load_weights
@@ -24,7 +24,7 @@ from snugllm.errors import EngineError
 from snugllm.graph.model import Model
 from snugllm.graph.program import Program
 from snugllm.graph.stages import find_encoder
-from snugllm.graph.weights import Stored, WeightReader
+from snugllm.graph.weights import HeldPanels, Stored, WeightFormat, WeightReader
 
 if TYPE_CHECKING:
     from snugllm._native import Stepped
@@ -100,8 +100,10 @@ class CpuBackend:
         sizes = len(room.sites), room.slot_bytes(dtype), room.element_bytes(dtype)
         self._executor.load_adapter(slot, adapter.factors(self._model), *sizes)
 
-    def panels(self) -> dict[str, Panels]:
-        """The matrices as they lie in memory, which these keep alive."""
+    def held_format(self, form: WeightFormat) -> WeightFormat:
+        return form
+
+    def panels(self) -> dict[str, HeldPanels]:
         assert self._executor is not None
         matrices = (name for name, spec in self._model.weights.items() if spec.role != "vector")
         return {name: self._executor.panels(self._ids[name]) for name in matrices}

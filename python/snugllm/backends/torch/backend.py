@@ -11,7 +11,7 @@ from torch import Tensor
 
 from snugllm.arrays import Array, Floats, Ints
 from snugllm.backends.interface import BackendSettings, SamplerSettings, Step, StepResult
-from snugllm.backends.torch import footprint
+from snugllm.backends.torch import footprint, layout
 from snugllm.backends.torch.devices import Device, open_device
 from snugllm.backends.torch.ops import collectives
 from snugllm.backends.torch.ops.executor import Executor
@@ -25,6 +25,7 @@ from snugllm.backends.torch.step.paging import TABLES
 from snugllm.backends.torch.step.rooms import rooms
 from snugllm.backends.torch.storage.adapters import Adapters
 from snugllm.backends.torch.storage.kv_cache import KVCache
+from snugllm.backends.torch.storage.panels import DevicePanels
 from snugllm.backends.torch.storage.states import StateSlots
 from snugllm.backends.torch.storage.weights import Weights
 from snugllm.config.compilation import CompilationConfig, CompilationMode
@@ -32,7 +33,7 @@ from snugllm.errors import ConfigError, EngineError
 from snugllm.graph.adapters import AdapterSource
 from snugllm.graph.model import Model
 from snugllm.graph.program import Program
-from snugllm.graph.weights import WeightReader
+from snugllm.graph.weights import HeldPanels, WeightFormat, WeightReader
 
 logger = logging.getLogger(__name__)
 
@@ -96,6 +97,13 @@ class TorchBackend:
                 finally:
                     self._loaded = None
                 self._device.release()
+
+    def held_format(self, form: WeightFormat) -> WeightFormat:
+        return layout.held_format(form, self._settings.dtype)
+
+    def panels(self) -> dict[str, HeldPanels]:
+        weights, specs = self._require_loaded().weights, self._model.weights.values()
+        return {it.name: DevicePanels(weights, it) for it in specs if it.role != "vector"}
 
     def load_adapter(self, slot: int, adapter: AdapterSource) -> None:
         adapters = self._require_loaded().executor.adapters

@@ -29,6 +29,8 @@ PLAIN_WEIGHTS = 1 << 20
 """A quantized product without Triton expands this many weights at a time."""
 SPLIT_BYTES = 24 << 20
 """Partial results of the kernels that split their work when there are few rows."""
+MOST_STARTERS = 6
+"""Threads that load weights or compile kernels for a GPU. More would wait for Python's lock."""
 
 _MIB = 1 << 20
 # The sampler's peak for each logit: float32 copies, int64 weights, and a sort's buffers.

@@ -57,15 +57,19 @@ def expert_products(
     return [[(each,) for each in column] for column in zip(*op.experts, strict=True)]
 
 
+def held_format(form: WeightFormat, dtype: FloatType) -> WeightFormat:
+    return form if form.quantized else WeightFormat(dtype)
+
+
 def stacks(
     model: Model, formats: Mapping[str, WeightFormat], dtype: FloatType, offload_bytes: int = 0
 ) -> list[Stack]:
-    """Every matrix once, in order of first use. One that is not quantized is held in `dtype`."""
+    """Every matrix once, in order of first use."""
 
     def stack_key(spec: WeightSpec) -> tuple[WeightFormat, str]:
         form = formats[spec.name]
         # Each reordered matrix has a column order of its own.
-        return form if form.quantized else WeightFormat(dtype), spec.name * form.reordered
+        return held_format(form, dtype), spec.name * form.reordered
 
     found: list[Stack] = []
     placed: set[str] = set()

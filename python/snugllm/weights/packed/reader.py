@@ -1,5 +1,6 @@
 """Opens packed weights. The native backend takes their files as they are; torch takes slabs."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -10,7 +11,7 @@ from snugllm._native import crc32, unpack_panels
 from snugllm.arrays import Array, Floats, Ints
 from snugllm.config import ModelConfig
 from snugllm.errors import ModelError
-from snugllm.graph.extents import panel_bytes
+from snugllm.graph.extents import PANEL_ROWS, panel_bytes
 from snugllm.graph.model import Model
 from snugllm.graph.weights import Slab, Stored, WeightFormat, WeightSpec
 from snugllm.weights import storage
@@ -18,7 +19,8 @@ from snugllm.weights.packed.manifest import CURE, Manifest, Rank, order_name
 from snugllm.weights.sources import Reader, Source
 from snugllm.weights.tensor_file import RawFile
 
-_VALUE_TYPES = {"float32": "<f4", "float16": "<f2", "bfloat16": "<u2"}
+_NUMPY_TYPES = {"bfloat16": "uint16"}
+_BATCH_BYTES = 2 << 20
 
 
 class PackedSource(Source):
@@ -36,7 +38,7 @@ class PackedSource(Source):
 
 
 class PackedReader(Reader):
-    """It opens no other rank's files, and checks every piece that it reads."""
+    """It opens no other rank's files, and checks every piece. Threads may read at once."""
 
     def __init__(
         self,
@@ -47,7 +49,9 @@ class PackedReader(Reader):
         stack: ExitStack,
     ) -> None:
         super().__init__(_formats(model, rank), {})
-        self._rank, self._held = rank, (-1, -1, np.empty(0, np.uint8))
+        self._rank, self._seeking = rank, threading.Lock()
+        self._held: dict[int, tuple[tuple[int, int], Array]] = {}
+        """Each thread's last piece."""
         paths = [_checked(find(name), name, size, title) for name, size in rank.file_sizes.items()]
         self._files = [stack.enter_context(closing(RawFile(path))) for path in paths]
         places = {name: rank.weights[name][:2] for name in self.formats}
@@ -68,18 +72,27 @@ class PackedReader(Reader):
             return None
         return self._read(order_name(spec), 0, 4 * spec.shape[1]).view("<i4")
 
+    def rows(self, spec: WeightSpec) -> Iterator[dict[str, Array]]:
+        self.on_matrix()
+        form = self.formats[spec.name]
+        batches = storage.row_batches(
+            range(spec.shape[0]), spec.shape[1], 8 * _BATCH_BYTES // form.coding.bits
+        )
+        return (self._unpack(spec, form, rows) for rows in batches)
+
     def _pieces(self, spec: WeightSpec, form: WeightFormat) -> Iterator[Slab]:
-        num_rows, width = spec.shape
-        for rows in storage.row_batches(range(num_rows), width):
-            start, end = (panel_bytes(form, each, width) for each in (rows.start, rows.stop))
-            panels = self._read(spec.name, start, end - start)
-            values, *others = unpack_panels(form, (len(rows), width), panels)
-            values = values.view(_VALUE_TYPES.get(form.kind, "u1")).reshape(len(rows), width)
-            yield Slab(
-                rows.start,
-                values,
-                *(it.reshape(len(rows), -1) if len(it) else None for it in others),
-            )
+        for rows in storage.row_batches(range(spec.shape[0]), spec.shape[1]):
+            yield Slab.unpacked(rows.start, self._unpack(spec, form, rows), form, spec.shape[1])
+
+    def _unpack(self, spec: WeightSpec, form: WeightFormat, rows: range) -> dict[str, Array]:
+        count, width, padded = len(rows), spec.shape[1], len(rows) + -len(rows) % PANEL_ROWS
+        start, end = (panel_bytes(form, each, width) for each in (rows.start, rows.stop))
+        parts = unpack_panels(form, (count, width), self._read(spec.name, start, end - start))
+        layout = zip(form.row_layout(width).items(), filter(len, parts), strict=True)
+        return {
+            name: part.view(_NUMPY_TYPES.get(kind, kind)).reshape(padded, -1)[:count, :size]
+            for (name, (size, kind)), part in layout
+        }
 
     def _read(self, name: str, start: int, num_bytes: int) -> Array:
         entry, out, done = self._rank.weights[name], np.empty(num_bytes, np.uint8), 0
@@ -93,18 +106,20 @@ class PackedReader(Reader):
         return out
 
     def _piece(self, number: int, index: int) -> Array:
-        if self._held[:2] != (number, index):
+        place, data = self._held.get(thread := threading.get_ident(), (None, np.empty(0)))
+        if place != (number, index):
             extent = self._rank.extents[number]
             file, start = self._files[extent.file], index * extent.piece_bytes
             data = np.empty(min(extent.piece_bytes, extent.num_bytes - start), np.uint8)
-            file.read_into(extent.offset + start, data.data)
+            with self._seeking:
+                file.read_into(extent.offset + start, data.data)
             if [crc32(data, 0)] != extent.checksums[index : index + 1]:
                 raise ModelError(
                     f"{file.path} is damaged: the piece at byte {extent.offset + start} fails its "
                     f"checksum. {CURE}"
                 )
-            self._held = (number, index, data)
-        return self._held[2]
+            self._held[thread] = (number, index), data
+        return data
 
 
 def _formats(model: Model, rank: Rank) -> dict[str, WeightFormat]:

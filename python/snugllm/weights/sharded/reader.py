@@ -3,12 +3,9 @@
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
 
-import numpy as np
-
 from snugllm.arrays import Array, Floats, Ints
 from snugllm.config import ModelConfig
 from snugllm.errors import ModelError
-from snugllm.graph.bits import unpack_bits
 from snugllm.graph.model import Model
 from snugllm.graph.weights import Slab, WeightFormat, WeightSpec
 from snugllm.weights import storage
@@ -71,13 +68,7 @@ class ShardedReader(Reader):
             sums = {part: checksum(read[part], sums[part]) for part in sums}
             if rows.stop == num_rows:
                 self._verify(spec, sums)
-            values, grids = read["values"], []
-            if form.quantized:
-                values = unpack_bits(values, form.coding.bits)[:, :width]
-                grids.append(read["scales"].astype(np.float32))
-            if form.has_zeros:
-                grids.append(np.divide(read["zeros"], form.coding.zero_steps, dtype=np.float32))
-            yield Slab(rows.start, values, *grids)
+            yield Slab.unpacked(rows.start, read, form, width)
 
     def _whole(self, spec: WeightSpec, part: str) -> Array:
         values = self._tensors[spec.name][part].read_all()

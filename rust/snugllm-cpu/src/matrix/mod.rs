@@ -17,14 +17,16 @@ mod format;
 mod pack;
 mod plain;
 mod planes;
+mod rows;
 mod store;
 mod unpack;
 
 pub(crate) use format::INPUT_STEP;
 pub use format::{Coding, Format, Kind, ScaleType};
 pub use pack::Slab;
-pub use plain::{Panels, PlainRows};
+pub use plain::Panels;
 pub(crate) use planes::Plane;
+pub use rows::PlainRows;
 pub(crate) use store::{Place, Room};
 
 use std::ops::Range;

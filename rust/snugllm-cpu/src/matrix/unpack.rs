@@ -42,14 +42,14 @@ impl Matrix {
 }
 
 /// A weight is `(level - zero) * scale + offset`.
-pub(super) struct Grid {
-    pub scale: f32,
-    pub zero: f32,
-    pub offset: f32,
+struct Grid {
+    scale: f32,
+    zero: f32,
+    offset: f32,
 }
 
 /// Before any multipliers.
-pub(super) fn group_grid(format: Format, header: &[u8], lane: usize) -> Grid {
+fn group_grid(format: Format, header: &[u8], lane: usize) -> Grid {
     if !format.quantized() {
         return Grid { scale: 1.0, zero: 0.0, offset: 0.0 };
     }
@@ -99,7 +99,7 @@ fn level(format: Format, codes: &[u8], lane: usize, k: usize) -> f32 {
 
 /// Of a quantized weight, as a slab has it.
 #[inline(always)]
-pub(super) fn code(kind: Kind, codes: &[u8], lane: usize, k: usize) -> u8 {
+fn code(kind: Kind, codes: &[u8], lane: usize, k: usize) -> u8 {
     let bits = kind.coding().bits;
     let part = |plane: Plane| {
         let (line, bit) = plane.place(k % INPUT_STEP / 4);
@@ -114,6 +114,6 @@ pub(super) fn code(kind: Kind, codes: &[u8], lane: usize, k: usize) -> u8 {
 }
 
 /// The bytes of one lane of a 16-lane line.
-pub(super) fn unit<const BYTES: usize>(bytes: &[u8], line: usize, lane: usize) -> [u8; BYTES] {
+fn unit<const BYTES: usize>(bytes: &[u8], line: usize, lane: usize) -> [u8; BYTES] {
     bytes.as_chunks().0[line * LANES + lane]
 }

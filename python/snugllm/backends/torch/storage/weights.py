@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,6 +15,7 @@ from snugllm.backends.torch import layout
 from snugllm.backends.torch.devices import Device
 from snugllm.backends.torch.storage.matrix import Matrix
 from snugllm.graph.experts import Experts
+from snugllm.graph.extents import Group, group_matrices
 from snugllm.graph.model import Model
 from snugllm.graph.ops import Projection
 from snugllm.graph.weights import FloatType, WeightReader, WeightSpec
@@ -63,7 +66,14 @@ class Weights:
         resident = (size for each in stacks if not each.offloaded for size in each.part_bytes)
         self._unused = device.empty((sum(map(_aligned, resident)),), torch.uint8)
         for stack in stacks:
-            self._load(stack, reader)
+            self._place(stack, reader)
+        # In a packed file's order, so that no piece of it is read twice.
+        groups, fill = group_matrices(model, reader.formats), partial(self._fill, reader)
+        if reader.stored and device.num_starters > 1:
+            with ThreadPoolExecutor(device.num_starters, "snugllm-load") as pool:
+                list(pool.map(fill, groups))
+        else:
+            list(map(fill, groups))
         for op in (op for program in model.programs for op in program.ops):
             if isinstance(op, Experts):
                 self.banks[id(op)] = [
@@ -98,7 +108,7 @@ class Weights:
             self._tables[levels] = torch.tensor(levels, device=self._device.where).float()
         return self._tables[levels]
 
-    def _load(self, stack: layout.Stack, reader: WeightReader) -> None:
+    def _place(self, stack: layout.Stack, reader: WeightReader) -> None:
         num_outputs, num_inputs = stack.shape
         allocate = self._device.offloaded if stack.offloaded else self._cut
         parts = {
@@ -116,11 +126,17 @@ class Weights:
         start = 0
         for spec in stack.specs:
             self._places[spec.name] = (whole, start)
-            for slab in reader.slabs(spec):
-                for name, rows in slab.packed(stack.form).items():
-                    # A blocking copy, because the reader may reuse the slab's arrays.
-                    parts[name].narrow(0, start + slab.first_row, len(rows)).copy_(_tensor(rows))
             start += spec.shape[0]
+
+    def _fill(self, reader: WeightReader, group: Group) -> None:
+        with self._device.active():
+            for spec in group.specs:
+                whole, start = self._places[spec.name]
+                for parts in reader.rows(spec):
+                    for name, rows in parts.items():
+                        # A blocking copy, because the reader may reuse the arrays.
+                        getattr(whole.matrix, name).narrow(0, start, len(rows)).copy_(_tensor(rows))
+                    start += len(parts["values"])
 
     def _banks(self, parts: Sequence[Sequence[Projection]], reader: WeightReader) -> list[Bank]:
         members: dict[int, list[int]] = {}

@@ -18,7 +18,7 @@ from snugllm.backends.torch.ops.executor import Executor
 from snugllm.backends.torch.rehearsal import rehearse
 from snugllm.backends.torch.sampling.history import History
 from snugllm.backends.torch.sampling.readout import Readout
-from snugllm.backends.torch.step.arrays import decoder_arrays
+from snugllm.backends.torch.step.arrays import awaited_tokens, decoder_arrays
 from snugllm.backends.torch.step.graphs import Graphs
 from snugllm.backends.torch.step.packing import Packing, upload
 from snugllm.backends.torch.step.paging import TABLES
@@ -141,7 +141,9 @@ class TorchBackend:
             histories = [self._histories[each] for each in step.batch.sample_sequences]
         readout = Readout(step, histories, model.vocab_size, settings.logits_rows, self._device)
         room = loaded.graphs.room_for(step) if loaded.graphs else None
-        arrays = decoder_arrays(model, settings, step, room) | readout.arrays
+        arrays = decoder_arrays(model, settings, step, room)
+        outside = readout.arrays | awaited_tokens(arrays)
+        arrays |= outside
         for cache, slots in zip(loaded.caches, step.batch.slots, strict=True):
             cache.note_written(slots)
         if model.state_floats:
@@ -151,11 +153,10 @@ class TorchBackend:
             self._device.reserve(self._working_bytes)
             packing = Packing(arrays)
             words = packing.upload(arrays, self._device)
-            uploaded = packing.views(words)
-            if step.batch.token_ids.min() < 0:
-                ids = uploaded["token_ids"]
-                sampled = loaded.tokens.index_select(0, (-1 - ids).clamp_min(0))
-                ids.copy_(torch.where(ids < 0, sampled, ids))
+            uploaded = packing.views(words, ["token_ids", *outside] if room else None)
+            if "awaited" in uploaded:
+                places, sources = uploaded["awaited"].unbind()
+                uploaded["token_ids"].index_add_(0, places, loaded.tokens.index_select(0, sources))
             if loaded.graphs and room:
                 hidden = loaded.graphs.replay(room, words.narrow(0, 0, packing.end_of(TABLES)))
             else:

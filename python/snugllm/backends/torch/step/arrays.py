@@ -45,6 +45,15 @@ def decoder_arrays(
     return arrays
 
 
+def awaited_tokens(arrays: dict[str, Array]) -> dict[str, Array]:
+    """Token `-1 - i` is the last step's sample `i`. Zeroes those, and lists their rows and `i`."""
+    ids = arrays["token_ids"]
+    if not len(places := (ids < 0).nonzero()[0]):
+        return {}
+    arrays["token_ids"] = np.maximum(ids, 0)
+    return {"awaited": np.array((places, -1 - ids[places]))}
+
+
 def _fill_room(arrays: dict[str, Array], room: Room) -> None:
     """Adds empty sequences and tiles, which the kernels pass over."""
 

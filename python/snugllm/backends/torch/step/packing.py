@@ -1,6 +1,6 @@
 """Carries all of a step's arrays to the device in one copy."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import torch
@@ -35,12 +35,12 @@ class Packing:
             run.reshape(shape)[...] = arrays[name]
         return device.upload(staging)
 
-    def views(self, words: Tensor) -> dict[str, Tensor]:
-        floats = words.view(torch.float32)
-        return {
-            name: (floats if is_float else words).narrow(0, start, stop - start).view(shape)
-            for name, (start, stop, shape, is_float) in self._places.items()
-        }
+    def views(self, words: Tensor, names: Iterable[str] | None = None) -> dict[str, Tensor]:
+        floats, found = words.view(torch.float32), {}
+        for name in self._places if names is None else names:
+            start, stop, shape, is_float = self._places[name]
+            found[name] = (floats if is_float else words).narrow(0, start, stop - start).view(shape)
+        return found
 
 
 def upload(arrays: Mapping[str, Array], device: Device) -> dict[str, Tensor]:

@@ -8,8 +8,20 @@ import numpy as np
 import pytest
 
 from snugllm import AsyncEngineArgs, AsyncLLMEngine
+from snugllm.engine import weight_keeper
 from snugllm.sampling_params import StructuredOutputsParams
-from tests.gpu.asking import GREEDY, LENGTHS, REQUESTS, SMALL, answers, assert_close, reports, start
+from snugllm.weights.reader import CheckpointReader
+from tests.gpu.asking import (
+    GREEDY,
+    LENGTHS,
+    ON_CPU,
+    REQUESTS,
+    SMALL,
+    answers,
+    assert_close,
+    reports,
+    start,
+)
 from tests.speculation.test_same_output import NGRAM, accepted_share
 from tests.torch_backend import prompts
 
@@ -34,6 +46,19 @@ def test_speculation_keeps_the_answers(tiny, eager, foresee, metric, method):
         assert_close(reports(llm), list(map(prompts.reported, expected)))
         share = accepted_share(llm, metric)
     assert share > 0.3 or method == "mtp"
+
+
+def test_a_start_on_threads_from_the_weight_cache(tiny, monkeypatch, tmp_path):
+    """The first start's entry is filled while its draft model's graphs are captured."""
+    monkeypatch.setenv("SNUGLLM_CACHE", str(tmp_path))
+    monkeypatch.setattr(weight_keeper, "SMALLEST_CACHED_BYTES", 0)
+    monkeypatch.setattr(weight_keeper, "_FIRST_PAUSE_SECONDS", 0)
+    folder, arguments = tiny("mixtral"), {"quantization": "int5", "num_threads": 4}
+    arguments["speculative_config"] = {"model": str(folder), "quantization": "int5"}
+    first = answers(folder, **arguments)
+    monkeypatch.setattr(CheckpointReader, "_pieces", None)
+    assert_close(answers(folder, **arguments), first)
+    assert_close(answers(folder, quantization="int5", **ON_CPU), first)
 
 
 def test_a_grammar_holds_beside_free_requests(tiny):

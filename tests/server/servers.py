@@ -170,14 +170,16 @@ class ThreadServer(Client):
         assert self.usage()["used_kv_blocks"] == 0
 
 
-def command(*words):
-    return [sys.executable, "-m", "snugllm", *map(str, words), "--device=cpu", "--num-threads=1"]
+def command(*words, device="cpu"):
+    flags = [f"--device={device}", "--num-threads=1"]
+    return [sys.executable, "-m", "snugllm", *map(str, words), *flags]
 
 
 class ProcessServer(Client):
-    def __init__(self, model, log_path, *flags, env=None):
+    def __init__(self, model, log_path, *flags, env=None, device="cpu"):
         self._log_path = log_path
-        words = command("serve", model, "--port=0", "--served-model-name", MODEL, *flags)
+        flags = ("--port=0", "--served-model-name", MODEL, *flags)
+        words = command("serve", model, *flags, device=device)
         with log_path.open("wb") as log:
             self.process = subprocess.Popen(words, stdout=log, stderr=log, env=env)
         try:

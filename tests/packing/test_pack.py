@@ -8,6 +8,7 @@ import pytest
 
 from snugllm._native import pack_panels
 from snugllm.cli import main
+from snugllm.errors import ModelError
 from snugllm.graph.weights import Slab, WeightFormat, WeightSpec
 from snugllm.weights.gguf.blocks import LAYOUTS
 from snugllm.weights.packed.reader import PackedReader
@@ -44,6 +45,26 @@ def test_a_packed_matrix_reads_as_its_source(tmp_path, name):
     np.testing.assert_equal(Slab.unpacked(0, rows, form, shape[1]).arrays, slab.arrays)
     layout = {part: (shape[0], width) for part, (width, _) in form.row_layout(shape[1]).items()}
     assert {part: each.shape for part, each in rows.items()} == layout
+
+
+def test_several_threads_load_what_one_does_and_report_damage(mixture, tmp_path, monkeypatch):
+    from snugllm.backends.torch import backend, devices
+
+    def open_device(settings):
+        device = devices.Device(settings)
+        device.num_starters = 4
+        return device
+
+    assert pack(mixture, tmp_path / "packed", "-q", "int4") == 0
+    expected = answers_from(tmp_path / "packed", backend="torch")
+    monkeypatch.setattr(backend, "open_device", open_device)
+    assert answers_from(tmp_path / "packed", backend="torch") == expected
+    (path,) = (tmp_path / "packed").glob("*.weights")
+    data = bytearray(path.read_bytes())
+    data[-9000] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(ModelError, match="fails its checksum"):
+        started(tmp_path / "packed", backend="torch")
 
 
 @pytest.mark.parametrize("flags", [(), ("-q", "int3"), ("-q", "int5", "--load-format", "dummy")])

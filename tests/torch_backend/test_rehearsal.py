@@ -1,19 +1,25 @@
 """Start-up meets every variant of every Triton kernel that serving does."""
 
 import random
+from functools import partial
+from threading import current_thread
 from types import SimpleNamespace
 
 import pytest
+import torch
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
+from triton.compiler import ASTSource, CompiledKernel, make_backend
 from triton.runtime import jit
 
 from snugllm import LLM, SamplingParams
 from snugllm.backends.torch import backend, devices
-from snugllm.backends.torch.kernels import draw
+from snugllm.backends.torch.kernels import activations, draw, norms
+from snugllm.backends.torch.kernels.compiling import compile_launches
 from snugllm.backends.torch.sampling import sampler
 from snugllm.errors import ConfigError
 from tests.torch_backend import prompts
+from tests.torch_backend.rig import SETTINGS
+from tests.torch_backend.test_ahead_of_time import compiled  # noqa: F401
 
 
 class Compiling(devices.Device):
@@ -88,6 +94,28 @@ def test_serving_compiles_nothing(tiny, variants, family):
             scored = None if llm.memory_plan.media else 0
             llm.generate(asked, SamplingParams(prompt_logprobs=scored, **options))
     assert len(at_start) > 8 and variants == at_start
+
+
+def test_kernels_compile_on_threads_and_none_runs_meanwhile(compiled, monkeypatch):  # noqa: F811
+    loaded, x = [], torch.zeros(2, 64)
+    monkeypatch.setattr(
+        CompiledKernel, "__getitem__", lambda it, _: loaded.append((it.name, current_thread().name))
+    )
+    device = devices.Device(SETTINGS)
+    device.num_starters = 2
+
+    def work(width):
+        for _ in range(3):
+            activations.activate(norms.unit_norm(x, width, 0.1), "silu")
+
+    with pytest.raises(ZeroDivisionError):
+        compile_launches(partial(work, 0), device)
+    compile_launches(partial(work, 32), device)
+    assert sorted(name for name, _ in loaded) == ["_gate", "_norm"] and not compiled
+    assert all(thread.startswith("snugllm-compile") for _, thread in loaded)
+    monkeypatch.setattr(ASTSource, "make_ir", None)
+    work(32)
+    assert compiled == ["_norm", "_gate"] * 3
 
 
 def test_missing_build_tools_are_named(monkeypatch, tmp_path):

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from snugllm.backends.interface import BackendSettings
-from snugllm.backends.torch.footprint import MOST_STARTERS
+from snugllm.backends.torch.footprint import count_starters
 from snugllm.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -33,7 +33,6 @@ class Device:
         self.where = torch.device("cpu")
         self.asynchronous = self.compiles = False
         self.num_starters = 1
-        """The threads that load weights and compile kernels."""
         self.runs_triton = os.environ.get("TRITON_INTERPRET") == "1"
 
     @contextmanager
@@ -106,7 +105,7 @@ class CudaDevice(Device):
         super().__init__(settings)
         self.where = torch.device("cuda", torch.device(settings.device).index or 0)
         self.asynchronous = self.compiles = self.runs_triton = True
-        self.num_starters = min(settings.num_threads, MOST_STARTERS)
+        self.num_starters = count_starters(settings)
         self._registered: list[Tensor] = []
         self._pool: Any = None
         self._stream: Any = None

@@ -29,8 +29,6 @@ PLAIN_WEIGHTS = 1 << 20
 """A quantized product without Triton expands this many weights at a time."""
 SPLIT_BYTES = 24 << 20
 """Partial results of the kernels that split their work when there are few rows."""
-MOST_STARTERS = 6
-"""Threads that load weights or compile kernels for a GPU. More would wait for Python's lock."""
 
 _MIB = 1 << 20
 # The sampler's peak for each logit: float32 copies, int64 weights, and a sort's buffers.
@@ -44,6 +42,8 @@ _GRAPH_BYTES_PER_OP = 6 << 10
 # Kernel images, cuBLAS's space and the allocator's rounding; NCCL's buffers, which are a guess.
 _LIBRARY_BYTES = 448 * _MIB
 _NCCL_BYTES = 512 * _MIB
+# More would mostly wait for Python's lock.
+_MOST_STARTERS = 6
 
 
 @dataclass(frozen=True)
@@ -155,6 +155,11 @@ def reserve_bytes(context_bytes: int | None, num_ranks: int = 1) -> int:
     """Device memory outside torch's tensors. `context_bytes` is the probe's, if there is a GPU."""
     context = TYPICAL_CONTEXT_BYTES if context_bytes is None else context_bytes
     return context + _LIBRARY_BYTES + (_NCCL_BYTES if num_ranks > 1 else 0)
+
+
+def count_starters(settings: BackendSettings) -> int:
+    """The threads that load weights and compile kernels for a GPU."""
+    return min(settings.num_threads, _MOST_STARTERS)
 
 
 def table_widths(model: Model, block_size: int, max_model_len: int) -> list[int]:

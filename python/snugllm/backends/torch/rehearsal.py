@@ -1,5 +1,7 @@
 """Runs every variant of every kernel on blank inputs, so that none is compiled while serving."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
@@ -22,6 +24,14 @@ _MOST_ENCODER_ROWS = 129
 
 def rehearse(model: Model, settings: BackendSettings, executor: Executor, device: Device) -> None:
     """The largest step is among them, so a shortage of memory shows at start-up too."""
+    if device.num_starters > 1:
+        from snugllm.backends.torch.kernels.compiling import compile_launches
+
+        compile_launches(partial(_run_all, model, settings, executor, device), device)
+    _run_all(model, settings, executor, device)
+
+
+def _run_all(model: Model, settings: BackendSettings, executor: Executor, device: Device) -> None:
     most = settings.max_num_batched_tokens
     num_decodes = min(settings.max_num_seqs, most) - 1
     shapes = [[count] for count in _ROW_COUNTS if count <= most]

@@ -37,6 +37,8 @@ _RAY_BYTES = 128 * MIB
 # These are from `benches/gpu.py`.
 _COMPILER_BYTES = 300 * MIB
 _CUDA_HOST_BYTES = 1024 * MIB
+# Each further thread that compiles kernels or loads weights for a GPU.
+_STARTER_BYTES = 64 * MIB
 
 # Tens of thousands of experts' matrices, each with its spec, its format and its place in a file.
 EXPERT_MATRIX_BYTES = 2 << 10
@@ -71,7 +73,11 @@ def process_bytes(args: EngineArgs, settings: BackendSettings, rank: int) -> int
         total += private + (shared if rank == 0 or on_ray else 0)
     if settings.compilation and uses_torch_compile(settings.compilation.mode, on_gpu):
         total += _COMPILER_BYTES
-    return total + _CUDA_HOST_BYTES * on_gpu
+    if on_gpu:
+        from snugllm.backends.torch.footprint import count_starters
+
+        total += _CUDA_HOST_BYTES + _STARTER_BYTES * (count_starters(settings) - 1)
+    return total
 
 
 def grammar_bytes(vocab_size: int) -> int:

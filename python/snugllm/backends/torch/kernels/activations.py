@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm.backends.torch.kernels import launching
-from snugllm.backends.torch.kernels.launching import take_turn
+from snugllm.backends.torch.kernels.launching import launch, take_turn
 from snugllm.graph.experts import Clamp
 from snugllm.graph.ops import Activation
 
@@ -32,9 +32,10 @@ def _launch(
     widest = gates if ups is None else ups
     out, (num_rows, width) = widest.new_empty(widest.shape), widest.shape
     limits = (float(clamp.limit), float(clamp.slope)) if clamp else None
-    _gate[num_rows, launching.count_tiles(width, _COLUMNS)](
+    launch(
+        _gate, (num_rows, launching.count_tiles(width, _COLUMNS)),
         out, gates, ups, limits, gates.stride(0), widest.stride(0), activation,
-        int(gates.shape[1] > 1), width, _COLUMNS, **launching.options(out.device),
+        int(gates.shape[1] > 1), width, _COLUMNS,
     )  # fmt: skip
     return out
 

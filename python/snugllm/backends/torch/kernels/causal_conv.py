@@ -7,7 +7,7 @@ from torch import Tensor
 
 from snugllm.backends.torch.kernels import launching
 from snugllm.backends.torch.kernels.activations import activated
-from snugllm.backends.torch.kernels.launching import take_turn
+from snugllm.backends.torch.kernels.launching import launch, take_turn
 from snugllm.backends.torch.step.recurrence import Recurrence
 from snugllm.graph.ops import Activation
 
@@ -23,7 +23,9 @@ def causal_conv(
     out, width, taps = x.new_empty(x.shape), x.shape[1], weight.shape[1]
     num_sequences = len(recurrence.starts) - 1
     rows, columns = (1, 256) if num_sequences == len(x) else (64, 32)
-    _causal_conv[(num_sequences, launching.count_tiles(width, columns))](
+    launch(
+        _causal_conv,
+        (num_sequences, launching.count_tiles(width, columns)),
         out,
         x,
         weight,
@@ -41,7 +43,6 @@ def causal_conv(
         ROWS=rows,
         COLUMNS=columns,
         num_warps=8,
-        **launching.options(x.device),
     )
     return out
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from snugllm.arrays import Array
 from snugllm.backends.torch.kernels import launching
-from snugllm.backends.torch.kernels.launching import take_turn
+from snugllm.backends.torch.kernels.launching import launch, take_turn
 
 
 def peak(logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -22,9 +22,10 @@ def peak(logits: Tensor) -> tuple[Tensor, Tensor]:
     num_rows, vocab_size = logits.shape
     tokens = logits.new_empty(num_rows, dtype=torch.int32)
     peaks = logits.new_empty(num_rows, dtype=torch.float32)
-    _peak[(num_rows,)](
+    launch(
+        _peak, (num_rows,),
         tokens, peaks, logits, logits.stride(0), vocab_size,
-        min(8192, launching.padded(vocab_size)), num_warps=32, **launching.options(logits.device),
+        min(8192, launching.padded(vocab_size)), num_warps=32,
     )  # fmt: skip
     return peaks, tokens
 
@@ -36,7 +37,9 @@ def draw(
     num_rows, vocab_size = logits.shape
     most = int(on_host["top_k"].max())
     out = logits.new_empty(num_rows, dtype=torch.int32)
-    _draw[(num_rows,)](
+    launch(
+        _draw,
+        (num_rows,),
         out,
         logits,
         peaks,
@@ -48,7 +51,6 @@ def draw(
         VOCAB=vocab_size,
         BLOCK=min(4096, launching.padded(vocab_size)),
         num_warps=16,
-        **launching.options(out.device),
     )
     return out
 

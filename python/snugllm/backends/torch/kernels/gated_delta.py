@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm.backends.torch.kernels import launching
-from snugllm.backends.torch.kernels.launching import take_turn
+from snugllm.backends.torch.kernels.launching import launch, take_turn
 from snugllm.backends.torch.step.recurrence import Recurrence
 from snugllm.graph.recurrent import DeltaHeads
 
@@ -36,11 +36,12 @@ def gated_delta(
     has_chunks = x.shape[0] > max(num_sequences, most_single)
     for rows, columns, num_warps in [_BY_ROW, _BY_CHUNK] if has_chunks else [_BY_ROW]:
         num_parts = launching.count_tiles(heads.value_size, columns)
-        _gated_delta[num_sequences, heads.num_value_heads, num_parts](
+        launch(
+            _gated_delta, (num_sequences, heads.num_value_heads, num_parts),
             out, x, gates, log_rates, step_bias, states, recurrence.starts, recurrence.sources,
             recurrence.writes, x.stride(0), gates.stride(0), states.stride(0), *heads,
             max(16, launching.padded(heads.key_size)), most_single, rows, columns,
-            num_warps=num_warps, **launching.options(x.device),
+            num_warps=num_warps,
         )  # fmt: skip
     return out
 

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm.backends.torch.kernels import launching, row_matmul, tile_matmul
-from snugllm.backends.torch.kernels.launching import take_turn
+from snugllm.backends.torch.kernels.launching import launch, take_turn
 from snugllm.backends.torch.kernels.tile_matmul import multiply_tile
 from snugllm.backends.torch.ops.experts import Groups
 from snugllm.backends.torch.storage.weights import Bank
@@ -28,12 +28,13 @@ def grouped_matmul(x: Tensor, bank: Bank, groups: Groups, out: Tensor) -> None:
     if matrix.form.quantized and matrix.order is None:
         x = tile_matmul.arrange(x)
     row_tiles = launching.count_tiles(expected, tiling.rows)
-    _grouped_matmul[row_tiles, launching.count_tiles(num_outputs, tiling.outputs), groups.num_held](
-        out, x, matrix.parts, matrix.order, bank.bias, bank.slots, *groups.runs, num_outputs,
-        x.stride(0), out.stride(0), num_choices // x.shape[0], matrix.form, matrix.num_inputs,
-        tiling.rows, tiling.outputs, _FLOAT_TILE_BYTES // x.element_size(), tiling.num_warps,
-        tile_matmul.run_length(x.device), num_warps=tiling.num_warps, num_stages=tiling.num_stages,
-        **launching.options(x.device),
+    grid = (row_tiles, launching.count_tiles(num_outputs, tiling.outputs), groups.num_held)
+    launch(
+        _grouped_matmul, grid, out, x, matrix.parts, matrix.order, bank.bias, bank.slots,
+        *groups.runs, num_outputs, x.stride(0), out.stride(0), num_choices // x.shape[0],
+        matrix.form, matrix.num_inputs, tiling.rows, tiling.outputs,
+        _FLOAT_TILE_BYTES // x.element_size(), tiling.num_warps, tile_matmul.run_length(x.device),
+        num_warps=tiling.num_warps, num_stages=tiling.num_stages,
     )  # fmt: skip
 
 

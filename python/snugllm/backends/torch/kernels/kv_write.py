@@ -6,13 +6,15 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm.backends.torch.kernels import fp8, launching
-from snugllm.backends.torch.kernels.launching import take_turn
+from snugllm.backends.torch.kernels.launching import launch, take_turn
 from snugllm.backends.torch.storage.kv_cache import KVLayer
 
 
 def write_kv(layer: KVLayer, keys: Tensor, vals: Tensor, slots: Tensor) -> None:
     _, num_heads, block_size, head_size = layer.keys.shape
-    _write_kv[(len(slots), num_heads)](
+    launch(
+        _write_kv,
+        (len(slots), num_heads),
         keys,
         vals,
         slots,
@@ -29,7 +31,6 @@ def write_kv(layer: KVLayer, keys: Tensor, vals: Tensor, slots: Tensor) -> None:
         HEAD=head_size,
         PADDED_HEAD=launching.padded(head_size),
         num_warps=1,
-        **launching.options(keys.device),
     )
 
 

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators, allow-untyped-calls
-"""Lets a kernel start while the one before it still runs, on GPUs that can.
+"""Launches a kernel so that it starts while the one before it still runs, on GPUs that can.
 
 A decoding step is hundreds of kernels of a few microseconds each. One that starts early hides its
 launch, and a product fetches its first weights meanwhile.
@@ -9,12 +9,18 @@ must not write, and its first program must not return, or else the next kernel's
 soon.
 """
 
+from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+withheld: ContextVar[Callable[[object], None] | None] = ContextVar("withheld", default=None)
+"""While this is set, `launch` only compiles a kernel, and passes it here."""
 
 
 @cache
@@ -31,6 +37,15 @@ def options(device: torch.device) -> dict[str, bool]:
     """For every launch. The default of `enable_fp_fusion` differs between versions of Triton."""
     early = capability(device) >= (9, 0)
     return {"EARLY": early, "launch_pdl": early, "enable_fp_fusion": True}
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **settings: Any) -> None:
+    """The first argument is a tensor on the device."""
+    settings |= options(arguments[0].device)
+    if (note := withheld.get()) is None:
+        kernel[grid](*arguments, **settings)
+    else:
+        note(kernel.warmup(*arguments, grid=grid, **settings))
 
 
 def count_tiles(size: int, tile: int) -> int:

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm.backends.torch.kernels import launching
-from snugllm.backends.torch.kernels.launching import admit_next, await_previous
+from snugllm.backends.torch.kernels.launching import admit_next, await_previous, launch
 
 # A program takes several narrow runs, up to this many values.
 _MOST_VALUES = 1024
@@ -45,9 +45,10 @@ def _launch(
 ) -> Tensor:
     out, num_runs, padded = x.new_empty(x.shape), x.shape[1] // width, launching.padded(width)
     runs = min(launching.padded(num_runs), max(1, _MOST_VALUES // padded))
-    _norm[x.shape[0], launching.count_tiles(num_runs, runs)](
+    launch(
+        _norm, (x.shape[0], launching.count_tiles(num_runs, runs)),
         out, x, weight, bias, added, x.stride(0), float(eps), centred, num_runs, width, runs,
-        padded, num_warps=min(16, max(1, runs * padded // 256)), **launching.options(x.device),
+        padded, num_warps=min(16, max(1, runs * padded // 256)),
     )  # fmt: skip
     return out
 

@@ -16,7 +16,13 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm.backends.torch.kernels import fp8, launching
-from snugllm.backends.torch.kernels.launching import admit_next, await_previous, leave, take_turn
+from snugllm.backends.torch.kernels.launching import (
+    admit_next,
+    await_previous,
+    launch,
+    leave,
+    take_turn,
+)
 from snugllm.backends.torch.step.paging import TILE_ROWS, Paging
 from snugllm.backends.torch.storage.kv_cache import KVLayer
 from snugllm.record import record
@@ -71,16 +77,17 @@ def paged_attention(
     head_bytes = padded_head * max(queries.element_size(), layer.keys.element_size())
     prefill, decode = _tilings(head_bytes, queries.dtype == torch.float32)
     stored = (layer.keys, layer.vals, layer.key_scales, layer.val_scales)
-    out, options = queries.new_empty(queries.shape), launching.options(queries.device)
+    out = queries.new_empty(queries.shape)
     shared = (
         out, queries, sinks, paging.positions, paging.last_visible, paging.tables,
         paging.table_starts[group], (*stored, layer.keys.stride(0), layer.scale_stride),
         queries.stride(0), scale * math.log2(math.e), shape,
     )  # fmt: skip
     if num_tiles := paging.tiles.shape[0]:
-        _prefill[num_heads, num_tiles, TILE_ROWS // prefill.rows](
+        launch(
+            _prefill, (num_heads, num_tiles, TILE_ROWS // prefill.rows),
             *shared, paging.tiles, prefill.rows, prefill.keys, num_warps=prefill.num_warps,
-            num_stages=prefill.num_stages, **options,
+            num_stages=prefill.num_stages,
         )  # fmt: skip
     if most_rows := paging.decodes.shape[0]:
         # How many shares there may be, of all rows together and of one.
@@ -89,13 +96,15 @@ def paged_attention(
         sums = queries.new_empty((num_shares, num_heads, head_size), dtype=torch.float32)
         stats = queries.new_empty((num_shares, num_heads, 2), dtype=torch.float32)
         split = (paging.decodes, paging.num_decodes, sums, stats, *limits, decode.keys)
-        _decode[max(most_rows, num_shares), num_kv_heads](
+        launch(
+            _decode, (max(most_rows, num_shares), num_kv_heads),
             *shared, *split, max(decode.rows, launching.padded(sharing)),
-            num_warps=decode.num_warps, num_stages=decode.num_stages, **options,
+            num_warps=decode.num_warps, num_stages=decode.num_stages,
         )  # fmt: skip
-        _merge[min(most_rows, limits[0] // 2), num_heads](
+        launch(
+            _merge, (min(most_rows, limits[0] // 2), num_heads),
             out, sinks, paging.positions, paging.last_visible, shape, *split,
-            num_warps=max(4, padded_head // 32), **options,
+            num_warps=max(4, padded_head // 32),
         )  # fmt: skip
     return out
 

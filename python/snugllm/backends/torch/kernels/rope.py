@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm.backends.torch.kernels import launching
-from snugllm.backends.torch.kernels.launching import take_turn
+from snugllm.backends.torch.kernels.launching import launch, take_turn
 
 _HEADS = 8
 
@@ -14,9 +14,10 @@ _HEADS = 8
 def rope(heads: Tensor, table: Tensor) -> None:
     """Has the signature of `elementwise.rope`."""
     num_rows, num_heads, width = heads.shape
-    _rope[num_rows, launching.count_tiles(num_heads, _HEADS)](
+    launch(
+        _rope, (num_rows, launching.count_tiles(num_heads, _HEADS)),
         heads, table, heads.stride(0), heads.stride(1), table.stride(0), num_heads, width // 2,
-        launching.padded(width // 2), _HEADS, num_warps=2, **launching.options(heads.device),
+        launching.padded(width // 2), _HEADS, num_warps=2,
     )  # fmt: skip
 
 

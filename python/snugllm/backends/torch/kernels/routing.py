@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm.backends.torch.kernels import launching
-from snugllm.backends.torch.kernels.launching import take_turn
+from snugllm.backends.torch.kernels.launching import launch, take_turn
 from snugllm.backends.torch.ops import experts as plain
 from snugllm.graph.experts import Route
 
@@ -22,9 +22,10 @@ class Groups(plain.Groups):
         chosen = self.chosen
         choices = chosen.new_empty(chosen.numel(), dtype=torch.int32)
         starts = chosen.new_empty(self.num_held + 1, dtype=torch.int32)
-        _sort[(self.num_held + 1,)](
+        launch(
+            _sort, (self.num_held + 1,),
             starts, choices, chosen, chosen.numel(), chosen.stride(0), self.first, chosen.shape[1],
-            2048, num_warps=8, **launching.options(chosen.device),
+            2048, num_warps=8,
         )  # fmt: skip
         return choices, starts
 
@@ -32,7 +33,9 @@ class Groups(plain.Groups):
 def route(op: Route, logits: Tensor, bias: Tensor | None, expert_scales: Tensor | None) -> Tensor:
     num_rows, num_experts = logits.shape
     out = logits.new_empty((num_rows, 2 * op.top_k), dtype=torch.float32)
-    _route[(num_rows,)](
+    launch(
+        _route,
+        (num_rows,),
         out,
         logits,
         bias,
@@ -47,7 +50,6 @@ def route(op: Route, logits: Tensor, bias: Tensor | None, expert_scales: Tensor 
         TOP_K=op.top_k,
         PADDED_K=launching.padded(op.top_k),
         num_warps=1,
-        **launching.options(out.device),
     )
     return out
 
@@ -55,9 +57,9 @@ def route(op: Route, logits: Tensor, bias: Tensor | None, expert_scales: Tensor 
 def mix(outs: Tensor, weights: Tensor) -> Tensor:
     num_rows, top_k, width = outs.shape
     out = outs.new_empty((num_rows, width))
-    _mix[(num_rows, launching.count_tiles(width, _COLUMNS))](
+    launch(
+        _mix, (num_rows, launching.count_tiles(width, _COLUMNS)),
         out, outs, weights, weights.stride(0), top_k, width, _COLUMNS, num_warps=1,
-        **launching.options(out.device),
     )  # fmt: skip
     return out
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from snugllm.backends.torch.kernels import launching
 from snugllm.backends.torch.kernels.grids import decode_grid
-from snugllm.backends.torch.kernels.launching import admit_next, await_previous
+from snugllm.backends.torch.kernels.launching import admit_next, await_previous, launch
 from snugllm.backends.torch.kernels.unpacking import (
     UNIT,
     fetch,
@@ -73,10 +73,11 @@ def _launch(
     num_tiles = launching.count_tiles(num_outputs, outputs * lanes // team)
     # CUDA's limit for a grid's second axis. Rows vary fastest, and so share weights in the cache.
     num_planes = launching.count_tiles(num_tiles, 65_535)
-    _row_matmul[num_rows, launching.count_tiles(num_tiles, num_planes), num_planes](
+    launch(
+        _row_matmul, (num_rows, launching.count_tiles(num_tiles, num_planes), num_planes),
         out, x, matrix.parts, product.bias, routing, out.stride(0), start, num_outputs,
         num_rows // x.shape[0], matrix.form, matrix.num_inputs, chunk, outputs, lanes, team,
-        num_warps=lanes // 32, **launching.options(x.device),
+        num_warps=lanes // 32,
     )  # fmt: skip
 
 

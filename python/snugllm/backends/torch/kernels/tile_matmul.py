@@ -16,7 +16,7 @@ from torch import Tensor
 
 from snugllm.backends.torch.footprint import SPLIT_BYTES
 from snugllm.backends.torch.kernels import launching
-from snugllm.backends.torch.kernels.launching import admit_next, await_previous, take_turn
+from snugllm.backends.torch.kernels.launching import admit_next, await_previous, launch, take_turn
 from snugllm.backends.torch.kernels.unpacking import UNIT, expand, fetch, read_table
 from snugllm.backends.torch.storage.weights import Product
 
@@ -58,9 +58,9 @@ def arrange(x: Tensor, order: Tensor | None = None) -> Tensor:
     num_rows, width = x.shape
     padded = launching.count_tiles(width, INPUTS.value) * INPUTS.value
     out = x.new_empty((num_rows, padded))
-    _arrange[num_rows, launching.count_tiles(padded, 1024)](
+    launch(
+        _arrange, (num_rows, launching.count_tiles(padded, 1024)),
         out, x, order, x.stride(0), width, padded, run_length(x.device), 1024,
-        **launching.options(x.device),
     )  # fmt: skip
     return out
 
@@ -68,7 +68,7 @@ def arrange(x: Tensor, order: Tensor | None = None) -> Tensor:
 def multiply_tiles(x: Tensor, products: Sequence[Product]) -> Tensor:
     """The results of quantized matrices, side by side."""
     widths = [each.matrix.values.shape[0] for each in products]
-    num_rows, width, options = x.shape[0], sum(widths), launching.options(x.device)
+    num_rows, width = x.shape[0], sum(widths)
     tiling = tiling_for(num_rows, x)
     row_tiles = launching.count_tiles(num_rows, tiling.rows)
     wanted = tiling.num_programs // (row_tiles * launching.count_tiles(max(widths), tiling.outputs))
@@ -84,17 +84,17 @@ def multiply_tiles(x: Tensor, products: Sequence[Product]) -> Tensor:
         if arranged is None or matrix.order is not order:
             del arranged
             arranged, order = arrange(x, matrix.order), matrix.order
-        _tile_matmul[row_tiles, launching.count_tiles(num_outputs, tiling.outputs), num_splits](
+        grid = (row_tiles, launching.count_tiles(num_outputs, tiling.outputs), num_splits)
+        launch(
+            _tile_matmul, grid,
             out, shares, arranged, matrix.parts, product.bias, num_rows, start, num_outputs, width,
             matrix.form, matrix.num_inputs, tiling.rows, tiling.outputs, tiling.num_warps,
             run_length(x.device), num_warps=tiling.num_warps, num_stages=tiling.num_stages,
-            **options,
         )  # fmt: skip
         start += num_outputs
     if num_splits > 1:
-        _sum_shares[(launching.count_tiles(num_rows * width, 512),)](
-            out, shares, num_rows, num_splits, width, _MOST_SPLITS, 512, **options
-        )
+        grid = (launching.count_tiles(num_rows * width, 512), 1, 1)
+        launch(_sum_shares, grid, out, shares, num_rows, num_splits, width, _MOST_SPLITS, 512)
     return out
 
 

@@ -120,8 +120,9 @@ class Executor:
         groups = self._do.groups(chosen, op.first_expert, len(op.experts))
         *widening, downs = self._weights.banks[id(op)]
         inner = x.new_empty((chosen.numel(), 2 * op.inner_width))
-        for index, banks in enumerate(widening):
-            self._multiply_grouped(x, banks, groups, inner.chunk(len(widening), 1)[index])
+        for banks, part in zip(widening, inner.chunk(len(widening), 1), strict=True):
+            self._multiply_grouped(x, banks, groups, part)
+        del part
         inner = self._do.gate(inner, op.activation, op.clamp)
         outs = x.new_empty((*chosen.shape, op.x.width))
         if len(op.experts) < op.num_experts:

@@ -110,6 +110,12 @@ def test_graph_settings_cost_nothing_on_the_native_backend():
     assert sum("no effect" in note for note in plan.notes) == 2
 
 
+def test_the_host_s_plan_counts_up_to_six_threads_that_compile(gpus):
+    gpus(40)
+    one, six, twelve = (start(num_threads=count).host_bytes >> 20 for count in (1, 6, 12))
+    assert six - one >= 5 * 64 > 64 > twelve - six
+
+
 def test_offloaded_weights_move_to_the_host_and_must_fit_there(gpus):
     gpus(40)
     base, plan = start(), start(cpu_offload_gb=4)

@@ -25,6 +25,7 @@ from memory_workloads import status_bytes
 ROOT = Path(__file__).resolve().parent.parent
 SHAPES = ROOT / "tests/checkpoints/full_size"
 LLAMA_8B = SHAPES / "Llama-3.1-8B-Instruct"
+MIXTURE = SHAPES / "Qwen3-30B-A3B"
 PROMPT_TOKENS = NEW_TOKENS = 128
 LONG_TOKENS = 4096
 DRAFTED_TOKENS = 256
@@ -35,7 +36,7 @@ MODELS = [
     (LLAMA_8B, None),
     (LLAMA_8B, "int8"),
     (LLAMA_8B, "int4"),
-    (SHAPES / "Qwen3-30B-A3B", "int4"),
+    (MIXTURE, "int4"),
     (SHAPES / "Qwen3.5-0.8B", None),
 ]
 GRAPH_SETTINGS = {
@@ -121,14 +122,13 @@ def step_seconds(llm, batch, steps=NEW_TOKENS):
 def measure_model(options, folder, quantization, bandwidth):
     from snugllm import LLM
 
-    arguments, start = engine_arguments(options, folder, quantization=quantization), time.time()
+    arguments = engine_arguments(options, folder, quantization=quantization)
     with LLM(**arguments) as llm:
-        start_seconds, plan, step = time.time() - start, llm.memory_plan, step_seconds(llm, 1)
+        plan, step = llm.memory_plan, step_seconds(llm, 1)
         read = plan.active_weights_bytes - unread_bytes(arguments, plan.model())
         read += plan.kv_bytes_per_token * (PROMPT_TOKENS + NEW_TOKENS // 2)
         return {
             "Model": f"{folder.name}, {quantization or 'bfloat16'}",
-            "Start, s": start_seconds,
             "Decode 1": 1 / step,
             "Of bandwidth, %": 100 * read / step / bandwidth,
             "Decode 8": 8 / step_seconds(llm, 8, 32),
@@ -178,18 +178,67 @@ def measure_speculation(options, folder, name):
     }
 
 
-def unread_bytes(arguments, model):
-    """The token table, of which a step reads one row, unless it is also the head."""
+def measure_offloading(options, folder):
+    """With as many GiB offloaded as there are of experts, which go first."""
+    import snugllm
     from snugllm.backends.torch.layout import stacks
+
+    arguments = engine_arguments(options, folder, quantization="int4")
+    model = snugllm.plan(**arguments).model()
+    held = stacks(model, formats_of(arguments, model), "bfloat16")
+    gib = sum(each.num_bytes for each in held if each.specs[0].bank) / (1 << 30)
+    with snugllm.LLM(**arguments, cpu_offload_gb=gib) as llm:
+        return {
+            "Offloaded": f"{folder.name}, int4, {gib:.1f} GiB",
+            "Decode 1": 1 / step_seconds(llm, 1, 16),
+            "Prefill": LONG_TOKENS / seconds(llm, 1, 1, LONG_TOKENS),
+            "GPU, MiB": taken_bytes(options) / MIB,
+            "Planned": llm.memory_plan.peak_bytes / MIB,
+            "Host, MiB": status_bytes("VmHWM") / MIB,
+            "Planned host": llm.memory_plan.host_bytes / MIB,
+        }
+
+
+def measure_start(options, scratch, name):
+    """From a packed folder in the page cache, as a weight cache's entry would be."""
+    os.environ["TRITON_CACHE_DIR"] = str(scratch / "kernels")
+    from snugllm import LLM
+
+    start = time.time()
+    with LLM(**engine_arguments(options, scratch / "packed", load_format="auto")) as llm:
+        return {
+            "Start": name,
+            "Seconds": time.time() - start,
+            "Host, MiB": status_bytes("VmHWM") / MIB,
+            "Planned host": llm.memory_plan.host_bytes / MIB,
+        }
+
+
+def print_starts(options, folder):
+    with tempfile.TemporaryDirectory() as scratch:
+        flags = ["--load-format=dummy", "-q", "int4", "--dtype=bfloat16", "--skip-tokenizer-init"]
+        pack = ["snugllm", "pack", folder, "--output", Path(scratch, "packed"), *flags]
+        subprocess.run([sys.executable, "-m", *pack], check=True)
+        names = ("compiling", "with kernels cached")
+        print_table(in_new_process(measure_start, options, Path(scratch), it) for it in names)
+
+
+def formats_of(arguments, model):
     from snugllm.config import EngineArgs
     from snugllm.config.model_config import load_model_config
     from snugllm.weights import find_source
 
     args = EngineArgs.create(**arguments)
-    formats = find_source(load_model_config(args), args).formats(model)
+    return find_source(load_model_config(args), args).formats(model)
+
+
+def unread_bytes(arguments, model):
+    """The token table, of which a step reads one row, unless it is also the head."""
+    from snugllm.backends.torch.layout import stacks
+
     return sum(
         stack.num_bytes
-        for stack in stacks(model, formats, "bfloat16")
+        for stack in stacks(model, formats_of(arguments, model), "bfloat16")
         if stack.specs[0].role == "embedding" and stack.specs[0].name not in model.head.weights
     )
 
@@ -235,7 +284,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--model", type=Path, help="a folder with a config.json, to measure alone")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parts = ["tests", "models", "transformers", "graphs", "speculation"]
+    parts = ["tests", "models", "transformers", "start", "offloading", "graphs", "speculation"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     options = parser.parse_args()
     os.environ["HF_HUB_OFFLINE"] = "1"
@@ -255,6 +304,10 @@ def main():
     if "transformers" in options.only:
         speed = in_new_process(measure_transformers, options, folder)
         print(f"\ntransformers, the same batch of {folder.name}: {speed:,.0f} tokens a second")
+    if "start" in options.only:
+        print_starts(options, folder)
+    if "offloading" in options.only:
+        print_table([in_new_process(measure_offloading, options, options.model or MIXTURE)])
     if "graphs" in options.only:
         print_table(in_new_process(measure_graphs, options, folder, it) for it in GRAPH_SETTINGS)
     if "speculation" in options.only:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from snugllm.backends.torch.kernels import routing, row_matmul
+from snugllm.backends.torch.kernels import few_rows, routing
 from snugllm.backends.torch.kernels.grouped_matmul import grouped_matmul
 from snugllm.backends.torch.ops import experts
 from snugllm.graph.experts import Route
@@ -46,7 +46,7 @@ def test_grouped_matmul(name, num_rows, num_inputs, dtype, multiply=grouped_matm
 
 @pytest.mark.parametrize(("name", "num_inputs"), [(None, 1096), ("int4", 64), ("table", 64)])
 def test_a_choice_at_a_time(name, num_inputs):
-    test_grouped_matmul(name, 4, num_inputs, HALF, row_matmul.multiply_choices)
+    test_grouped_matmul(name, 4, num_inputs, HALF, few_rows.multiply_choices)
 
 
 def test_sorting_more_choices_than_one_pass_takes():

@@ -15,11 +15,12 @@ import triton.language as tl
 from torch.nn import functional
 
 from snugllm.backends.torch.kernels import (
+    few_rows,
     fp8,
     gated_delta,
     kv_write,
+    lookup,
     paged_attention,
-    row_matmul,
 )
 from snugllm.backends.torch.kernels.product import project
 from snugllm.backends.torch.ops import attention, products, recurrent
@@ -66,6 +67,23 @@ def test_fp8_is_exact_at_every_code_and_tie(dtype):
     assert torch.equal(decoded.cpu(), expected.float())
 
 
+@triton.jit
+def decode_fp8(codes, out, KV_TYPE: tl.constexpr, COUNT: tl.constexpr):
+    at = tl.arange(0, COUNT)
+    tl.store(out + at, fp8.decode(tl.load(codes + at), out.dtype.element_ty, KV_TYPE))
+
+
+@pytest.mark.parametrize("dtype", sorted({"float16", HALF}))
+@pytest.mark.parametrize("kv_type", ["fp8_e4m3", "fp8_e5m2"])
+def test_every_finite_fp8_code_widens_exactly_to_16_bits(kv_type, dtype):
+    torch.manual_seed(0)
+    codes = torch.randperm(1024).to(torch.uint8)
+    exact = codes.view(attention._FP8[kv_type]).float()
+    codes[~exact.isfinite()], out = 0, torch.empty(1024, dtype=getattr(torch, dtype), device=DEVICE)
+    decode_fp8[(1,)](codes.to(DEVICE), out, kv_type, 1024)
+    assert torch.equal(out.cpu().float(), exact.nan_to_num(0, 0, 0))
+
+
 @pytest.mark.parametrize("kv_type", ["float32", HALF, "fp8_e4m3", "fp8_e5m2", "int8"])
 def test_kv_write(kv_type):
     torch.manual_seed(0)
@@ -93,8 +111,9 @@ MIXED = {2: (70, 1), 0: (5, 70), 5: (0, 1), 1: (30, 2)}
         (KVGroup(2, 2, 16), 1, "int8", "float32", (20, 72)),
         (KVGroup(2, 1, 128), 2, "fp8_e4m3", HALF, None),
         (KVGroup(2, 1, 16, window=66), 1, "fp8_e5m2", "float32", None),
+        (KVGroup(2, 1, 32, window=9), 2, "int8", HALF, (20, 72)),
     ],
-    ids=["grouped", "window and span", "cross", "int8 and span", "e4m3", "e5m2"],
+    ids=["grouped", "window and span", "cross", "int8 and span", "e4m3", "e5m2", "16 bits"],
 )
 def test_paged_attention(group, heads_per_kv, kv_type, dtype, span, monkeypatch):
     # Four shares leave some empty and fill others, and the interpreter is slow.
@@ -131,7 +150,7 @@ def test_decode_at_any_number_of_shares(most_splits, monkeypatch):
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize(
     ("num_rows", "num_inputs", "dtype"),
-    [(1, 544, HALF), (17, 75, "float32"), (130, 200, HALF), (5, 544, HALF)],
+    [(1, 544, HALF), (17, 75, "float32"), (130, 200, HALF), (5, 544, HALF), (60, 200, HALF)],
 )
 def test_products(name, num_rows, num_inputs, dtype):
     weight, expanded = quantized_matrix(FORMATS[name], 67, num_inputs)
@@ -145,6 +164,34 @@ def test_products(name, num_rows, num_inputs, dtype):
     found = project(wider.to(DEVICE)[:, 3:], [product])
     assert found.dtype == wider.dtype
     torch.testing.assert_close(found.cpu().float(), expected, rtol=0, atol=TOLERANCE[dtype])
+
+
+def test_one_row_of_floats():
+    torch.manual_seed(0)
+    x, weight = (torch.randn(count, 1096).to(getattr(torch, HALF)) for count in (1, 41))
+    held = matrix.Matrix(WeightFormat(HALF), 1096, weight.to(DEVICE) / 64)
+    found = few_rows.multiply(x.to(DEVICE), [Product(held, None, False)]).cpu().float()
+    expected = functional.linear(x.float(), weight.float()) / 64
+    torch.testing.assert_close(found, expected, rtol=0, atol=TOLERANCE[HALF])
+
+
+@pytest.mark.parametrize("name", ["int4", "int5 nested"])
+@pytest.mark.parametrize(("num_outputs", "num_inputs"), [(17, 4352), (6144, 512)])
+def test_few_rows_with_weights_two_passes_ahead(name, num_outputs, num_inputs, monkeypatch):
+    tiling = few_rows.tiling_for(8, num_outputs, num_inputs, True)
+    assert tiling.depth == 2
+    monkeypatch.setattr(few_rows, "tiling_for", lambda *_: tiling)
+    test_products(name, 8, num_inputs, HALF)
+
+
+@pytest.mark.parametrize("name", [*FORMATS, None])
+def test_lookups(name):
+    """Ids 4 and 12 are other ranks'."""
+    table, floats = quantized_matrix(FORMATS[name or "int8"], 7, 1100 if name != "int4" else 1056)
+    table = table if name else matrix.Matrix(WeightFormat("float32"), 1100, floats)
+    ids, rest = torch.tensor([4, 5, 11, 12, 8], dtype=torch.int32), (5, 1.5, torch.float32)
+    found = lookup.embed(ids.to(DEVICE), moved(table, DEVICE), *rest)
+    torch.testing.assert_close(found.cpu(), products.embed(ids, table, *rest))
 
 
 @pytest.mark.parametrize(
@@ -183,7 +230,7 @@ def test_a_chunk_of_equal_keys_under_any_decay(log_rate):
     torch.testing.assert_close(*found, atol=TOLERANCE[HALF], rtol=0)
 
 
-@pytest.mark.parametrize("num_rows", [1, 20, 40, 600])
+@pytest.mark.parametrize("num_rows", [1, 3, 20, 40, 600])
 @pytest.mark.parametrize("names", [("int4 reordered", "int3", "int8"), ("table", None)], ids=str)
 def test_products_of_several_formats_lie_side_by_side(names, num_rows):
     torch.manual_seed(0)
@@ -207,7 +254,7 @@ def test_one_long_row_in_bfloat16(name, num_inputs):
     x = torch.randn(1, num_inputs).mul(1e4).bfloat16()
     # torch does the rounding, because the interpreter would truncate to bfloat16.
     sums = torch.empty(1, 17, device=DEVICE)
-    row_matmul._launch(sums, x.to(DEVICE), Product(moved(weight, DEVICE), None, False), 0, 17)
+    few_rows._launch(sums, x.to(DEVICE), [Product(moved(weight, DEVICE), None, False)], [17])
     found = sums.bfloat16().cpu().float()
     torch.testing.assert_close(found, matrix.quantized_matmul(x.float(), weight), rtol=5e-3, atol=1)
 

@@ -13,7 +13,7 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from snugllm.backends.interface import Step
 from snugllm.backends.torch.devices import Device
-from snugllm.backends.torch.kernels import kv_write, paged_attention
+from snugllm.backends.torch.kernels import lookup, paged_attention
 from snugllm.backends.torch.step import graphs, rooms
 from snugllm.config.compilation import CompilationConfig
 from tests.torch_backend.rig import FORMATS, batch, generate, loaded, prompts_of, sampling, trace
@@ -54,7 +54,7 @@ class Recorder(Device):
             patch.setattr(InterpretedFunction, "run", launch)
             run()
         launches = (call for call in recording.calls if call[0] is interpret)
-        (size,) = {it["grid"][0] for _, args, it, _ in launches if args[0] is kv_write._write_kv}
+        (size,) = {it["grid"][0] for _, args, it, _ in launches if args[0] is lookup._embed}
         self.recordings.append(size)
 
         def replay():

@@ -16,8 +16,10 @@ from snugllm.backends.torch.kernels import (
     causal_conv,
     draw,
     gated_delta,
+    heads,
     kv_write,
     launching,
+    lookup,
     norms,
     paged_attention,
     rope,
@@ -118,12 +120,12 @@ def test_attention_kernels_compile(compiled, group, heads_per_kv, kv_type, dtype
 @pytest.mark.parametrize(
     ("name", "num_rows", "dtype"),
     [
-        ("int4", 2, torch.bfloat16),
+        ("int4", 17, torch.bfloat16),
         ("int4 reordered", 200, torch.float16),
         ("int8", 64, torch.bfloat16),
         ("int8 grouped", 1, torch.float32),
         ("fp8 grouped", 30, torch.bfloat16),
-        ("int5 nested", 16, torch.bfloat16),
+        ("int5 nested", 24, torch.bfloat16),
         ("table", 100, torch.bfloat16),
     ],
 )
@@ -148,8 +150,8 @@ def test_the_delta_rule_compiles(compiled, size, dtype):
 def test_one_row_reads_all_its_weights_before_it_multiplies(compiled, form):
     """Or else each output waits for memory in turn, and a small matrix takes twice as long."""
     multiply(form, 1, 4096)
-    steps = instructions(compiled.kernels["_row_matmul"])
-    assert compiled == ["_row_matmul"] and not any(".FTZ" in each for each in steps)
+    steps = instructions(compiled.kernels["_few_rows"])
+    assert compiled == ["_few_rows"] and not any(".FTZ" in each for each in steps)
     first_product = next(at for at, each in enumerate(steps) if "FFMA" in each)
     # A lane's inputs take four loads, and are in the cache.
     assert sum("LDG" in each for each in steps[first_product:]) < 4
@@ -161,15 +163,18 @@ def test_one_row_reads_all_its_weights_before_it_multiplies(compiled, form):
 
 
 @pytest.mark.parametrize("name", ["int3", "int6 nested", "int8"])
-def test_a_batch_keeps_its_weights_in_registers(compiled, name):
-    multiply(FORMATS[name], 16, 512)
-    steps = instructions(compiled.kernels["_tile_matmul"])
-    # A thread fetches 64 weights before the loop and 64 within it. Of each, only the multipliers
-    # and zeros are single bytes.
-    assert sum(bool(re.search(r"LDG\.E\.[US]8", it)) for it in steps) <= 2 * 4
+@pytest.mark.parametrize(("num_rows", "kernel"), [(8, "_few_rows"), (32, "_tile_matmul")])
+def test_a_batch_keeps_its_weights_in_registers(compiled, name, num_rows, kernel):
+    multiply(FORMATS[name], num_rows, 1024)
+    steps = instructions(compiled.kernels[kernel])
+    # A thread fetches at most 4 chunks before the loop and 4 within it. Of each, only the
+    # multipliers and zeros are single bytes.
+    assert sum(bool(re.search(r"LDG\.E\.[US]8", it)) for it in steps) <= 2 * {8: 8, 32: 4}[num_rows]
     products = [at for at, each in enumerate(steps) if re.search("HG?MMA", each)]
-    # Between the first word that is read and the last product, nothing moves between lanes.
-    assert not any(re.search(r"\bSTS|SHFL", each) for each in steps[: products[-1]])
+    # Between the first word that is read and the last product, nothing moves between lanes, but
+    # for a first sum on its way to the other warps.
+    moves = sum(bool(re.search(r"\bSTS|SHFL", each)) for each in steps[: products[-1]])
+    assert moves <= (kernel == "_few_rows")
 
 
 def test_the_element_wise_kernels_compile(compiled):
@@ -177,7 +182,11 @@ def test_the_element_wise_kernels_compile(compiled):
     norms.add_norm(x, x, 1, True, vector, vector, 1e-5)
     activations.gate(x, "silu", Clamp(7, 1.7))
     rope.rope(x.view(2, 32, 128), torch.zeros(2, 128))
-    assert compiled == ["_norm", "_gate", "_rope"]
+    layer, rows, paging = attention_operands(KVGroup(2, 8, 128), {0: (0, 2)}, 1, "int8", "bfloat16")
+    gains = (vector[:128],) * 2
+    heads.prepare_heads(layer, x, rows, rows, paging.positions, torch.zeros(2, 64), gains, 1e-5)
+    lookup.embed(paging.positions, quantized_matrix(FORMATS["table"], 4, 96)[0], 0, 1, x.dtype)
+    assert compiled == ["_norm", "_gate", "_rope", "_prepare_heads", "_embed"]
 
 
 def test_the_filter_compiles(compiled):

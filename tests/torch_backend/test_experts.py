@@ -54,8 +54,8 @@ def test_every_option_of_a_router_means_the_same_on_both_backends():
 @pytest.mark.parametrize(
     ("name", "num_rows", "kernel"),
     [
-        (None, 1, "_row_matmul"),
-        ("int4", 1, "_row_matmul"),
+        (None, 1, "_few_rows"),
+        ("int4", 1, "_few_rows"),
         (None, 9, "_grouped_matmul"),
         ("int4 reordered", 100, "_grouped_matmul"),
         (None, 600, "_grouped_matmul"),

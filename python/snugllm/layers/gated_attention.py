@@ -27,8 +27,8 @@ class GatedAttention(Attention):
         width, kv_width = (len(split.own) for split in self.heads.split(at.shard))
         packed = project(at, x, *self.projections(at, x.width))
         queries, gates, keys, vals = packed.split(width, width, kv_width, kv_width)
-        queries = self._rotated(at, 0, queries, table)
-        write_kv(at, self._rotated(at, 1, keys, table), vals, group, layer)
+        queries, keys = self._rotated(at, table, {0: queries, 1: keys})
+        write_kv(at, keys, vals, group, layer)
         mixed = at.ops.emit(PagedAttention(queries, group, layer, self.scale))
         return at.ops.emit(Multiply(mixed, gates, "sigmoid"))
 
@@ -37,10 +37,11 @@ class GatedAttention(Attention):
         assert self.rotary
         packed = project(at, x, *self.projections(at, x.width)[1:])
         keys, vals = packed.split(packed.width // 2, packed.width // 2)
-        keys = self._rotated(at, 1, keys, stream.table(at, self.rotary))
+        (keys,) = self._rotated(at, stream.table(at, self.rotary), {1: keys})
         write_kv(at, keys, vals, *stream.claim(self.cache(at.shard)))
 
-    def _rotated(self, at: Scope, norm_index: int, x: Value, table: Value) -> Value:
+    def _rotated(self, at: Scope, table: Value, by_norm: dict[int, Value]) -> list[Value]:
         assert self.head_norm
-        x = self.head_norm(at / self.name / self.head_norms[norm_index], x, self.heads.size)
-        return at.ops.emit(Rope(x, table, self.heads.size))
+        at, size = at / self.name, self.heads.size
+        normed = [self.head_norm(at / self.head_norms[it], x, size) for it, x in by_norm.items()]
+        return [at.ops.emit(Rope(x, table, size)) for x in normed]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from snugllm.backends.torch.kernels import launching
 from snugllm.backends.torch.kernels.activations import activated
-from snugllm.backends.torch.kernels.launching import launch, take_turn
+from snugllm.backends.torch.kernels.launching import admit_next, await_previous, launch
 from snugllm.backends.torch.step.recurrence import Recurrence
 from snugllm.graph.ops import Activation
 
@@ -67,10 +67,14 @@ def _causal_conv(
     COLUMNS: tl.constexpr,
     EARLY: tl.constexpr,
 ):
-    take_turn(EARLY)
+    admit_next(EARLY)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     first, end = tl.load(starts + tl.program_id(0)), tl.load(starts + tl.program_id(0) + 1)
     source = tl.load(sources + first, mask=first < end).to(tl.int64)
+    taps = ()  # type: tuple[tl.tensor, ...]
+    for tap in tl.static_range(TAPS):
+        taps = taps + (tl.load(weight + columns * WEIGHT_STRIDE + tap, mask=columns < WIDTH),)  # noqa: RUF005
+    await_previous(EARLY)
     for base in range(first, end, ROWS):
         rows = (base + tl.arange(0, ROWS)[:, None]).to(tl.int64)
         real = (rows < end) & (columns < WIDTH)
@@ -82,7 +86,7 @@ def _causal_conv(
             stored = states + source * slot_stride + (seen - first + TAPS - 1) * WIDTH + columns
             is_stored = real & (seen < tl.where(source < 0, -TAPS, first))
             values = values.to(tl.float32) + tl.load(stored, mask=is_stored, other=0.0)
-            total += values * tl.load(weight + columns * WEIGHT_STRIDE + tap, mask=columns < WIDTH)
+            total += values * taps[tap]
             window = window + (values,)  # noqa: RUF005
         if bias is not None:
             total += tl.load(bias + columns, mask=columns < WIDTH)

@@ -11,7 +11,13 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm.backends.torch.kernels import launching
-from snugllm.backends.torch.kernels.launching import launch, take_turn
+from snugllm.backends.torch.kernels.launching import (
+    admit_next,
+    await_previous,
+    launch,
+    leave,
+    prefetch,
+)
 from snugllm.backends.torch.step.recurrence import Recurrence
 from snugllm.graph.recurrent import DeltaHeads
 
@@ -70,10 +76,11 @@ def _gated_delta(
     COLUMNS: tl.constexpr,
     EARLY: tl.constexpr,
 ):
-    take_turn(EARLY)
+    admit_next(EARLY)
     sequence, head = tl.program_id(0), tl.program_id(1)
     row, end = tl.load(starts + sequence).to(tl.int64), tl.load(starts + sequence + 1)
     if (row == end) | ((end - row <= MOST_SINGLE) != (ROWS == 1)):
+        leave(EARLY)
         return
     dims, columns = tl.arange(0, PADDED_KEY), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
     in_key, in_value = dims < KEY, columns < VALUE
@@ -85,6 +92,8 @@ def _gated_delta(
     rate, bias = tl.exp(tl.load(log_rates + head)), tl.load(step_bias + head)
     source = tl.load(sources + row).to(tl.int64)
     state = tl.zeros((PADDED_KEY, COLUMNS), tl.float32)
+    prefetch(held + tl.maximum(source, 0) * slot_stride, real & (columns % 8 == 0)[None, :], EARLY)
+    await_previous(EARLY)
     if source >= 0:
         state = tl.load(held + source * slot_stride, mask=real, other=0.0)
     while row < end:

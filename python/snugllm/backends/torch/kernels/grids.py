@@ -10,22 +10,21 @@ import triton.language as tl
 
 @triton.jit
 def read_grid(matrix, rows, inputs, FORM: tl.constexpr, NUM_INPUTS: tl.constexpr):
-    """`matrix` is `Matrix.parts`."""
     GROUP: tl.constexpr = FORM.group_size if FORM.group_size else NUM_INPUTS
     NUM_GROUPS: tl.constexpr = (NUM_INPUTS + GROUP - 1) // GROUP
     groups = rows * NUM_GROUPS + inputs // GROUP
-    scale = tl.load(matrix[1] + groups)
+    scale = tl.load(matrix.scales + groups)
     shift, times = scale, scale
     if FORM.has_zeros:
-        shift = tl.load(matrix[2] + groups)
+        shift = tl.load(matrix.zeros + groups)
     elif FORM.has_offsets:
-        shift = tl.load(matrix[3] + groups)
+        shift = tl.load(matrix.offsets + groups)
     if FORM.subgroup_size > 0:
         places = rows * NUM_GROUPS * (GROUP // FORM.subgroup_size) + inputs // FORM.subgroup_size
         if FORM.has_offsets and FORM.subgroup_size == 32:
-            times = tl.load(matrix[4].to(tl.pointer_type(tl.uint16)) + places)
+            times = tl.load(matrix.multipliers.to(tl.pointer_type(tl.uint16)) + places)
         else:
-            times = tl.load(matrix[4] + places)
+            times = tl.load(matrix.multipliers + places)
     return scale, shift, times
 
 

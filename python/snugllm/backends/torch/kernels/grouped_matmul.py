@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugllm.backends.torch.kernels import launching, row_matmul, tile_matmul
+from snugllm.backends.torch.kernels import few_rows, launching, tile_matmul
 from snugllm.backends.torch.kernels.launching import launch, take_turn
 from snugllm.backends.torch.kernels.tile_matmul import multiply_tile
 from snugllm.backends.torch.ops.experts import Groups
@@ -19,8 +19,8 @@ def grouped_matmul(x: Tensor, bank: Bank, groups: Groups, out: Tensor) -> None:
     matrix, (num_choices, num_outputs) = bank.matrix, out.shape
     # With so few, experts seldom share rows.
     are_few = num_choices <= groups.num_held // 2 or num_choices == groups.chosen.shape[1]
-    if are_few and matrix.order is None and row_matmul.suits(x, matrix, num_outputs):
-        row_matmul.multiply_choices(x, bank, groups, out)
+    if are_few and matrix.order is None and few_rows.suits(x, matrix, num_outputs, 1):
+        few_rows.multiply_choices(x, bank, groups, out)
         return
     # A busier expert's programs take several turns.
     expected = launching.count_tiles(5 * num_choices, 4 * groups.num_held)
@@ -30,10 +30,10 @@ def grouped_matmul(x: Tensor, bank: Bank, groups: Groups, out: Tensor) -> None:
     row_tiles = launching.count_tiles(expected, tiling.rows)
     grid = (row_tiles, launching.count_tiles(num_outputs, tiling.outputs), groups.num_held)
     launch(
-        _grouped_matmul, grid, out, x, matrix.parts, matrix.order, bank.bias, bank.slots,
-        *groups.runs, num_outputs, x.stride(0), out.stride(0), num_choices // x.shape[0],
-        matrix.form, matrix.num_inputs, tiling.rows, tiling.outputs,
-        _FLOAT_TILE_BYTES // x.element_size(), tiling.num_warps, tile_matmul.run_length(x.device),
+        _grouped_matmul, grid,
+        out, x, matrix.parts, matrix.order, bank.bias, bank.slots, *groups.runs, num_outputs,
+        x.stride(0), out.stride(0), num_choices // x.shape[0], matrix.form, matrix.num_inputs,
+        tiling.rows, tiling.outputs, _FLOAT_TILE_BYTES // x.element_size(), tiling.num_warps,
         num_warps=tiling.num_warps, num_stages=tiling.num_stages,
     )  # fmt: skip
 
@@ -58,7 +58,6 @@ def _grouped_matmul(
     OUTPUTS: tl.constexpr,
     FLOAT_INPUTS: tl.constexpr,
     WARPS: tl.constexpr,
-    RUN: tl.constexpr,
     EARLY: tl.constexpr,
 ):
     take_turn(EARLY)
@@ -80,10 +79,10 @@ def _grouped_matmul(
             total = multiply_tile(
                 sources, places < stop, order, matrix, slot * num_outputs + first,
                 (slot + 1) * num_outputs, 0, tl.cdiv(NUM_INPUTS, tile_matmul.INPUTS),
-                FORM, NUM_INPUTS, OUTPUTS, WARPS, RUN, False,
+                FORM, NUM_INPUTS, OUTPUTS, WARPS, False,
             )  # fmt: skip
         else:
-            weights = matrix[0] + stacked * NUM_INPUTS
+            weights = matrix.elements + stacked * NUM_INPUTS
             total = _float_tile(
                 sources, places < stop, weights, real_outputs, NUM_INPUTS, FLOAT_INPUTS
             )

@@ -19,6 +19,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 withheld: ContextVar[Callable[[object], None] | None] = ContextVar("withheld", default=None)
 """While this is set, `launch` only compiles a kernel, and passes it here."""
 
@@ -82,3 +83,25 @@ def leave(EARLY: tl.constexpr):
     """Comes before the return of a program that has no work, and makes room for later kernels."""
     if tl.program_id(0) + tl.program_id(1) + tl.program_id(2) == 0:
         await_previous(EARLY)
+
+
+@triton.jit
+def prefetch(pointers, real, EARLY: tl.constexpr):
+    """Brings their lines into the shared cache. This is allowed for any memory, at any time."""
+    if EARLY:
+        tl.inline_asm_elementwise(
+            "{.reg .pred p; setp.ne.u32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.u32 $0, 0;}",
+            "=r,l,r", [pointers, real.to(tl.int32)], tl.int32, is_pure=False, pack=1,
+        )  # fmt: skip
+
+
+@triton.jit
+def fence(EARLY: tl.constexpr):
+    """As `await_previous`, and keeps the loads before it there.
+
+    The compiler would save registers by loading weights as they are needed, each in its turn.
+    """
+    if EARLY:
+        gdc_wait()
+    else:
+        tl.debug_barrier()

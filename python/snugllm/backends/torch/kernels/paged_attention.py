@@ -16,6 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from snugllm.backends.torch.kernels import fp8, launching
+from snugllm.backends.torch.kernels.kv_write import Cache
 from snugllm.backends.torch.kernels.launching import (
     admit_next,
     await_previous,
@@ -51,11 +52,11 @@ class _Tiling(NamedTuple):
 
 
 @cache
-def _tilings(head_bytes: int, is_float32: bool) -> tuple[_Tiling, _Tiling]:
+def _tilings(head_bytes: int, is_float32: bool, kv_type: str) -> tuple[_Tiling, _Tiling]:
     """For prefill and decode, within the 99 KiB of shared memory that the smallest GPUs have."""
     # float32 has no use of the tensor cores, and larger tiles would not fit its registers.
     if head_bytes <= 256 and not is_float32:
-        return _Tiling(TILE_ROWS, 64, 4, 3), _Tiling(16, 64, 4, 2)
+        return _Tiling(TILE_ROWS, 64, 4, 3), _Tiling(16, 64, 2 if "fp8" in kv_type else 4, 2)
     if head_bytes <= 512 and not is_float32:
         return _Tiling(TILE_ROWS, 32, 4, 3), _Tiling(16, 32, 4, 3)
     return _Tiling(16, 16, 8, 1), _Tiling(16, 16, 8, 1)
@@ -75,13 +76,12 @@ def paged_attention(
     sharing = num_heads // num_kv_heads
     shape = _Shape(layer.kv_type, *reach, block_size, sharing, head_size, padded_head)
     head_bytes = padded_head * max(queries.element_size(), layer.keys.element_size())
-    prefill, decode = _tilings(head_bytes, queries.dtype == torch.float32)
-    stored = (layer.keys, layer.vals, layer.key_scales, layer.val_scales)
+    prefill, decode = _tilings(head_bytes, queries.dtype == torch.float32, layer.kv_type)
     out = queries.new_empty(queries.shape)
     shared = (
         out, queries, sinks, paging.positions, paging.last_visible, paging.tables,
-        paging.table_starts[group], (*stored, layer.keys.stride(0), layer.scale_stride),
-        queries.stride(0), scale * math.log2(math.e), shape,
+        paging.table_starts[group], Cache.of(layer), queries.stride(0),
+        scale * math.log2(math.e), shape,
     )  # fmt: skip
     if num_tiles := paging.tiles.shape[0]:
         launch(
@@ -119,7 +119,7 @@ def _prefill(
     last_visible,
     tables,
     table_starts,
-    stored,
+    cache,
     query_stride,
     log2_scale,
     SHAPE: tl.constexpr,
@@ -148,11 +148,11 @@ def _prefill(
     # Most keys are seen by every row, and need no mask.
     if SHAPE.window > 0:
         edge = tl.minimum(start + tl.cdiv(tl.max(first, 0) - start, KEYS) * KEYS, stop)
-        state = _attend(state, asked, stored, start, edge, SHAPE, KEYS, True)
+        state = _attend(state, asked, cache, start, edge, SHAPE, KEYS, True)
         start = edge
     edge = start + tl.maximum(tl.min(last, 0) + 1 - start, 0) // KEYS * KEYS
-    state = _attend(state, asked, stored, start, edge, SHAPE, KEYS, False)
-    total, peak, weight = _attend(state, asked, stored, edge, stop, SHAPE, KEYS, True)
+    state = _attend(state, asked, cache, start, edge, SHAPE, KEYS, False)
+    total, peak, weight = _attend(state, asked, cache, edge, stop, SHAPE, KEYS, True)
     result = total / _with_sink(weight, peak, sinks, head)[:, None]
     targets = out + rows[:, None] * tl.num_programs(0) * SHAPE.head + columns
     tl.store(targets, result.to(out.dtype.element_ty), mask=real & (lanes[:, None] < num_rows))
@@ -167,7 +167,7 @@ def _decode(
     last_visible,
     tables,
     table_starts,
-    stored,
+    cache,
     query_stride,
     log2_scale,
     SHAPE: tl.constexpr,
@@ -203,7 +203,7 @@ def _decode(
     await_previous(EARLY)
     q = tl.load(queries + row * query_stride + columns, mask=real, other=0.0)
     total, peak, weight = _attend(
-        _blank(ROWS, SHAPE.padded_head), (q, log2_scale, first, last, table, kv_head), stored,
+        _blank(ROWS, SHAPE.padded_head), (q, log2_scale, first, last, table, kv_head), cache,
         start, tl.minimum(start + length, last + 1), SHAPE, KEYS, True,
     )  # fmt: skip
     if num_splits == 1:
@@ -299,7 +299,7 @@ def _blank(ROWS: tl.constexpr, WIDTH: tl.constexpr):
 
 @triton.jit
 def _attend(
-    state, asked, stored, start, stop, SHAPE: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr
+    state, asked, cache, start, stop, SHAPE: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr
 ):
     """Adds the keys `start..stop` to the state.
 
@@ -315,9 +315,9 @@ def _attend(
             held = tokens < stop
         blocks = tl.load(table + tokens // SHAPE.block_size, mask=held, other=0).to(tl.int64)
         within = kv_head * SHAPE.block_size + tokens % SHAPE.block_size
-        places = (blocks * stored[4] + within * SHAPE.head)[:, None] + dims
-        real, scale_at = held[:, None] & (dims < SHAPE.head), blocks * stored[5] + within
-        k = _read(stored[0] + places, real, stored[2], scale_at, held, SHAPE).to(q.dtype)
+        places = (blocks * cache.stride + within * SHAPE.head)[:, None] + dims
+        real, scale_at = held[:, None] & (dims < SHAPE.head), blocks * cache.scale_stride + within
+        k = _read(cache.keys + places, real, cache.key_scales, scale_at, held, q.dtype, SHAPE)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if MASKED:
             seen = (tokens[None, :] >= first) & (tokens[None, :] <= last) & held[None, :]
@@ -325,7 +325,7 @@ def _attend(
         new_peak = tl.maximum(peak, tl.max(scores, 1) * log2_scale)
         shrink = tl.exp2(peak - new_peak)
         p = tl.exp2(scores * log2_scale - new_peak[:, None])
-        v = _read(stored[1] + places, real, stored[3], scale_at, held, SHAPE).to(q.dtype)
+        v = _read(cache.vals + places, real, cache.val_scales, scale_at, held, q.dtype, SHAPE)
         total = tl.dot(p.to(q.dtype), v, total * shrink[:, None], input_precision="ieee")
         weight = weight * shrink + tl.sum(p, 1)
         peak = new_peak
@@ -333,12 +333,11 @@ def _attend(
 
 
 @triton.jit
-def _read(sources, real, scales, scale_at, held, SHAPE: tl.constexpr):
+def _read(sources, real, scales, scale_at, held, TYPE: tl.constexpr, SHAPE: tl.constexpr):
     x = tl.load(sources, mask=real, other=0)
-    if SHAPE.kv_type == "int8":
+    if scales is not None:
         x = x.to(tl.float32) * tl.load(scales + scale_at, mask=held, other=0.0)[:, None]
-    elif SHAPE.kv_type == "fp8_e4m3":
-        x = fp8.decode_e4m3(x)
-    elif SHAPE.kv_type == "fp8_e5m2":
-        x = fp8.decode_e5m2(x)
-    return x
+    elif x.dtype == tl.uint8:
+        KV_TYPE: tl.constexpr = SHAPE.kv_type
+        x = fp8.decode(x, TYPE, KV_TYPE)
+    return x.to(TYPE)

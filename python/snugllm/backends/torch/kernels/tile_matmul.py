@@ -17,7 +17,7 @@ from torch import Tensor
 from snugllm.backends.torch.footprint import SPLIT_BYTES
 from snugllm.backends.torch.kernels import launching
 from snugllm.backends.torch.kernels.launching import admit_next, await_previous, launch, take_turn
-from snugllm.backends.torch.kernels.unpacking import UNIT, expand, fetch, read_table
+from snugllm.backends.torch.kernels.unpacking import expand_for_tile, fetch, read_table, unit_of
 from snugllm.backends.torch.storage.weights import Product
 
 INPUTS = tl.constexpr(128)
@@ -38,7 +38,8 @@ def tiling_for(num_rows: int, x: Tensor) -> Tiling:
     if num_rows <= 16 or x.dtype == torch.float32:
         return Tiling(16, 64, 4, 512)
     if num_rows <= 32:
-        return Tiling(32, 128, 8, 256)
+        # On the others, Triton would put two of 8 warps on each weight.
+        return Tiling(32, 128, 8 if launching.is_hopper(x.device) else 4, 256)
     if num_rows <= 64:
         return Tiling(64, 128, 4, 256)
     if not launching.is_hopper(x.device):
@@ -48,11 +49,6 @@ def tiling_for(num_rows: int, x: Tensor) -> Tiling:
     return Tiling(128 if is_wasteful else 256, 128, 8, 128)
 
 
-def run_length(device: torch.device) -> int:
-    """How many inputs in a row Triton gives one lane. Another value is right too, but slower."""
-    return 2 if launching.is_hopper(device) else 4
-
-
 def arrange(x: Tensor, order: Tensor | None = None) -> Tensor:
     """The columns in the order of a tile's weights, with zeros up to a whole tile."""
     num_rows, width = x.shape
@@ -60,7 +56,7 @@ def arrange(x: Tensor, order: Tensor | None = None) -> Tensor:
     out = x.new_empty((num_rows, padded))
     launch(
         _arrange, (num_rows, launching.count_tiles(padded, 1024)),
-        out, x, order, x.stride(0), width, padded, run_length(x.device), 1024,
+        out, x, order, x.stride(0), width, padded, 1024,
     )  # fmt: skip
     return out
 
@@ -89,7 +85,7 @@ def multiply_tiles(x: Tensor, products: Sequence[Product]) -> Tensor:
             _tile_matmul, grid,
             out, shares, arranged, matrix.parts, product.bias, num_rows, start, num_outputs, width,
             matrix.form, matrix.num_inputs, tiling.rows, tiling.outputs, tiling.num_warps,
-            run_length(x.device), num_warps=tiling.num_warps, num_stages=tiling.num_stages,
+            num_warps=tiling.num_warps, num_stages=tiling.num_stages,
         )  # fmt: skip
         start += num_outputs
     if num_splits > 1:
@@ -99,11 +95,9 @@ def multiply_tiles(x: Tensor, products: Sequence[Product]) -> Tensor:
 
 
 @triton.jit
-def source_columns(places, RUN: tl.constexpr):
+def source_columns(places):
     """The input that belongs at each place of an arranged row."""
-    lane, step = places // RUN % 4, places % INPUTS // (4 * RUN)
-    columns = places // INPUTS * INPUTS + lane * 32 + step * RUN + places % RUN
-    return tl.max_contiguous(tl.multiple_of(columns, RUN), RUN)
+    return places // INPUTS * INPUTS + places // 2 % 4 * 32 + places % 2 * 16 + places % INPUTS // 8
 
 
 @triton.jit
@@ -114,17 +108,18 @@ def _arrange(
     x_stride,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
-    RUN: tl.constexpr,
     BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
 ):
     take_turn(EARLY)
     row, places = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    columns = source_columns(places, RUN)
-    real = columns < WIDTH
+    columns, real = places, places < WIDTH
     if order is not None:
-        columns = tl.load(order + columns, mask=real, other=0)
+        columns = tl.load(order + places, mask=real, other=0)
     values = tl.load(x + row * x_stride + columns, mask=real, other=0.0)
+    # As `source_columns` has it.
+    values = tl.permute(tl.reshape(values, (BLOCK // INPUTS, 8, 16)), (0, 2, 1))
+    values = tl.reshape(values, (BLOCK,))
     tl.store(out + row * PADDED + places, values, mask=places < PADDED)
 
 
@@ -144,7 +139,6 @@ def _tile_matmul(
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     WARPS: tl.constexpr,
-    RUN: tl.constexpr,
     EARLY: tl.constexpr,
 ):
     admit_next(EARLY)
@@ -154,7 +148,7 @@ def _tile_matmul(
     total = multiply_tile(
         x + rows * TILES * INPUTS, rows < num_rows, None, matrix, first, num_outputs,
         split * TILES // num_splits, (split + 1) * TILES // num_splits,
-        FORM, NUM_INPUTS, OUTPUTS, WARPS, RUN, EARLY,
+        FORM, NUM_INPUTS, OUTPUTS, WARPS, EARLY,
     )  # fmt: skip
     outputs = first + tl.arange(0, OUTPUTS)[:, None]
     if bias is not None:
@@ -198,7 +192,6 @@ def multiply_tile(
     NUM_INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     WARPS: tl.constexpr,
-    RUN: tl.constexpr,
     EARLY: tl.constexpr,
 ):
     """`[OUTPUTS, rows]`, from the matrix's row `first` on. Past `stop` they repeat.
@@ -214,31 +207,25 @@ def multiply_tile(
     fetched = fetch(matrix, own, tl.minimum(4 * first_tile + lanes % 4, LAST), FORM, NUM_INPUTS)
     table = read_table(matrix, 4 * OUTPUTS)
     await_previous(EARLY)
-    # The weights stay smaller by `UNIT`, in the types that have the range.
-    UNDONE: tl.constexpr = sources.dtype.element_ty == tl.float16
+    TYPE: tl.constexpr = sources.dtype.element_ty
     total = tl.zeros((OUTPUTS, sources.shape[1]), tl.float32)
     for tile in range(first_tile, stop_tile):
         chunks = 4 * tl.minimum(tile + 1, stop_tile - 1) + lanes % 4
         if NUM_INPUTS % INPUTS.value:
             chunks = tl.minimum(chunks, LAST)
         following = fetch(matrix, own, chunks, FORM, NUM_INPUTS)
-        weights = expand(fetched, table, FORM)
-        if UNDONE:
-            weights *= UNIT
-        weights = weights.to(sources.dtype.element_ty)
-        weights = tl.reshape(weights, (OUTPUTS // 16 // WARPS, 2, WARPS, 8, 4, 32 // RUN, RUN))
+        weights = expand_for_tile(fetched, table, TYPE, FORM, sources.shape[1])
+        weights = tl.reshape(weights, (OUTPUTS // 16 // WARPS, 2, WARPS, 8, 4, 16, 2))
         weights = tl.reshape(tl.permute(weights, (0, 2, 1, 3, 5, 4, 6)), (OUTPUTS, INPUTS))
         columns, real = tl.arange(0, INPUTS) + tile * INPUTS, real_rows
         if order is not None:
-            columns = source_columns(columns, RUN)
+            columns = source_columns(columns)
             real = real & (columns < NUM_INPUTS)[:, None]
             columns = tl.load(order + columns, mask=columns < NUM_INPUTS, other=0)
         x = tl.load(sources + columns[:, None], mask=real, other=0.0)
         total = tl.dot(weights, x, total, input_precision="ieee")
         fetched = following
-    if not UNDONE:
-        total *= UNIT
-    return total
+    return total * unit_of(TYPE)
 
 
 @triton.jit(do_not_specialize=["num_rows", "num_splits"])

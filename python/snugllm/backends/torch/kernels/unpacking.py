@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 
 from snugllm.backends.torch.kernels.grids import decode_grid, read_grid
+from snugllm.backends.torch.kernels.launching import IS_INTERPRETED
+from snugllm.backends.torch.kernels.pairs import expand_pairs, half
 
 UNIT = tl.constexpr(2.0**69)
 """A weight's level is `raw_level * gain * UNIT`. This keeps each factor far from float32's ends."""
@@ -18,7 +20,7 @@ UNIT = tl.constexpr(2.0**69)
 def fetch(matrix, rows, chunks, FORM: tl.constexpr, NUM_INPUTS: tl.constexpr):
     """Each lane's chunk as it is stored: its words, and the grid of the whole or of each half."""
     RUN: tl.constexpr = 16 if FORM.subgroup_size == 16 else 32
-    words = _read_chunks(matrix[0], rows, chunks, NUM_INPUTS, FORM.coding.bits)
+    words = _read_chunks(matrix.elements, rows, chunks, NUM_INPUTS, FORM.coding.bits)
     grids = ()  # type: tuple[tl.tensor, ...]
     for start in tl.static_range(0, 32, RUN):
         grids = grids + (read_grid(matrix, rows, chunks * 32 + start, FORM, NUM_INPUTS),)  # noqa: RUF005
@@ -27,7 +29,7 @@ def fetch(matrix, rows, chunks, FORM: tl.constexpr, NUM_INPUTS: tl.constexpr):
 
 @triton.jit
 def expand(fetched, table, FORM: tl.constexpr):
-    """`[lanes, 32]`: the weights, divided by `UNIT`."""
+    """A float32 for each of a chunk's weights, divided by `UNIT`."""
     words, grids = fetched
     RUN: tl.constexpr = 32 // len(grids)
     columns = ()  # type: tuple[tl.tensor, ...]
@@ -37,7 +39,49 @@ def expand(fetched, table, FORM: tl.constexpr):
             step = scale * gain(column, FORM.coding.bits, FORM.kind)
             weight = raw_level(words, table, column, FORM) * step + base * (1 / UNIT)
             columns = columns + (weight,)  # noqa: RUF005
-    return join_all(columns)
+    return columns
+
+
+@triton.jit
+def expand_for_tile(fetched, table, TYPE: tl.constexpr, FORM: tl.constexpr, ROWS: tl.constexpr):
+    """`[lanes, 32]`, of inputs 0, 16, 1, 17 and so on. See `unit_of`."""
+    paired = ()  # type: tuple[tl.tensor, ...]
+    if _goes_in_pairs(TYPE, FORM, ROWS):
+        words = expand_pairs(fetched, TYPE, FORM, UNIT)
+        for at in tl.static_range(32):
+            paired = paired + (half(words[at // 2], at % 2, TYPE),)  # noqa: RUF005
+    else:
+        columns = expand(fetched, table, FORM)
+        for at in tl.static_range(32):
+            paired = paired + (columns[at // 2 + at % 2 * 16] * (UNIT / unit_of(TYPE)),)  # noqa: RUF005
+    return hide_origin(join_all(paired).to(TYPE))
+
+
+@triton.jit
+def hide_origin(operand):
+    """Makes Triton give each lane of a product two inputs in a row, at the cost of no instruction.
+
+    It would choose 2, 4 or 8 by what was loaded, and by its version. Any is right, but one that we
+    do not expect moves every weight between lanes.
+    """
+    if not IS_INTERPRETED and operand.dtype.primitive_bitwidth == 16:
+        operand = tl.inline_asm_elementwise(
+            "mov.b32 $0, $1;", "=r,r", [operand], operand.dtype, is_pure=False, pack=2
+        )
+    return operand
+
+
+@triton.constexpr_function
+def unit_of(kind):
+    """What a tile's weights are divided by. float16 lacks the range for `UNIT`."""
+    return 1.0 if kind == tl.float16 else UNIT.value
+
+
+@triton.constexpr_function
+def _goes_in_pairs(kind, form, num_rows):
+    """With many rows it gains nothing. A float32 scale may be too small for float16."""
+    fits = kind == tl.bfloat16 or (kind == tl.float16 and form.scale_type == "float16")
+    return fits and form.kind.startswith("int") and num_rows <= 64
 
 
 @triton.jit
@@ -149,6 +193,6 @@ def _code(words, COLUMN: tl.constexpr, BITS: tl.constexpr):
 def read_table(matrix, LANES: tl.constexpr):
     """What `raw_level` takes as the table."""
     levels = tl.zeros((LANES,), tl.float32)
-    if matrix[5] is not None:
-        levels = tl.load(matrix[5] + tl.arange(0, LANES) % 16)
+    if matrix.table is not None:
+        levels = tl.load(matrix.table + tl.arange(0, LANES) % 16)
     return tl.reshape(levels, (LANES // 32, 32))

@@ -11,6 +11,7 @@ from snugllm.arrays import Array
 from snugllm.backends.torch.devices import Device
 from snugllm.backends.torch.ops import attention, collectives
 from snugllm.backends.torch.ops.experts import Groups
+from snugllm.backends.torch.ops.fusion import PrepareHeads, fused
 from snugllm.backends.torch.ops.routines import Routines
 from snugllm.backends.torch.step.paging import Paging
 from snugllm.backends.torch.step.recurrence import Recurrence
@@ -67,7 +68,12 @@ class Executor:
         self._device = device
         self._dtype = dtype
         self._do = Routines(device.runs_triton, mode)
-        self._schedules = {program: list(_schedule(program)) for program in programs}
+        self._schedules = {
+            it: list(_schedule(fused(it) if self._do.fuses else it)) for it in programs
+        }
+        taps = {op.taps for it in programs for op in it.ops if isinstance(op, CausalConv)}
+        self._delays = {each: torch.eye(1, each).to(device.where) for each in taps}
+        """The weights of a filter that has none."""
         self._unrounded = {x.buffer for each in programs for op in each.ops for x in op.unrounded()}
 
     def run(
@@ -97,11 +103,8 @@ class Executor:
         return run[program.output] if program.output else None
 
     def embed(self, op: ops.Embed, run: _Run) -> Tensor:
-        ids = run[op.ids] - op.first_id if op.first_id else run[op.ids]
-        held = ids.clamp(0, op.matrix.shape[0] - 1)
-        rows = self._weights.table(op.matrix).look_up(held, self._dtype)
-        rows.masked_fill_((held != ids).unsqueeze(1), 0)
-        return rows if op.scale == 1 else rows.mul_(op.scale)
+        table = self._weights.table(op.matrix)
+        return self._do.embed(run[op.ids], table, op.first_id, op.scale, self._dtype)
 
     def linear(self, op: ops.Linear, run: _Run) -> Tensor:
         out = self._project(op, run[op.x])
@@ -171,6 +174,18 @@ class Executor:
         layer = self._caches[op.group].layers[op.layer]
         self._do.write_kv(layer, run[op.keys], run[op.vals], run[op.slots])
 
+    def prepare_heads(self, op: PrepareHeads, run: _Run) -> None:
+        layer, (queries, keys) = (
+            self._caches[op.group].layers[op.layer],
+            (run[x] for x in op.sources),
+        )
+        gains = tuple(self._weights.vectors[each.name] for each in op.gains)
+        heads = self._do.prepare_heads(
+            layer, queries, keys, run[op.vals], run[op.slots], run[op.table], gains, op.eps
+        )
+        if gains:
+            run.buffers |= zip((each.buffer for each in op.targets), heads, strict=True)
+
     def paged_attention(self, op: ops.PagedAttention, run: _Run) -> Tensor:
         layer, paging = self._caches[op.group].layers[op.layer], Paging.of(run.inputs)
         queries, sinks = run[op.queries], self._weights.optional(op.sinks)
@@ -190,7 +205,7 @@ class Executor:
         if op.weight:
             weight = self._weights.vectors[op.weight.name].view(-1, op.taps)
         else:
-            weight = torch.eye(1, op.taps, device=self._device.where)
+            weight = self._delays[op.taps]
         states = self._states.part(op.state.offset, op.taps - 1, op.x.width)
         bias, recurrence = self._weights.optional(op.bias), Recurrence.of(run.inputs)
         return self._do.causal_conv(run[op.x], weight, bias, op.activation, states, recurrence)

@@ -29,6 +29,7 @@ class Routines:
         self.gate = self._prepare(elementwise.gate)
         self.multiply = self._prepare(elementwise.multiply)
         self.rope = self._prepare(elementwise.rope)
+        self.embed = products.embed
         self.project = products.project
         self.groups = experts.Groups
         self.write_kv = attention.write_kv
@@ -40,7 +41,8 @@ class Routines:
         self.gated_delta = recurrent.gated_delta
         if runs_triton:
             self._take_kernels()
-        if runs_triton and mode and not self._compiled:
+        self.fuses = runs_triton and bool(mode) and not self._compiled
+        if self.fuses:
             self._take_elementwise_kernels()
 
     def running(self) -> AbstractContextManager[object]:
@@ -57,11 +59,13 @@ class Routines:
             gated_delta,
             grouped_matmul,
             kv_write,
+            lookup,
             paged_attention,
             product,
             routing,
         )
 
+        self.embed = lookup.embed
         self.project = product.project
         self.groups = routing.Groups
         self.write_kv = kv_write.write_kv
@@ -74,12 +78,12 @@ class Routines:
 
     def _take_elementwise_kernels(self) -> None:
         """They take a fraction of the host's time that a compiled function does."""
-        from snugllm.backends.torch.kernels import activations, norms, rope
+        from snugllm.backends.torch.kernels import activations, heads, norms, rope
 
         self.norm, self.unit_norm, self.add_norm = norms.norm, norms.unit_norm, norms.add_norm
         self.activate, self.gate = activations.activate, activations.gate
         self.multiply = activations.multiply
-        self.rope = rope.rope
+        self.rope, self.prepare_heads = rope.rope, heads.prepare_heads
 
     def _prepare(self, function: _Function) -> _Function:
         if not self._compiled:

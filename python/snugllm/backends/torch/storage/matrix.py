@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,17 @@ from torch.nn import functional
 
 from snugllm.backends.torch.footprint import PLAIN_WEIGHTS
 from snugllm.graph.weights import WeightFormat
+
+
+class Parts(NamedTuple):
+    """A `Matrix`, as a kernel takes it. Triton's tuples have `values` of their own."""
+
+    elements: Tensor
+    scales: Tensor | None
+    zeros: Tensor | None
+    offsets: Tensor | None
+    multipliers: Tensor | None
+    table: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -33,9 +44,8 @@ class Matrix:
     """Stored column `j` multiplies input `order[j]`."""
 
     @cached_property
-    def parts(self) -> tuple[Tensor | None, ...]:
-        """As a kernel takes them."""
-        return self.values, self.scales, self.zeros, self.offsets, self.multipliers, self.table
+    def parts(self) -> Parts:
+        return Parts(self.values, *(getattr(self, name) for name in Parts._fields[1:]))
 
     def map_rows(self, change: Callable[[Tensor], Tensor]) -> Matrix:
         """Slices, gathers or moves every tensor that has a row for each output."""

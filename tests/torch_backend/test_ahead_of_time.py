@@ -163,13 +163,16 @@ def test_one_row_reads_all_its_weights_before_it_multiplies(compiled, form):
 
 
 @pytest.mark.parametrize("name", ["int3", "int6 nested", "int8"])
-@pytest.mark.parametrize(("num_rows", "kernel"), [(8, "_few_rows"), (32, "_tile_matmul")])
-def test_a_batch_keeps_its_weights_in_registers(compiled, name, num_rows, kernel):
+@pytest.mark.parametrize(
+    ("num_rows", "kernel", "num_chunks"),
+    [(8, "_few_rows", 2), (16, "_tile_matmul", 2), (32, "_tile_matmul", 4)],
+)
+def test_a_batch_keeps_its_weights_in_registers(compiled, name, num_rows, kernel, num_chunks):
     multiply(FORMATS[name], num_rows, 1024)
     steps = instructions(compiled.kernels[kernel])
-    # A thread fetches at most 4 chunks before the loop and 4 within it. Of each, only the
+    # A thread fetches its chunks once before the loop and once within it. Of each, only the
     # multipliers and zeros are single bytes.
-    assert sum(bool(re.search(r"LDG\.E\.[US]8", it)) for it in steps) <= 2 * {8: 8, 32: 4}[num_rows]
+    assert sum(bool(re.search(r"LDG\.E\.[US]8", it)) for it in steps) <= 2 * num_chunks * 2
     products = [at for at, each in enumerate(steps) if re.search("HG?MMA", each)]
     # Between the first word that is read and the last product, nothing moves between lanes, but
     # for a first sum on its way to the other warps.

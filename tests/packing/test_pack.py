@@ -41,8 +41,9 @@ def test_a_packed_matrix_reads_as_its_source(tmp_path, name):
     with ExitStack() as stack:
         reader = PackedReader(model, writer.finish(), tmp_path.joinpath, "it", stack)
         (found,), (rows,) = reader._pieces(spec, form), reader.rows(spec)
-    np.testing.assert_equal(found.arrays, slab.arrays)
-    np.testing.assert_equal(Slab.unpacked(0, rows, form, shape[1]).arrays, slab.arrays)
+    for each in (found, Slab.unpacked(0, rows, form, shape[1])):
+        np.testing.assert_equal(each.arrays, slab.arrays)
+        assert all(it.tobytes() == slab.arrays[part].tobytes() for part, it in each.arrays.items())
     layout = {part: (shape[0], width) for part, (width, _) in form.row_layout(shape[1]).items()}
     assert {part: each.shape for part, each in rows.items()} == layout
 

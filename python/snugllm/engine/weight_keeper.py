@@ -75,15 +75,14 @@ class WeightKeeper:
     def _is_cached(self, reader: Reader) -> bool:
         if reader.stored or not self._args.weight_cache:
             return False
-        if self._settings.backend == "torch":
-            # It cannot map an entry: floats load as quickly from their source, and in RAM an entry
-            # would be a second copy.
-            is_quantized = any(each.quantized for each in reader.formats.values())
-            if not is_quantized or is_in_memory(WeightCache().folder):
-                return False
         is_worth_it = (
             self._args.load_format != "dummy" and self._size(reader) >= SMALLEST_CACHED_BYTES
         )
+        if is_worth_it and self._settings.backend == "torch":
+            # It cannot map an entry: floats load as quickly from their source, and in RAM an entry
+            # would be a second copy.
+            is_quantized = any(each.quantized for each in reader.formats.values())
+            return is_quantized and not is_in_memory(WeightCache().folder)
         return is_worth_it or self._settings.paging is not None
 
     def _size(self, reader: Reader) -> int:

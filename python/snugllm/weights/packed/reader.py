@@ -1,4 +1,4 @@
-"""Opens packed weights. The native backend takes their files as they are; torch takes slabs."""
+"""Opens packed weights. The native backend takes their files as they are; torch takes rows."""
 
 import threading
 from collections.abc import Callable, Iterator

@@ -57,7 +57,7 @@ class _Routing(NamedTuple):
 
 
 def suits(x: Tensor, matrix: Matrix, num_outputs: int, num_rows: int) -> bool:
-    """With more rows, cuBLAS or `tile_matmul` is quicker."""
+    """With more rows, cuBLAS or `tile_matmul` is as a rule quicker."""
     most_rows, step = (8, 32) if matrix.form.quantized else (1, 8)
     is_whole = matrix.num_inputs % step == 0 and num_outputs >= 8
     return num_rows <= most_rows and is_whole and x.element_size() == 2

@@ -53,7 +53,7 @@ def multiply(
         fetched = fetched + (one,)  # noqa: RUF005
     table = read_table(matrix, OUTPUTS * STEP)
     fence(EARLY)
-    # `x` is read a pass ahead too. Loads end in order, so it would otherwise wait for weights.
+    # `x` is read a pass ahead too. That was timed as quicker than reading it when it is needed.
     following = read_words(pairs + _within(x_chunks, CHUNKS, True) * 16, 16)
     total = tl.zeros((WARPS, OUTPUTS, 8), tl.float32)
     LOOPED: tl.constexpr = (PASSES - 1) // DEPTH * DEPTH

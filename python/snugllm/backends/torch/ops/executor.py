@@ -175,10 +175,8 @@ class Executor:
         self._do.write_kv(layer, run[op.keys], run[op.vals], run[op.slots])
 
     def prepare_heads(self, op: PrepareHeads, run: _Run) -> None:
-        layer, (queries, keys) = (
-            self._caches[op.group].layers[op.layer],
-            (run[x] for x in op.sources),
-        )
+        layer = self._caches[op.group].layers[op.layer]
+        queries, keys = (run[each] for each in op.sources)
         gains = tuple(self._weights.vectors[each.name] for each in op.gains)
         heads = self._do.prepare_heads(
             layer, queries, keys, run[op.vals], run[op.slots], run[op.table], gains, op.eps

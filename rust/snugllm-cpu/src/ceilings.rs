@@ -47,7 +47,8 @@ pub fn read_bandwidth(isa: Isa, pool: &mut Pool, probe_bytes: usize) -> Result<f
             sums.into_iter().map(|sum| s.sum_lanes(sum)).sum()
         })
     }
-    let bytes = (probe_bytes / pool.num_threads() / 4096).max(1) * 4096;
+    // Whole steps, for any number of streams.
+    let bytes = (probe_bytes / pool.num_threads() / 3072).max(1) * 3072;
     let pages = Pages::reserve(bytes * pool.num_threads())?;
     // SAFETY: the pages are ours alone, and outlive the slice.
     let floats: &mut [f32] =
@@ -61,8 +62,9 @@ pub fn read_bandwidth(isa: Isa, pool: &mut Pool, probe_bytes: usize) -> Result<f
             })
         };
     }
-    let rates = [rate!(1, false), rate!(2, false), rate!(4, false), rate!(1, true), rate!(2, true)];
-    Ok(rates.into_iter().fold(0.0, f64::max))
+    let near = [rate!(1, false), rate!(2, false), rate!(4, false)];
+    let far = [rate!(1, true), rate!(2, true), rate!(3, true)];
+    Ok(near.into_iter().chain(far).fold(0.0, f64::max))
 }
 
 /// Float32 operations a second, from fused multiply-adds that stay in registers.

@@ -18,6 +18,7 @@ pub mod quantize;
 mod recurrent;
 mod sampler;
 mod simd;
+mod stretches;
 mod view;
 mod weights;
 

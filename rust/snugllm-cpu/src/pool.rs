@@ -18,6 +18,7 @@ use snugllm_store::Crew;
 use crate::affinity::Pinned;
 use crate::error::ensure;
 use crate::simd::prefetch_outer;
+use crate::stretches::{Run, Stretches};
 use crate::{Error, Result};
 
 /// Long enough to bridge the Python between two steps.
@@ -56,6 +57,7 @@ unsafe impl Sync for Shared {}
 pub struct Pool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
+    stretches: Stretches,
     caller_core: Option<usize>,
     pinning_refused: bool,
     process: u32,
@@ -81,6 +83,7 @@ impl Pool {
         let mut pool = Self {
             shared,
             workers: Vec::new(),
+            stretches: Stretches::new(num_threads),
             caller_core,
             pinning_refused: caller_core.is_some_and(|core| Pinned::to(core).is_none()),
             process: std::process::id(),
@@ -139,7 +142,7 @@ impl Pool {
     ) {
         let shortest = grain.start.max(1);
         let longest = grain.end.max(shortest);
-        let shares = self.shared.shares();
+        let shares = 2 * self.num_threads() - 1;
         let end_of = |start: usize| {
             let len = ((num_items - start) / shares).clamp(shortest, longest);
             num_items.min(start + len.next_multiple_of(shortest))
@@ -159,8 +162,23 @@ impl Pool {
         }
     }
 
-    /// Runs `job` here, and on each worker that turns up before it ends.
-    fn share(&mut self, job: Job) {
+    /// As `split`, for items that cost less if they follow their neighbour: see `Stretches`.
+    pub(crate) fn stream(
+        &mut self,
+        num_items: usize,
+        grain: Range<usize>,
+        work: impl Fn(usize, Run) + Sync,
+    ) {
+        if self.workers.is_empty() || num_items <= grain.start {
+            return work(0, Run { items: 0..num_items, stretch: 0..num_items });
+        }
+        self.stretches.deal(num_items);
+        let stretches = &self.stretches;
+        self.share(&|thread| stretches.runs(thread, &grain, |run| work(thread, run)));
+    }
+
+    /// Runs `job` here, and on each worker that turns up before it ends. Only one may be under way.
+    fn share(&self, job: Job) {
         let shared = &*self.shared;
         // SAFETY: the last job is closed and empty, so nobody reads the cell. The borrow outlives
         // its use, because this function does not return or unwind while a worker is in the job.
@@ -202,11 +220,6 @@ impl Crew for Pool {
 }
 
 impl Shared {
-    /// Each run takes this fraction of the items that remain.
-    fn shares(&self) -> usize {
-        2 * self.num_threads - 1
-    }
-
     fn serve(&self, index: usize) {
         let (mut last_job, mut last_start, mut unwarmed) = (0, 0, 0..0);
         while let Some(state) = self.await_job(last_job, &mut unwarmed) {
@@ -220,8 +233,8 @@ impl Shared {
                 let [start, len] = [0, 1].map(|at| self.upcoming[at].load(Relaxed));
                 self.state.fetch_sub(1, Release);
                 if start != last_start {
-                    // About where this worker's first run will begin.
-                    let skipped = len / self.shares() * index;
+                    // About where this worker's stretch will begin.
+                    let skipped = len / self.num_threads * index;
                     let first = start.saturating_add(skipped);
                     unwarmed = first..first.saturating_add(MOST_WARMED_BYTES.min(len - skipped));
                     last_start = start;
@@ -297,6 +310,12 @@ mod tests {
                     visits[items].iter().for_each(|count| _ = count.fetch_add(1, Relaxed));
                 });
                 assert!(visits.iter().all(|count| count.load(Relaxed) == 1));
+                pool.stream(num_items, 2..9, |thread, Run { items, stretch }| {
+                    assert!(thread < num_threads);
+                    assert!(stretch.start <= items.start && items.end <= stretch.end);
+                    visits[items].iter().for_each(|count| _ = count.fetch_add(1, Relaxed));
+                });
+                assert!(visits.iter().all(|count| count.load(Relaxed) == 2));
             }
         }
     }

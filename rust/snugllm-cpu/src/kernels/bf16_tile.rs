@@ -4,37 +4,37 @@
 
 use super::fetch::{Fetch, span_pages};
 use super::prepare::Rows;
-use super::tile::{Pair, Tile, for_shape};
+use super::tile::{Band, Tile, for_shape};
 use crate::matrix::{Kind, Matrix};
 use crate::simd::{LANES, Simd, vectorized};
 
 /// The bytes of one row's 16 inputs, which meet 8 lines of a panel.
 const STEP_BYTES: usize = 2 * LANES;
 
-/// Multiplies rows that were prepared for `matrix` by a pair of its panels.
+/// Multiplies rows that were prepared for `matrix` by a band of its panels.
 pub(super) fn multiply<S: Simd>(
     s: S,
     matrix: &Matrix,
-    pair: Pair,
+    band: Band,
     fetch: Fetch,
     x: Rows,
     out: &mut Tile,
 ) {
     assert!(s.bf16() && x.recipe.is_bf16());
     if const { S::MAY_BF16 } {
-        for_shape!(S, x.count, 0, R, P, _half => panels::<S, R, P>(s, matrix, pair, fetch, x.start, out))
+        for_shape!(S, x.count, 0, R, P, _half => panels::<S, R, P>(s, matrix, band, fetch, x.start, out))
     }
 }
 
 fn panels<S: Simd, const R: usize, const P: usize>(
     s: S,
     matrix: &Matrix,
-    pair: Pair,
+    band: Band,
     fetch: Fetch,
     x: *const u8,
     out: &mut Tile,
 ) {
-    let panels: [*const u8; P] = std::array::from_fn(|p| matrix.panel(pair[p]));
+    let panels: [*const u8; P] = std::array::from_fn(|p| matrix.panel(band[p]));
     let num_steps = matrix.padded_inputs / LANES;
     // SAFETY: the walk follows the layouts of the panels and of `R` prepared rows.
     vectorized!(s, unsafe {

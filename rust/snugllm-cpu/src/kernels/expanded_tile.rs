@@ -8,26 +8,23 @@ use std::mem::MaybeUninit;
 
 use super::plane_codes::{CHUNK_INPUTS, for_planes, level_bytes, read_quad, write_grids};
 use super::prepare::{BlockHeader, HEADER_BYTES, Recipe, Rows};
-use super::tile::{EvenRuns, NARROW_INTEGER_ROWS, Pair, for_shape};
+use super::tile::{Band, EvenRuns, MOST_PANELS, NARROW_INTEGER_ROWS, Totals, for_shape, total_at};
 use crate::matrix::{INPUT_STEP, Matrix};
 use crate::simd::{LANES, Simd, vectorized};
 use crate::view::Scratch;
 
-/// One row's sums for a pair of panels.
-pub(super) type Totals = [[f32; LANES]; 2];
-
-/// Up to `CHUNK_INPUTS` of a pair of panels.
+/// Up to `CHUNK_INPUTS` of a band. Its panels are `Simd::BAND_PANELS`, and any room for more lies at the ends.
 #[repr(C, align(64))]
 struct Chunk {
     /// `[quad][panel]`. A byte is a level plus the recipe's centre.
-    codes: [[[u8; 64]; 2]; CHUNK_INPUTS / 4],
+    codes: [[u8; 64]; CHUNK_INPUTS / 4 * MOST_PANELS],
     /// `[block][panel]`: the scale of the levels, and what to take from every weight.
-    grids: [[[[f32; LANES]; 2]; 2]; CHUNK_INPUTS / LANES],
+    grids: [[[f32; LANES]; 2]; CHUNK_INPUTS / LANES * MOST_PANELS],
 }
 
-/// The walk along a pair of panels.
+/// The walk along a band.
 struct Cursor {
-    panels: [*const u8; 2],
+    panels: [*const u8; MOST_PANELS],
     /// The next codes, and their group's header.
     at: usize,
     header: usize,
@@ -46,7 +43,7 @@ struct Pass {
     totals: *mut Totals,
     is_first: bool,
     /// Where each panel's prefetching starts, and how far it moves with each quad.
-    fetches: [*const u8; 2],
+    fetches: [*const u8; MOST_PANELS],
     fetch_stride: usize,
 }
 
@@ -58,7 +55,7 @@ struct Pass {
 pub(super) unsafe fn multiply<S: Simd>(
     s: S,
     matrix: &Matrix,
-    pair: Pair,
+    band: Band,
     &(recipe, data): &(Recipe, Scratch),
     tiles: EvenRuns,
     out: Scratch,
@@ -67,7 +64,7 @@ pub(super) unsafe fn multiply<S: Simd>(
     assert!(tiles.get(tiles.count - 1).end * size_of::<Totals>() <= out.len);
     let mut room = MaybeUninit::<Chunk>::uninit();
     let (format, chunk, block_len) = (matrix.format, room.as_mut_ptr(), recipe.block_len);
-    let panels = pair.map(|panel| matrix.panel(panel));
+    let panels = band.map(|panel| matrix.panel(panel));
     let mut cursor = Cursor { panels, at: 0, header: 0, within: matrix.group_len };
     let chunk_row_bytes = CHUNK_INPUTS + CHUNK_INPUTS / block_len * HEADER_BYTES;
     for (index, first) in (0..matrix.padded_inputs).step_by(CHUNK_INPUTS).enumerate() {
@@ -109,7 +106,7 @@ pub(super) unsafe fn multiply<S: Simd>(
     }
 }
 
-/// Fills `chunk` with the next `num_inputs` of both panels.
+/// Fills `chunk` with the next `num_inputs` of each panel.
 unsafe fn expand<S: Simd, const BITS: usize, const TABLE: bool>(
     s: S,
     matrix: &Matrix,
@@ -132,19 +129,19 @@ unsafe fn expand<S: Simd, const BITS: usize, const TABLE: bool>(
             }
             let len = (group_len - within).min(num_inputs - done);
             let num_blocks = len.div_ceil(block_len);
-            for p in 0..2 {
+            for p in 0..S::BAND_PANELS {
                 write_grids(s, format, panels[p].add(header), within, num_blocks, grids.add(p));
             }
-            grids = grids.add(2 * num_blocks);
+            grids = grids.add(S::BAND_PANELS * num_blocks);
             for _ in 0..len / INPUT_STEP {
-                for p in 0..2 {
+                for p in 0..S::BAND_PANELS {
                     for quad in 0..8 {
                         let code = read_quad::<S, BITS>(s, panels[p].add(at), quad);
                         let byte = if TABLE { s.look_up(table, code) } else { code };
-                        codes.add(2 * quad + p).write(byte);
+                        codes.add(S::BAND_PANELS * quad + p).write(byte);
                     }
                 }
-                (codes, at) = (codes.add(16), at + 64 * BITS);
+                (codes, at) = (codes.add(8 * S::BAND_PANELS), at + 64 * BITS);
             }
             (done, within) = (done + len, within + len);
         }
@@ -160,7 +157,7 @@ unsafe fn add<S: Simd, const SIGNED: bool, const R: usize, const P: usize>(
     pass: &Pass,
     half: usize,
 ) {
-    assert!(half + P <= 2);
+    assert!(half + P <= S::BAND_PANELS);
     // SAFETY: the walk follows the layouts of the chunk, of `R` prepared rows and of their totals.
     vectorized!(s, unsafe {
         let Pass { chunk, num_inputs, block_len, mut x, fetch_stride, .. } = *pass;
@@ -168,7 +165,7 @@ unsafe fn add<S: Simd, const SIGNED: bool, const R: usize, const P: usize>(
         let mut grids = (&raw const (*chunk).grids).cast::<[S::F; 2]>().add(half);
         let mut fetches: [*const u8; P] = std::array::from_fn(|p| pass.fetches[half + p]);
         let totals = pass.totals.cast::<f32>().add(half * LANES);
-        let total = |r: usize, p: usize| totals.add((2 * r + p) * LANES);
+        let total = |r: usize, p: usize| total_at(totals, r, p);
         // The totals stay in memory, unless the sums leave as many registers again.
         let in_registers = R * P <= if S::WIDE { 12 } else { 2 };
         let mut held = [[s.splat(0.0); R]; P];
@@ -195,7 +192,7 @@ unsafe fn add<S: Simd, const SIGNED: bool, const R: usize, const P: usize>(
                 for quad in 0..4 {
                     let mut weights = [s.splat_int(0); P];
                     for p in 0..P {
-                        weights[p] = s.load_int(codes.add(128 * quad + 64 * p));
+                        weights[p] = s.load_int(codes.add(64 * (S::BAND_PANELS * quad + p)));
                         if !S::FEW_LOADS || quad % 2 == 0 {
                             s.fetch(fetches[p].wrapping_add(quad * fetch_stride));
                         }
@@ -214,7 +211,8 @@ unsafe fn add<S: Simd, const SIGNED: bool, const R: usize, const P: usize>(
                 for p in 0..P {
                     fetches[p] = fetches[p].wrapping_add(4 * fetch_stride);
                 }
-                (x, codes, first) = (x.add(R * LANES), codes.add(4 * 128), first + LANES);
+                (x, codes, first) =
+                    (x.add(R * LANES), codes.add(4 * 64 * S::BAND_PANELS), first + LANES);
                 if first == end {
                     break;
                 }
@@ -254,7 +252,7 @@ unsafe fn add<S: Simd, const SIGNED: bool, const R: usize, const P: usize>(
             } else {
                 add_to_totals!(|_offsets, _negated_sum, sum| sum);
             }
-            grids = grids.add(2);
+            grids = grids.add(S::BAND_PANELS);
         }
         for p in 0..P {
             for r in 0..R * usize::from(in_registers) {

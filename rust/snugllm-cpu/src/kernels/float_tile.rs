@@ -1,7 +1,7 @@
 //! The register tile of every float product: weights, keys and values alike.
 
 use super::fetch::{Fetch, span_pages};
-use super::tile::{NARROW_FLOAT_ROWS, Pair, Tile, for_shape, reads_twice};
+use super::tile::{Band, NARROW_FLOAT_ROWS, Tile, for_shape, reads_twice};
 use crate::matrix::{Kind, Matrix};
 use crate::simd::element::{Bf16Masks, Bf16Pairs, E4m3, Element, F16, F32};
 use crate::simd::{LANES, Simd, prefetch, vectorized};
@@ -133,11 +133,11 @@ pub(crate) unsafe fn accumulate<S: Simd, E: Element, const R: usize, const P: us
     }
 }
 
-/// Multiplies a tile's rows by a pair of float panels.
+/// Multiplies a tile's rows by a band of float panels.
 pub(super) fn multiply<S: Simd>(
     s: S,
     matrix: &Matrix,
-    pair: Pair,
+    band: Band,
     fetch: Fetch,
     x: View,
     out: &mut Tile,
@@ -145,7 +145,7 @@ pub(super) fn multiply<S: Simd>(
     assert_eq!(x.width, matrix.inputs);
     macro_rules! with {
         ($element:ty) => {
-            for_shape!(S, x.rows, NARROW_FLOAT_ROWS, R, P, half => panels::<S, $element, R, P>(s, matrix, pair, fetch, half, x, out))
+            for_shape!(S, x.rows, NARROW_FLOAT_ROWS, R, P, half => panels::<S, $element, R, P>(s, matrix, band, fetch, half, x, out))
         };
     }
     match matrix.format.kind {
@@ -159,17 +159,17 @@ pub(super) fn multiply<S: Simd>(
     }
 }
 
-/// `R` rows by `P` of the pair's panels, from number `half`.
+/// `R` rows by `P` of the band's panels, from number `half`.
 fn panels<S: Simd, E: Element, const R: usize, const P: usize>(
     s: S,
     matrix: &Matrix,
-    pair: Pair,
+    band: Band,
     fetch: Fetch,
     half: usize,
     x: View,
     out: &mut Tile,
 ) {
-    let panels: [*const u8; P] = std::array::from_fn(|p| matrix.panel(pair[half + p]));
+    let panels: [*const u8; P] = std::array::from_fn(|p| matrix.panel(band[half + p]));
     let format = matrix.format;
     // SAFETY: `x` has `R` rows of `inputs`, and the walk follows the panel's layout.
     vectorized!(s, unsafe {

@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 
 use super::fetch::{Fetch, lines_to_ask, span_pages};
 use super::prepare::{BlockHeader, HEADER_BYTES, Recipe, Rows, may_cross};
-use super::tile::{NARROW_INTEGER_ROWS, Pair, Tile, for_shape, reads_twice};
+use super::tile::{Band, NARROW_INTEGER_ROWS, Tile, for_shape, reads_twice, total_at};
 use crate::matrix::{Format, Kind, Matrix};
 use crate::simd::{LANES, Simd, prefetch, vectorized};
 
@@ -50,14 +50,14 @@ const fn by_winograd<S: Simd>(way: u8, row: usize, rows: usize) -> bool {
     way >= WINOGRAD && may_cross::<S>(row, rows)
 }
 
-/// Multiplies rows that were prepared for `matrix` by a pair of its panels.
+/// Multiplies rows that were prepared for `matrix` by a band of its panels.
 ///
 /// # Safety
 /// The room of `terms` must be `terms_bytes` long, and no other thread may use it.
 pub(super) unsafe fn multiply<S: Simd>(
     s: S,
     matrix: &Matrix,
-    pair: Pair,
+    band: Band,
     fetch: Fetch,
     x: Rows,
     terms: Terms,
@@ -66,7 +66,7 @@ pub(super) unsafe fn multiply<S: Simd>(
     macro_rules! by {
         ($way:ident, $terms:expr $(, $counts:tt)?) => {
             for_shape!(S, x.count, NARROW_INTEGER_ROWS, $($counts,)? R, P, half => {
-                panels::<S, $way, R, P>(s, matrix, pair, fetch, half, x, $terms, out)
+                panels::<S, $way, R, P>(s, matrix, band, fetch, half, x, $terms, out)
             })
         };
     }
@@ -78,7 +78,7 @@ pub(super) unsafe fn multiply<S: Simd>(
         Terms::Unknown(room) | Terms::Known(room) if const { S::MAY_WINOGRAD } => {
             if matches!(terms, Terms::Unknown(_)) {
                 // SAFETY: the caller's promise.
-                unsafe { write_terms(s, matrix, &x.recipe, pair, room) };
+                unsafe { write_terms(s, matrix, &x.recipe, band, room) };
             }
             by!(WINOGRAD, room, [3 4 5 6 7 8])
         }
@@ -147,14 +147,17 @@ unsafe fn add_line<S: Simd, const WAY: u8, const R: usize, const P: usize>(
             rows!(0 1 2 3 4 5 6 7);
             return;
         }
+        let mut lines = [s.splat_int(0); P];
         for half in 0..2 {
             let mut weights = [s.splat_int(0); P];
             for p in 0..P {
+                if WAY == NIBBLES && (half == 0 || !S::FEW_LOADS) {
+                    lines[p] = s.load_int(codes[p]);
+                }
                 weights[p] = match WAY {
-                    NIBBLES => s.and(
-                        s.shift_right(s.load_int(codes[p]), 4 * half as i32),
-                        s.splat_int(0x0F0F_0F0F),
-                    ),
+                    NIBBLES => {
+                        s.and(s.shift_right(lines[p], 4 * half as i32), s.splat_int(0x0F0F_0F0F))
+                    }
                     _ => s.load_i8_pairs(codes[p].add(32 * half).cast()),
                 };
             }
@@ -175,23 +178,23 @@ unsafe fn add_line<S: Simd, const WAY: u8, const R: usize, const P: usize>(
     }
 }
 
-/// `R` rows by `P` of the pair's panels, from number `half`.
+/// `R` rows by `P` of the band's panels, from number `half`.
 #[allow(clippy::too_many_arguments)] // Copying them as a struct stalls each tile on its stores.
 fn panels<S: Simd, const WAY: u8, const R: usize, const P: usize>(
     s: S,
     matrix: &Matrix,
-    pair: Pair,
+    band: Band,
     fetch: Fetch,
     half: usize,
     x: Rows,
     terms: *mut u8,
     out: &mut Tile,
 ) {
-    let panels: [*const u8; P] = std::array::from_fn(|p| matrix.panel(pair[half + p]));
+    let panels: [*const u8; P] = std::array::from_fn(|p| matrix.panel(band[half + p]));
     let Matrix { format, padded_inputs, group_len, .. } = *matrix;
     let terms_stride = if WAY >= WINOGRAD { panel_terms_bytes::<S>(&x.recipe) } else { 0 };
     let (block_len, x) = (x.recipe.block_len, x.start.cast_const());
-    assert!(half + P <= 2);
+    assert!(half + P <= S::BAND_PANELS);
     // SAFETY: the walk follows the layouts of the panels, of `R` prepared rows and of the terms.
     vectorized!(s, unsafe {
         // These must be worked out in here, since the closure would capture them as variables.
@@ -202,7 +205,7 @@ fn panels<S: Simd, const WAY: u8, const R: usize, const P: usize>(
             (x, terms.wrapping_add(half * terms_stride), 0, 0, 0, 0);
         // The totals stay in memory, which leaves the registers to the sums.
         let totals = out.0.as_mut_ptr().cast::<f32>().add(half * LANES);
-        let total = |r: usize, p: usize| totals.add((2 * r + p) * LANES);
+        let total = |r: usize, p: usize| total_at(totals, r, p);
         for r in 0..R {
             for p in 0..P {
                 s.store(total(r, p), s.splat(0.0));
@@ -322,7 +325,7 @@ pub(super) unsafe fn add_to_totals<S: Simd, const R: usize, const P: usize>(
                     let (scale, $negated_sum) =
                         (s.splat(blocks[r].scale), s.splat(blocks[r].negated_sum));
                     for $p in 0..P {
-                        let total = totals.add((2 * r + $p) * LANES);
+                        let total = total_at(totals, r, $p);
                         let $sum = s.mul(s.to_float(sums[$p][r]), scale);
                         s.store(total, s.fence(s.fma($centred, scales[$p], s.load(total))));
                     }
@@ -347,11 +350,11 @@ pub(super) fn negated<S: Simd>(s: S, sum: S::I) -> S::I {
 }
 
 /// Fills the room of `Terms`, where a tile has no registers to spare for them.
-unsafe fn write_terms<S: Simd>(s: S, matrix: &Matrix, recipe: &Recipe, pair: Pair, out: *mut u8) {
+unsafe fn write_terms<S: Simd>(s: S, matrix: &Matrix, recipe: &Recipe, band: Band, out: *mut u8) {
     let mut out = out.cast::<S::I>();
     // SAFETY: the walk follows the panels' layout, and writes one vector a block.
     vectorized!(s, unsafe {
-        for panel in pair {
+        for &panel in &band[..S::BAND_PANELS] {
             let (mut at, mut group_end) = (matrix.panel(panel), 0);
             for first in (0..matrix.padded_inputs).step_by(recipe.block_len) {
                 if first == group_end {

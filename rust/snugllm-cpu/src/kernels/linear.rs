@@ -2,21 +2,22 @@
 
 use std::ops::Range;
 
-use super::expanded_tile::{self, Totals};
+use super::expanded_tile;
 use super::fetch::Fetch;
 use super::integer_tile::{self, Terms, terms_bytes};
 use super::prepare::{Recipe, Rows};
-use super::tile::{self, EvenRuns, Pair, Tile};
+use super::tile::{self, Band, EvenRuns, MOST_PANELS, Tile, Totals};
 use super::{Context, PRIVATE_BYTES, bf16_tile, float_tile, lone_tile, widened_tile};
 use crate::matrix::{Kind, Matrix};
 use crate::simd::math::exp;
 use crate::simd::{LANES, Simd, dispatch, vectorized};
+use crate::stretches::Run;
 use crate::view::{Scratch, View};
 use crate::{Activation, Isa};
 
 /// Weights are streamed once for this many rows, at most.
 const BLOCK_ROWS: usize = 256;
-/// A block's activations are read again for every pair of panels, so they should stay in cache.
+/// A block's activations are read again for every band of panels, so they should stay in cache.
 const BLOCK_BYTES: usize = 2 << 20;
 /// Below this, streaming the weights again would cost more than the cache saves.
 const FEWEST_BLOCK_ROWS: usize = 60;
@@ -180,24 +181,32 @@ pub(super) fn multiply(
     upcoming: Option<&Matrix>,
     errand: &(dyn Fn() + Sync),
 ) {
-    let counts = products.iter().map(|product| product.part.main.matrix.num_panels());
-    let num_panels: usize = counts.clone().sum();
     let Some(Product { block, part, .. }) = products.last() else { return };
-    let worthwhile = SHORTEST_RUN_BYTES / (block.x.rows * part.main.matrix.panel_bytes);
-    let fewest = worthwhile.min(num_panels / context.pool.num_threads()).max(1).next_multiple_of(2);
+    let band_panels = dispatch!(context.isa, s => tile::band_panels(s));
+    let bands_of = |part: &Part| part.main.matrix.num_panels().div_ceil(band_panels);
+    let counts = products.iter().map(|product| bands_of(product.part));
+    let num_bands: usize = counts.clone().sum();
+    let worthwhile =
+        (SHORTEST_RUN_BYTES / (block.x.rows * part.main.matrix.panel_bytes)).div_ceil(band_panels);
+    let fewest = worthwhile.min(num_bands.div_ceil(context.pool.num_threads()));
     // A long run over products of unequal rows could hold most of the work.
     let even = products[0].block.x.rows == block.x.rows;
-    let most = if even { usize::MAX } else { part.main.matrix.num_panels() / 2 };
+    let most = if even { usize::MAX } else { bands_of(part).div_ceil(2) };
     if let Some(matrix) = upcoming.filter(|matrix| !matrix.is_paged()) {
-        context.pool.warm_when_idle(matrix.panel(0), matrix.bytes());
+        context.pool.warm_when_idle(matrix.panel(0), matrix.bytes() / band_panels);
     }
     let private = context.private;
-    context.pool.split(num_panels, fewest..most, |thread, run| {
-        for (index, panels) in pieces(counts.clone(), run.clone()) {
-            let Product { block, part, out } = products[index];
-            block.multiply(part, panels, out, private.piece(thread, PRIVATE_BYTES));
+    context.pool.stream(num_bands, fewest..most, |thread, run| {
+        let mut first = 0;
+        for (&Product { block, part, out }, count) in products.iter().zip(counts.clone()) {
+            let [items, stretch] = [&run.items, &run.stretch].map(|it| within(it, first, count));
+            if !items.is_empty() {
+                let private = private.piece(thread, PRIVATE_BYTES);
+                block.multiply(part, Run { items, stretch }, out, private);
+            }
+            first += count;
         }
-        if run.start == 0 {
+        if run.items.start == 0 {
             errand();
         }
     });
@@ -210,10 +219,16 @@ fn pieces(
 ) -> impl Iterator<Item = (usize, Range<usize>)> {
     let mut first = 0;
     lengths.enumerate().filter_map(move |(index, len)| {
-        let [start, end] = [run.start, run.end].map(|item| item.saturating_sub(first).min(len));
+        let items = within(&run, first, len);
         first += len;
-        (start < end).then_some((index, start..end))
+        (!items.is_empty()).then_some((index, items))
     })
+}
+
+/// What `run` meets of the `len` items from `first`, counted from there.
+fn within(run: &Range<usize>, first: usize, len: usize) -> Range<usize> {
+    let [start, end] = [run.start, run.end].map(|item| item.saturating_sub(first).min(len));
+    start..end
 }
 
 /// A matrix, with the form of the block that it reads.
@@ -223,7 +238,7 @@ struct Operand<'a> {
     prepared: Option<(Recipe<'a>, Scratch)>,
     /// Room for Winograd's terms, where they pay.
     terms: Option<Scratch>,
-    /// For codes that are expanded or widened: every row's product with the pair of panels in hand.
+    /// For codes that are expanded or widened: every row's product with the band in hand.
     totals: Option<Scratch>,
 }
 
@@ -284,19 +299,22 @@ impl<'a> Block<'a> {
         Operand { matrix, prepared, terms, totals }
     }
 
-    fn multiply(&self, part: &Part<'a>, panels: Range<usize>, out: View, mut private: Scratch) {
+    fn multiply(&self, part: &Part<'a>, bands: Run, out: View, mut private: Scratch) {
         let operands = [Some(part.main), part.factor]
             .map(|each| Some(self.operand(each?.matrix, &mut private)));
         let mut tiles = [Tile::default(), Tile::default()];
-        // Pairing the two halves of the range keeps both streams sequential from pair to pair.
-        let half = panels.len().div_ceil(2);
-        for first in panels.start..panels.start + half {
-            let second = if first + half < panels.end { first + half } else { first };
-            let pair = [first, second];
-            let cold = first == panels.start;
-            let run_bytes = |matrix: &Matrix| (panels.start + half - first) * matrix.panel_bytes;
+        // Each of a band's panels comes from its own part of the matrix, so its stream is sequential.
+        let num_panels = part.main.matrix.num_panels();
+        let num_bands = num_panels.div_ceil(dispatch!(self.isa, s => tile::band_panels(s)));
+        for first in bands.items {
+            let (mut band, mut len) = ([first; MOST_PANELS], 0);
+            for panel in (first..num_panels).step_by(num_bands) {
+                (band[len], len) = (panel, len + 1);
+            }
+            let cold = first == bands.stretch.start;
+            let run_bytes = |matrix: &Matrix| (bands.stretch.end - first) * matrix.panel_bytes;
             for operand in operands.iter().flatten().filter(|_| cold) {
-                for panel in pair.map(|panel| operand.matrix.panel(panel)) {
+                for panel in band[..len].iter().map(|&panel| operand.matrix.panel(panel)) {
                     dispatch!(self.isa, s => Fetch::begin(s, operand.matrix.format.kind, panel, run_bytes(operand.matrix)));
                 }
             }
@@ -318,29 +336,29 @@ impl<'a> Block<'a> {
                         let (count, matrix) = (self.tiles.count, operand.matrix);
                         let bytes = [matrix.panel_bytes, run_bytes(matrix)];
                         let fetch = dispatch!(self.isa, s => Fetch::of_tile(s, matrix.format.kind, index, count, bytes, cold));
-                        self.product(operand, pair, fetch, rows.clone(), tile);
+                        self.product(operand, band, fetch, rows.clone(), tile);
                         &tile.0
                     };
                 }
                 let out = out.slice_rows(rows.start, rows.len());
-                dispatch!(self.isa, s => finish(s, part, sums, pair, out));
+                dispatch!(self.isa, s => finish(s, part, sums, &band[..len], out));
             };
             // A tile's stores miss the cache, which the next tile's products hide.
             match operands.map(|each| each.filter(|it| it.totals.is_some())) {
                 [None, None] => (0..self.tiles.count).for_each(finish_tile),
                 [Some(only), None] | [None, Some(only)] => {
-                    self.total(&only, pair, &mut finish_tile)
+                    self.total(&only, band, &mut finish_tile)
                 }
                 [Some(main), Some(factor)] => {
-                    self.total(&main, pair, &mut |_| {});
-                    self.total(&factor, pair, &mut finish_tile);
+                    self.total(&main, band, &mut |_| {});
+                    self.total(&factor, band, &mut finish_tile);
                 }
             }
         }
     }
 
     /// Fills an operand's totals, and calls `done` with each tile's number once its own are whole.
-    fn total(&self, operand: &Operand, pair: Pair, done: &mut dyn FnMut(usize)) {
+    fn total(&self, operand: &Operand, band: Band, done: &mut dyn FnMut(usize)) {
         let Operand { matrix, prepared: Some(x), totals: Some(totals), .. } = *operand else {
             unreachable!("the operand has no totals")
         };
@@ -348,8 +366,8 @@ impl<'a> Block<'a> {
         // widening pays.
         dispatch!(integer self.isa, s => unsafe {
             match matrix.format.kind {
-                Kind::Int8 => widened_tile::multiply(s, matrix, pair, &x, self.tiles, totals, done),
-                _ => expanded_tile::multiply(s, matrix, pair, &x, self.tiles, totals, done),
+                Kind::Int8 => widened_tile::multiply(s, matrix, band, &x, self.tiles, totals, done),
+                _ => expanded_tile::multiply(s, matrix, band, &x, self.tiles, totals, done),
             }
         });
     }
@@ -357,7 +375,7 @@ impl<'a> Block<'a> {
     fn product(
         &self,
         operand: &Operand,
-        pair: Pair,
+        band: Band,
         fetch: Fetch,
         rows: Range<usize>,
         tile: &mut Tile,
@@ -365,14 +383,14 @@ impl<'a> Block<'a> {
         let matrix = operand.matrix;
         let Some((recipe, data)) = operand.prepared else {
             let x = self.x.slice_rows(rows.start, rows.len());
-            return dispatch!(self.isa, s => float_tile::multiply(s, matrix, pair, fetch, x, tile));
+            return dispatch!(self.isa, s => float_tile::multiply(s, matrix, band, fetch, x, tile));
         };
         let x = Rows::new(recipe, data, rows.clone());
         if recipe.is_bf16() {
-            dispatch!(integer self.isa, s => bf16_tile::multiply(s, matrix, pair, fetch, x, tile));
+            dispatch!(integer self.isa, s => bf16_tile::multiply(s, matrix, band, fetch, x, tile));
         } else if matrix.format.is_expanded() {
             let out = &mut tile.0[..x.count];
-            dispatch!(integer self.isa, s => lone_tile::multiply(s, matrix, pair, fetch, x, out));
+            dispatch!(integer self.isa, s => lone_tile::multiply(s, matrix, band, fetch, x, out));
         } else {
             let terms = match operand.terms {
                 Some(room) if rows.start == 0 => Terms::Unknown(room.as_ptr()),
@@ -380,7 +398,7 @@ impl<'a> Block<'a> {
                 None => Terms::Unused,
             };
             // SAFETY: the terms lie in this thread's own scratch.
-            dispatch!(integer self.isa, s => unsafe { integer_tile::multiply(s, matrix, pair, fetch, x, terms, tile) });
+            dispatch!(integer self.isa, s => unsafe { integer_tile::multiply(s, matrix, band, fetch, x, terms, tile) });
         }
     }
 }
@@ -393,13 +411,13 @@ fn biased<S: Simd>(s: S, sums: &[f32], bias: Option<&[f32]>, column: usize) -> S
     }
 }
 
-fn finish<S: Simd>(s: S, part: &Part, [main, factor]: [&[Totals]; 2], pair: Pair, out: View) {
+fn finish<S: Simd>(s: S, part: &Part, [main, factor]: [&[Totals]; 2], panels: &[usize], out: View) {
     vectorized!(s, {
         for row in 0..out.rows {
-            for half in 0..2 {
-                let column = pair[half] * LANES;
+            for (p, panel) in panels.iter().enumerate() {
+                let column = panel * LANES;
                 let mut y =
-                    s.mul(biased(s, &main[row][half], part.main.bias, column), s.splat(part.scale));
+                    s.mul(biased(s, &main[row][p], part.main.bias, column), s.splat(part.scale));
                 if let Some(Clamp { limit, slope }) = part.clamp {
                     y = s.min(s.splat(limit), y);
                     y = s.div(y, s.add(s.splat(1.0), exp(s, s.mul(y, s.splat(-slope)))));
@@ -407,7 +425,7 @@ fn finish<S: Simd>(s: S, part: &Part, [main, factor]: [&[Totals]; 2], pair: Pair
                     y = activation.apply(s, y);
                 }
                 if let Some(projection) = part.factor {
-                    let mut up = biased(s, &factor[row][half], projection.bias, column);
+                    let mut up = biased(s, &factor[row][p], projection.bias, column);
                     if let Some(Clamp { limit, .. }) = part.clamp {
                         up = s.add(s.min(s.splat(limit), s.max(s.splat(-limit), up)), s.splat(1.0));
                     }

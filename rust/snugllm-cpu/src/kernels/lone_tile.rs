@@ -4,11 +4,10 @@
 
 use std::mem::MaybeUninit;
 
-use super::expanded_tile::Totals;
 use super::fetch::{Fetch, lines_to_ask, span_pages};
 use super::plane_codes::{CHUNK_INPUTS, for_planes, level_bytes, read_quad, write_grids};
 use super::prepare::{BlockHeader, HEADER_BYTES, Rows};
-use super::tile::Pair;
+use super::tile::{Band, Totals, total_at};
 use crate::matrix::{INPUT_STEP, Kind, Matrix};
 use crate::simd::{LANES, Simd, vectorized};
 
@@ -25,37 +24,53 @@ pub(super) fn takes<S: Simd>(_: S, rows: usize) -> bool {
 pub(super) fn multiply<S: Simd>(
     s: S,
     matrix: &Matrix,
-    pair: Pair,
+    band: Band,
     fetch: Fetch,
     x: Rows,
     out: &mut [Totals],
 ) {
+    macro_rules! with {
+        ($($constant:tt),*) => {
+            if const { S::BAND_PANELS == 3 } {
+                panels::<S, $($constant),*, 3>(s, matrix, band, fetch, x, out)
+            } else {
+                panels::<S, $($constant),*, 2>(s, matrix, band, fetch, x, out)
+            }
+        };
+    }
     macro_rules! by_count {
         ($($count:literal)*) => {
             $(if const { $count <= most_rows::<S>() } && x.count == $count {
-                return for_planes!(matrix.format.kind, BITS, TABLE => panels::<S, BITS, TABLE, false, $count>(s, matrix, pair, fetch, x, out));
+                return for_planes!(matrix.format.kind, BITS, TABLE => with!(BITS, TABLE, false, $count));
             })*
         };
     }
     if const { S::SHORT_QUADS } && x.recipe.centre.is_none() {
-        return panels::<S, 4, true, true, 1>(s, matrix, pair, fetch, x, out);
+        return with!(4, true, true, 1);
     }
     by_count!(1 2 3 4 5 6 7 8);
     unreachable!("the tile has too many rows")
 }
 
 /// `SIGNED` is for levels that are too large for `dot_quads`.
-fn panels<S: Simd, const BITS: usize, const TABLE: bool, const SIGNED: bool, const R: usize>(
+fn panels<
+    S: Simd,
+    const BITS: usize,
+    const TABLE: bool,
+    const SIGNED: bool,
+    const R: usize,
+    const P: usize,
+>(
     s: S,
     matrix: &Matrix,
-    pair: Pair,
+    band: Band,
     fetch: Fetch,
     x: Rows,
     out: &mut [Totals],
 ) {
     assert!(x.count == R && out.len() == R);
     let out = out.as_mut_ptr().cast::<f32>();
-    let panels = pair.map(|panel| matrix.panel(panel));
+    let panels: [*const u8; P] = std::array::from_fn(|p| matrix.panel(band[p]));
     let Matrix { format, padded_inputs, group_len, .. } = *matrix;
     // SAFETY: the walk follows the layouts of the panels and of `R` prepared rows, and reads only
     // the grids that it has written.
@@ -63,15 +78,15 @@ fn panels<S: Simd, const BITS: usize, const TABLE: bool, const SIGNED: bool, con
         let (table, block_len) = (level_bytes(s, format, &x.recipe), x.recipe.block_len);
         let (header_bytes, has_offsets) =
             (format.header_bytes(), format.has_zeros || format.has_offsets);
-        let mut room = MaybeUninit::<[[[S::F; 2]; 2]; CHUNK_INPUTS / LANES]>::uninit();
+        let mut room = MaybeUninit::<[[[S::F; 2]; P]; CHUNK_INPUTS / LANES]>::uninit();
         // The totals stay in memory, unless the sums leave as many registers again.
         let (mut x, mut held, in_registers) =
-            (x.start.cast_const(), [[s.splat(0.0); 2]; R], R <= 5);
-        let total = |r: usize, p: usize| out.add((2 * r + p) * LANES);
+            (x.start.cast_const(), [[s.splat(0.0); P]; R], R * P <= 10);
+        let total = |r: usize, p: usize| total_at(out, r, p);
         macro_rules! store_held {
             () => {
                 for r in 0..R {
-                    for p in 0..2 {
+                    for p in 0..P {
                         s.store(total(r, p), held[r][p]);
                     }
                 }
@@ -85,7 +100,7 @@ fn panels<S: Simd, const BITS: usize, const TABLE: bool, const SIGNED: bool, con
         macro_rules! ask {
             ($wanted:expr, $lines:expr) => {
                 for line in $lines {
-                    for p in 0..2 {
+                    for p in 0..P {
                         $wanted.ask(s, p, line);
                         s.fetch_near(panels[p].wrapping_add(at + 64 * line));
                     }
@@ -102,15 +117,15 @@ fn panels<S: Simd, const BITS: usize, const TABLE: bool, const SIGNED: bool, con
             let len = (group_len - within).min(padded_inputs - first).min(CHUNK_INPUTS);
             let (mut grids, count) =
                 (room.as_mut_ptr().cast::<[S::F; 2]>(), len.div_ceil(block_len));
-            for p in 0..2 {
+            for p in 0..P {
                 write_grids(s, format, panels[p].add(header), within, count, grids.add(p));
             }
-            let (mut blocks, mut sums) = (x.cast::<BlockHeader>(), [[s.splat_int(0); 2]; R]);
+            let (mut blocks, mut sums) = (x.cast::<BlockHeader>(), [[s.splat_int(0); P]; R]);
             macro_rules! begin_block {
                 () => {
                     (blocks, x) = (x.cast(), x.add(R * HEADER_BYTES));
                     for r in 0..R {
-                        sums[r] = [s.splat_int((*blocks.add(r)).start); 2];
+                        sums[r] = [s.splat_int((*blocks.add(r)).start); P];
                     }
                 };
             }
@@ -119,15 +134,15 @@ fn panels<S: Simd, const BITS: usize, const TABLE: bool, const SIGNED: bool, con
                     $(if S::SPLITS_STREAMS && $quad < lines_to_ask::<S>(BITS, pages) {
                         $wanted.ask_for_all(s, $quad..$quad + 1);
                     }
-                    let mut bytes = [table; 2];
-                    for p in 0..2 {
+                    let mut bytes = [table; P];
+                    for p in 0..P {
                         let code = read_quad::<S, BITS>(s, panels[p].add(at), $quad);
                         bytes[p] = if TABLE { s.look_up(table, code) } else { code };
                     }
                     for r in 0..R {
                         let inputs = x.add(LANES * r + $quad % 4 * 4).cast::<i32>();
                         let inputs = s.splat_int(inputs.read());
-                        for p in 0..2 {
+                        for p in 0..P {
                             sums[r][p] = if SIGNED {
                                 s.dot_signed(sums[r][p], bytes[p], inputs)
                             } else {
@@ -141,10 +156,10 @@ fn panels<S: Simd, const BITS: usize, const TABLE: bool, const SIGNED: bool, con
             macro_rules! end_block {
                 () => {
                     // Narrow sets have no registers to hold these.
-                    let grid = [grids.read(), grids.add(1).read()];
+                    let grid = grids.cast::<[[S::F; 2]; P]>().read();
                     for r in 0..R {
                         let BlockHeader { scale, negated_sum, .. } = *blocks.add(r);
-                        for p in 0..2 {
+                        for p in 0..P {
                             let [scales, offsets] =
                                 if S::WIDE { grid[p] } else { grids.add(p).read() };
                             let sum = if SIGNED { sums[r][p] } else { s.finish_quads(sums[r][p]) };
@@ -162,7 +177,7 @@ fn panels<S: Simd, const BITS: usize, const TABLE: bool, const SIGNED: bool, con
                             }
                         }
                     }
-                    grids = grids.add(2);
+                    grids = grids.add(P);
                 };
             }
             let mut done = 0;

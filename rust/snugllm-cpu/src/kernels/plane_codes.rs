@@ -59,7 +59,7 @@ pub(super) unsafe fn read_quad<S: Simd, const BITS: usize>(
     s.or(code, s.and(top, s.splat_int((high.mask() << high.below) as i32)))
 }
 
-/// Writes every other one of `out`, for `count` blocks from input `within` of a group.
+/// Writes one in `Simd::BAND_PANELS` of `out`, for `count` blocks from input `within` of a group.
 #[inline(always)]
 pub(super) unsafe fn write_grids<S: Simd>(
     s: S,
@@ -86,7 +86,7 @@ pub(super) unsafe fn write_grids<S: Simd>(
             (|$block:ident| $factors:expr) => {
                 for $block in 0..count {
                     let (scale, offset): (S::F, S::F) = $factors;
-                    out.add(2 * $block).write([scale, s.fma(centring, scale, offset)]);
+                    out.add(S::BAND_PANELS * $block).write([scale, s.fma(centring, scale, offset)]);
                 }
             };
         }

@@ -12,10 +12,28 @@ pub(super) const NARROW_INTEGER_ROWS: usize = 4;
 /// The same with `Simd::LANE_LOOPS`.
 pub(super) const LANE_LOOP_ROWS: usize = 3;
 
-/// `[row][panel of the pair][lane]`.
+/// The most of any `Simd::BAND_PANELS`.
+pub(super) const MOST_PANELS: usize = 3;
+
+/// The `Simd::BAND_PANELS` that a tile multiplies at once. Where too few are left, the first repeats.
+pub(super) type Band = [usize; MOST_PANELS];
+
+/// One row's sums for a band.
+pub(super) type Totals = [[f32; LANES]; MOST_PANELS];
+
 #[derive(Default)]
 #[repr(align(64))]
-pub(super) struct Tile(pub [[[f32; LANES]; 2]; MOST_ROWS]);
+pub(super) struct Tile(pub [Totals; MOST_ROWS]);
+
+pub(super) fn band_panels<S: Simd>(_: S) -> usize {
+    S::BAND_PANELS
+}
+
+/// Where a row's sums for a panel lie among the `Totals` that start at `first`.
+#[inline(always)]
+pub(super) fn total_at(first: *mut f32, row: usize, panel: usize) -> *mut f32 {
+    first.wrapping_add((MOST_PANELS * row + panel) * LANES)
+}
 
 /// The most rows whose sums fit in registers beside what the weights need.
 pub(super) fn most_rows<S: Simd>(_: S, kind: Kind) -> usize {
@@ -36,7 +54,7 @@ pub(super) const fn reads_twice<S: Simd>(row: usize, rows: usize, panels: usize)
     S::WIDE && !S::FEW_LOADS && panels == 2 && rows > 2 && row % 2 == 1
 }
 
-/// Runs `$call` with constants for the row count and for how many panels fit beside it.
+/// Runs `$call` with constants for the row count and for how many of the band's panels fit beside it.
 ///
 /// Each shape is compiled for each instruction set and element, and `const` conditions leave out
 /// the shapes that a set never runs.
@@ -50,6 +68,10 @@ macro_rules! for_shape {
                 const $r: usize = $count;
                 if const { <$simd>::LANE_LOOPS && $count > $crate::kernels::tile::LANE_LOOP_ROWS } {
                     unreachable!("the tile has too many rows")
+                } else if const { <$simd>::BAND_PANELS == 3 } {
+                    const $p: usize = 3;
+                    let $half = 0;
+                    $call
                 } else if const { <$simd>::WIDE || $count <= 2 && !<$simd>::LANE_LOOPS } {
                     const $p: usize = 2;
                     let $half = 0;
@@ -68,9 +90,6 @@ macro_rules! for_shape {
     };
 }
 pub(super) use for_shape;
-
-/// Two panels, which give a single row enough independent sums. They may be the same one.
-pub(super) type Pair = [usize; 2];
 
 /// `0..total`, cut into the fewest runs of a bounded length, as equal as can be.
 #[derive(Clone, Copy)]

@@ -6,10 +6,9 @@
 
 use std::mem::MaybeUninit;
 
-use super::expanded_tile::Totals;
 use super::integer_tile::{add_four, add_to_totals, negated};
 use super::prepare::{BlockHeader, HEADER_BYTES, Recipe, Rows, crosses_when_widened};
-use super::tile::{EvenRuns, Pair, for_shape};
+use super::tile::{Band, EvenRuns, Totals, for_shape};
 use crate::matrix::{INPUT_STEP, Matrix};
 use crate::simd::{LANES, Simd, prefetch, vectorized};
 use crate::view::Scratch;
@@ -54,7 +53,7 @@ pub(super) fn pays<S: Simd>(s: S, rows: usize) -> bool {
 pub(super) unsafe fn multiply<S: Simd>(
     s: S,
     matrix: &Matrix,
-    pair: Pair,
+    band: Band,
     &(recipe, data): &(Recipe, Scratch),
     tiles: EvenRuns,
     out: Scratch,
@@ -69,7 +68,7 @@ pub(super) unsafe fn multiply<S: Simd>(
     unsafe { totals.write_bytes(0, num_rows) };
     let mut room = MaybeUninit::<Chunk<S>>::uninit();
     let (chunk, block_len) = (room.as_mut_ptr(), recipe.block_len);
-    let panels = pair.map(|panel| matrix.panel(panel));
+    let panels = [0, 1].map(|p| matrix.panel(band[p]));
     let chunk_row_bytes = 2 * CHUNK_INPUTS + CHUNK_INPUTS / block_len * HEADER_BYTES;
     let (x, row_bytes) = (Rows::new(recipe, data, 0..num_rows).start, recipe.row_bytes());
     let inputs_of = |tile: usize, index: usize| {

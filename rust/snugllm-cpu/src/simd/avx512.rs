@@ -120,6 +120,7 @@ impl<const VNNI: bool, const INTEL: bool> Simd for Avx512<VNNI, INTEL> {
     const MAY_WINOGRAD: bool = VNNI && !INTEL;
     const MAY_BF16: bool = VNNI;
     const FEW_LOADS: bool = INTEL;
+    const BAND_PANELS: usize = if INTEL { 3 } else { 2 };
     const FETCH_AHEAD_BYTES: usize = if INTEL { 5120 } else { 4096 };
     const SPLITS_STREAMS: bool = INTEL;
 

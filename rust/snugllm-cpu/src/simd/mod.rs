@@ -44,8 +44,10 @@ pub(crate) trait Simd: Copy + Send + Sync {
     const MAY_WINOGRAD: bool = false;
     /// The same for `bf16`.
     const MAY_BF16: bool = false;
-    /// Whether a wide tile runs short of loads before multipliers. Ice Lake broadcasts one input a cycle.
+    /// Whether a wide tile runs short of loads before multipliers. Ice Lake loads one vector a cycle.
     const FEW_LOADS: bool = false;
+    /// How many panels a tile multiplies at once. Two give a single row enough independent sums.
+    const BAND_PANELS: usize = 2;
     /// Whether a long stream that waits on RAM should use `fetch_split`.
     const SPLITS_STREAMS: bool = false;
     /// How far fetching should run ahead of such a stream.

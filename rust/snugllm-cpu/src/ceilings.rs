@@ -28,7 +28,8 @@ pub fn read_bandwidth(isa: Isa, pool: &mut Pool, probe_bytes: usize) -> Result<f
     fn read<S: Simd, const STREAMS: usize, const FAR: bool>(s: S, floats: &[f32]) -> f32 {
         vectorized!(s, {
             let (len, mut sums) = (floats.len() / STREAMS, [s.splat(0.0); STREAMS]);
-            let (fetch, pages) = (Fetch::of_stream(s, Kind::Int8, 4 * len), span_pages(Kind::Int8));
+            let pages = span_pages(Kind::Int8, 1);
+            let fetch = Fetch::of_stream(s, pages, 4 * len);
             let streams: [_; STREAMS] = std::array::from_fn(|it| &floats[it * len..][..len]);
             let starts = streams.map(|stream| stream.as_ptr().cast());
             for first in (0..len).step_by(4 * LANES) {

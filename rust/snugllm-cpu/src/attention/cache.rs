@@ -214,13 +214,16 @@ impl Tiles<'_> {
         slot_of: &(dyn Fn(usize) -> usize + Sync),
     ) {
         let (isa, size) = (context.isa, self.head_size);
-        // One item is 16 rows of one head, so threads seldom share a cache line of keys.
-        let (runs, run_rows) = (keys.rows.div_ceil(LANES), keys.rows.clamp(1, LANES));
-        let grain = 512usize.div_ceil(run_rows * size)..usize::MAX;
-        context.pool.split(self.num_heads * runs, grain, |_, items| {
-            for item in items {
-                let (head, first) = (item / runs, item % runs * LANES);
-                for row in first..keys.rows.min(first + LANES) {
+        // One item is one tile's rows of one head, so threads share no cache line. A decode step's
+        // items are in the order of its attention, which then finds them in the same core's cache.
+        let is_first = |&row: &usize| row == 0 || slot_of(row) / LANES != slot_of(row - 1) / LANES;
+        let starts = Vec::from_iter((0..keys.rows).filter(is_first).chain([keys.rows]));
+        let num_items = (starts.len() - 1) * self.num_heads;
+        let fewest = (512 * (starts.len() - 1)).div_ceil(keys.rows.max(1) * size);
+        context.pool.stream(num_items, fewest..usize::MAX, |_, claimed| {
+            for item in claimed.items {
+                let (run, head) = (item / self.num_heads, item % self.num_heads);
+                for row in starts[run]..starts[run + 1] {
                     let (key, value) = (&keys.row(row)[head * size..][..size], &values.row(row)[head * size..][..size]);
                     let slot = slot_of(row);
                     let (tile, lane) = (self.at(slot / LANES, head), slot % LANES);
@@ -248,10 +251,15 @@ unsafe fn write_token<S: Simd, E: Storable>(
     // SAFETY: the offsets follow the layout above, and `staged` holds the largest head.
     vectorized!(s, unsafe {
         let key_scale = encode::<S, E>(s, key, staged);
-        for i in 0..key.len() {
+        let copy = |i: usize| {
             tile.add((i * LANES + lane) * E::BYTES)
-                .copy_from_nonoverlapping(staged.add(i * E::BYTES), E::BYTES);
+                .copy_from_nonoverlapping(staged.add(i * E::BYTES), E::BYTES)
+        };
+        // Left to itself, the compiler would work out the addresses in vectors.
+        for first in (0..key.len() / 8).map(|it| std::hint::black_box(8 * it)) {
+            (0..8).for_each(|i| copy(first + i));
         }
+        (key.len() / 8 * 8..key.len()).for_each(copy);
         let value_scale = encode::<S, E>(s, value, staged);
         tile.add(half_bytes + lane * head_bytes).copy_from_nonoverlapping(staged, head_bytes);
         if E::SCALED {

@@ -111,9 +111,9 @@ impl Attention<'_> {
         if !too_few || num_chunks * slot_bytes > context.shared.len {
             // Many small tasks are claimed in runs, since neighbouring heads are neighbours in memory.
             let longest = tasks.len() / (8 * num_threads);
-            return context.pool.split(tasks.len(), 1..longest, |thread, run| {
+            return context.pool.stream(tasks.len(), 1..longest, |thread, run| {
                 let scratch = private.piece(thread, PRIVATE_BYTES);
-                for task in &tasks[run] {
+                for task in &tasks[run.items] {
                     let mut space = self.workspace(task, &scratch);
                     for index in task.chunks() {
                         self.attend(isa, task, index, &mut space);

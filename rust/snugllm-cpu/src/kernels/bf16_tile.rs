@@ -41,7 +41,7 @@ fn panels<S: Simd, const R: usize, const P: usize>(
         let (mut sums, mut ahead) = ([[s.splat(0.0); P]; R], fetch.offset(0));
         for step in 0..num_steps {
             let (x, at) = (x.add(step * R * STEP_BYTES), step * 8 * 64);
-            let wanted = fetch.lines(s, panels, ahead, 8, span_pages(Kind::Bf16));
+            let wanted = fetch.lines(s, panels, ahead, 8, span_pages(Kind::Bf16, R));
             macro_rules! lines {
                 ($($line:literal)*) => {$(
                     let mut weights = [s.splat_int(0); P];

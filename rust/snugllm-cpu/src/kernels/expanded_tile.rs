@@ -135,8 +135,9 @@ unsafe fn expand<S: Simd, const BITS: usize, const TABLE: bool>(
             grids = grids.add(S::BAND_PANELS * num_blocks);
             for _ in 0..len / INPUT_STEP {
                 for p in 0..S::BAND_PANELS {
+                    let mut lines = [table; 2];
                     for quad in 0..8 {
-                        let code = read_quad::<S, BITS>(s, panels[p].add(at), quad);
+                        let code = read_quad::<S, BITS>(s, panels[p].add(at), quad, &mut lines);
                         let byte = if TABLE { s.look_up(table, code) } else { code };
                         codes.add(S::BAND_PANELS * quad + p).write(byte);
                     }

@@ -11,8 +11,10 @@ use crate::simd::{PAGE_BYTES, Simd};
 const FETCHING_TILES: usize = 4;
 
 /// The pages of a span, which share a step's lines evenly.
-pub(crate) const fn span_pages(kind: Kind) -> usize {
-    if matches!(kind, Kind::Int8 | Kind::F16 | Kind::Bf16 | Kind::F32) { 4 } else { 2 }
+///
+/// Beside the inputs of many rows, the longer lead of four would not stay in the first-level cache.
+pub(crate) const fn span_pages(kind: Kind, rows: usize) -> usize {
+    if rows <= 6 && matches!(kind, Kind::Int8 | Kind::F16 | Kind::Bf16 | Kind::F32) { 4 } else { 2 }
 }
 
 /// The lines to ask for where `count` are read: a split stream takes as many from each page.
@@ -46,9 +48,8 @@ pub(crate) struct Lines<const P: usize> {
 
 impl Fetch {
     /// Asks at once for the start of a run of `run_bytes`, which no tile before has fetched.
-    pub fn begin<S: Simd>(s: S, kind: Kind, panel: *const u8, run_bytes: usize) {
-        let (pages, fetch) =
-            (span_pages(kind), Self { first_byte: 0, pace: 64, end_byte: run_bytes });
+    pub fn begin<S: Simd>(s: S, pages: usize, panel: *const u8, run_bytes: usize) {
+        let fetch = Self { first_byte: 0, pace: 64, end_byte: run_bytes };
         for at in (0..lead_bytes::<S>(pages)).step_by(4 * 64) {
             fetch.lines(s, [panel], at, 4, pages).ask_for_all(s, 0..4);
         }
@@ -56,8 +57,8 @@ impl Fetch {
 
     /// For a tile that reads `run_bytes` from RAM.
     #[inline(always)]
-    pub fn of_stream<S: Simd>(_: S, kind: Kind, run_bytes: usize) -> Self {
-        Self { first_byte: lead_bytes::<S>(span_pages(kind)), pace: 64, end_byte: run_bytes }
+    pub fn of_stream<S: Simd>(_: S, pages: usize, run_bytes: usize) -> Self {
+        Self { first_byte: lead_bytes::<S>(pages), pace: 64, end_byte: run_bytes }
     }
 
     /// For tile number `index` of `count`, which all read the same panels, of `run_bytes` to come.
@@ -65,7 +66,7 @@ impl Fetch {
     /// Those are in cache after the first tile, so the last few share the fetching of the next.
     pub fn of_tile<S: Simd>(
         s: S,
-        kind: Kind,
+        pages: usize,
         index: usize,
         count: usize,
         [panel_bytes, run_bytes]: [usize; 2],
@@ -80,7 +81,7 @@ impl Fetch {
             },
             _ => {
                 let waits = count == 1 || cold && index == 0;
-                Self::of_stream(s, kind, if waits { run_bytes } else { 0 })
+                Self::of_stream(s, pages, if waits { run_bytes } else { 0 })
             }
         }
     }

@@ -87,7 +87,7 @@ pub(crate) unsafe fn accumulate<S: Simd, E: Element, const R: usize, const P: us
             let (count, mut wanted) = (2 * E::BYTES, None);
             if let Some((fetch, offset)) = split {
                 let panels = fetches.map(|start| start.wrapping_sub(offset));
-                let pages = span_pages(if E::BYTES == 1 { Kind::Fp8 } else { Kind::F16 });
+                let pages = span_pages(if E::BYTES == 1 { Kind::Fp8 } else { Kind::F16 }, R);
                 wanted = Some(fetch.lines(s, panels, offset + k * fetch_stride, count, pages));
             }
             macro_rules! ask {

@@ -199,7 +199,7 @@ fn panels<S: Simd, const WAY: u8, const R: usize, const P: usize>(
     vectorized!(s, unsafe {
         // These must be worked out in here, since the closure would capture them as variables.
         let (lines, zero_step) = if WAY == NIBBLES { (2, 1.0 / 16.0) } else { (4, 1.0) };
-        let pages = span_pages(if WAY == NIBBLES { Kind::Int4 } else { Kind::Int8 });
+        let pages = span_pages(if WAY == NIBBLES { Kind::Int4 } else { Kind::Int8 }, R);
         let (stride, header_bytes) = (8 * lines, format.header_bytes());
         let (mut x, mut terms, mut at, mut header, mut group_end, mut first) =
             (x, terms.wrapping_add(half * terms_stride), 0, 0, 0, 0);

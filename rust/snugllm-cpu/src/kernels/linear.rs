@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::expanded_tile;
-use super::fetch::Fetch;
+use super::fetch::{Fetch, span_pages};
 use super::integer_tile::{self, Terms, terms_bytes};
 use super::prepare::{Recipe, Rows};
 use super::tile::{self, Band, EvenRuns, MOST_PANELS, Tile, Totals};
@@ -306,6 +306,8 @@ impl<'a> Block<'a> {
         // Each of a band's panels comes from its own part of the matrix, so its stream is sequential.
         let num_panels = part.main.matrix.num_panels();
         let num_bands = num_panels.div_ceil(dispatch!(self.isa, s => tile::band_panels(s)));
+        let pages_of =
+            |matrix: &Matrix, tile| span_pages(matrix.format.kind, self.tiles.get(tile).len());
         for first in bands.items {
             let (mut band, mut len) = ([first; MOST_PANELS], 0);
             for panel in (first..num_panels).step_by(num_bands) {
@@ -315,11 +317,13 @@ impl<'a> Block<'a> {
             let run_bytes = |matrix: &Matrix| (bands.stretch.end - first) * matrix.panel_bytes;
             for operand in operands.iter().flatten().filter(|_| cold) {
                 for panel in band[..len].iter().map(|&panel| operand.matrix.panel(panel)) {
-                    dispatch!(self.isa, s => Fetch::begin(s, operand.matrix.format.kind, panel, run_bytes(operand.matrix)));
+                    dispatch!(self.isa, s => Fetch::begin(s, pages_of(operand.matrix, 0), panel, run_bytes(operand.matrix)));
                 }
             }
             let mut finish_tile = |index: usize| {
                 let rows = self.tiles.get(index);
+                let out = out.slice_rows(rows.start, rows.len());
+                dispatch!(self.isa, s => fetch_outputs(s, &band[..len], out));
                 let mut sums: [&[Totals]; 2] = [&[]; 2];
                 for ((operand, tile), sums) in
                     operands.iter().flatten().zip(&mut tiles).zip(&mut sums)
@@ -335,12 +339,11 @@ impl<'a> Block<'a> {
                     } else {
                         let (count, matrix) = (self.tiles.count, operand.matrix);
                         let bytes = [matrix.panel_bytes, run_bytes(matrix)];
-                        let fetch = dispatch!(self.isa, s => Fetch::of_tile(s, matrix.format.kind, index, count, bytes, cold));
+                        let fetch = dispatch!(self.isa, s => Fetch::of_tile(s, pages_of(matrix, index), index, count, bytes, cold));
                         self.product(operand, band, fetch, rows.clone(), tile);
                         &tile.0
                     };
                 }
-                let out = out.slice_rows(rows.start, rows.len());
                 dispatch!(self.isa, s => finish(s, part, sums, &band[..len], out));
             };
             // A tile's stores miss the cache, which the next tile's products hide.
@@ -411,29 +414,59 @@ fn biased<S: Simd>(s: S, sums: &[f32], bias: Option<&[f32]>, column: usize) -> S
     }
 }
 
-fn finish<S: Simd>(s: S, part: &Part, [main, factor]: [&[Totals]; 2], panels: &[usize], out: View) {
-    vectorized!(s, {
+/// Other cores have read these lines, and a store that waited for them would hold up the next tile's.
+fn fetch_outputs<S: Simd>(s: S, panels: &[usize], out: View) {
+    for panel in panels {
         for row in 0..out.rows {
-            for (p, panel) in panels.iter().enumerate() {
-                let column = panel * LANES;
-                let mut y =
-                    s.mul(biased(s, &main[row][p], part.main.bias, column), s.splat(part.scale));
-                if let Some(Clamp { limit, slope }) = part.clamp {
-                    y = s.min(s.splat(limit), y);
-                    y = s.div(y, s.add(s.splat(1.0), exp(s, s.mul(y, s.splat(-slope)))));
-                } else if let Some(activation) = part.activation {
-                    y = activation.apply(s, y);
-                }
-                if let Some(projection) = part.factor {
-                    let mut up = biased(s, &factor[row][p], projection.bias, column);
-                    if let Some(Clamp { limit, .. }) = part.clamp {
-                        up = s.add(s.min(s.splat(limit), s.max(s.splat(-limit), up)), s.splat(1.0));
-                    }
-                    y = s.mul(y, up);
-                }
-                // SAFETY: a panel's columns belong to the thread that took the panel.
-                s.write(unsafe { out.part_mut(row, column, LANES) }, y);
-            }
+            s.fetch_to_write(out.as_ptr().wrapping_add(row * out.stride + panel * LANES).cast());
         }
-    })
+    }
+}
+
+fn finish<S: Simd>(s: S, part: &Part, sums: [&[Totals]; 2], panels: &[usize], out: View) {
+    let unbiased = |projection| Projection { bias: None, ..projection };
+    let is_simple = part.clamp.is_none() && part.projections().all(|each| each.bias.is_none());
+    // The commonest parts get loops of their own, with no choices left in them.
+    match (is_simple, part.activation, part.factor) {
+        (true, None, None) => vectorized!(s, {
+            write_out(s, &Part::plain(unbiased(part.main), None, part.scale), sums, panels, out)
+        }),
+        (true, Some(Activation::Silu), Some(up)) => vectorized!(s, {
+            let gated = Part::gated(unbiased(part.main), unbiased(up), Activation::Silu);
+            write_out(s, &Part { scale: part.scale, ..gated }, sums, panels, out)
+        }),
+        _ => vectorized!(s, write_out(s, part, sums, panels, out)),
+    }
+}
+
+#[inline(always)]
+fn write_out<S: Simd>(
+    s: S,
+    part: &Part,
+    [main, factor]: [&[Totals]; 2],
+    panels: &[usize],
+    out: View,
+) {
+    for (p, panel) in panels.iter().enumerate() {
+        for row in 0..out.rows {
+            let column = panel * LANES;
+            let mut y =
+                s.mul(biased(s, &main[row][p], part.main.bias, column), s.splat(part.scale));
+            if let Some(Clamp { limit, slope }) = part.clamp {
+                y = s.min(s.splat(limit), y);
+                y = s.div(y, s.add(s.splat(1.0), exp(s, s.mul(y, s.splat(-slope)))));
+            } else if let Some(activation) = part.activation {
+                y = activation.apply(s, y);
+            }
+            if let Some(projection) = part.factor {
+                let mut up = biased(s, &factor[row][p], projection.bias, column);
+                if let Some(Clamp { limit, .. }) = part.clamp {
+                    up = s.add(s.min(s.splat(limit), s.max(s.splat(-limit), up)), s.splat(1.0));
+                }
+                y = s.mul(y, up);
+            }
+            // SAFETY: a panel's columns belong to the thread that took the panel.
+            s.write(unsafe { out.part_mut(row, column, LANES) }, y);
+        }
+    }
 }

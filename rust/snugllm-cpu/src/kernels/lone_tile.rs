@@ -96,7 +96,7 @@ fn panels<
             store_held!();
         }
         let (mut at, mut header, mut within, mut first) = (0, 0, group_len, 0);
-        let pages = span_pages(Kind::Int6);
+        let pages = span_pages(Kind::Int6, R);
         macro_rules! ask {
             ($wanted:expr, $lines:expr) => {
                 for line in $lines {
@@ -121,6 +121,7 @@ fn panels<
                 write_grids(s, format, panels[p].add(header), within, count, grids.add(p));
             }
             let (mut blocks, mut sums) = (x.cast::<BlockHeader>(), [[s.splat_int(0); P]; R]);
+            let mut lines = [[table; 2]; P];
             macro_rules! begin_block {
                 () => {
                     (blocks, x) = (x.cast(), x.add(R * HEADER_BYTES));
@@ -136,7 +137,7 @@ fn panels<
                     }
                     let mut bytes = [table; P];
                     for p in 0..P {
-                        let code = read_quad::<S, BITS>(s, panels[p].add(at), $quad);
+                        let code = read_quad::<S, BITS>(s, panels[p].add(at), $quad, &mut lines[p]);
                         bytes[p] = if TABLE { s.look_up(table, code) } else { code };
                     }
                     for r in 0..R {

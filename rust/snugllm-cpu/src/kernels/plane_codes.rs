@@ -34,27 +34,34 @@ pub(super) fn level_bytes<S: Simd>(s: S, format: Format, recipe: &Recipe) -> S::
     unsafe { s.load_int([levels; 4].as_ptr().cast()) }
 }
 
-/// One of the eight quads whose planes start at `lines`.
+/// One of the eight quads whose planes start at `lines`. They are read in order, and `held` keeps
+/// each plane's line from one to the next.
 #[inline(always)]
 pub(super) unsafe fn read_quad<S: Simd, const BITS: usize>(
     s: S,
     lines: *const u8,
     quad: usize,
+    held: &mut [S::I; 2],
 ) -> S::I {
     let [low, high] = Plane::of(BITS);
     let (line, bit) = low.place(quad);
-    // SAFETY: the caller has `BITS` lines.
-    let code = s.shift_right(unsafe { s.load_int(lines.add(64 * line)) }, bit as i32);
+    if bit == 0 || !S::FEW_LOADS {
+        // SAFETY: the caller has `BITS` lines.
+        held[0] = unsafe { s.load_int(lines.add(64 * line)) };
+    }
+    let code = s.shift_right(held[0], bit as i32);
     let code = s.and(code, s.splat_int(low.mask() as i32));
     if high.bits == 0 {
         return code;
     }
     let (line, bit) = high.place(quad);
-    // SAFETY: as above.
-    let top = unsafe { s.load_int(lines.add(64 * line)) };
+    if bit == 0 || !S::FEW_LOADS {
+        // SAFETY: as above.
+        held[1] = unsafe { s.load_int(lines.add(64 * line)) };
+    }
     let top = match high.below.checked_sub(bit) {
-        Some(up) => s.shift_left(top, up as i32),
-        None => s.shift_right(top, (bit - high.below) as i32),
+        Some(up) => s.shift_left(held[1], up as i32),
+        None => s.shift_right(held[1], (bit - high.below) as i32),
     };
     s.or(code, s.and(top, s.splat_int((high.mask() << high.below) as i32)))
 }

@@ -174,6 +174,13 @@ impl<const VNNI: bool, const INTEL: bool> Simd for Avx512<VNNI, INTEL> {
     }
 
     #[inline(always)]
+    fn fetch_to_write(self, at: *const u8) {
+        if INTEL {
+            self.fetch_split(at, 0);
+        }
+    }
+
+    #[inline(always)]
     fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
         #[inline(never)]
         #[target_feature(enable = "avx512f,avx512bw,avx512vl")]

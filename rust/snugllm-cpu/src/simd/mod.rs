@@ -71,6 +71,10 @@ pub(crate) trait Simd: Copy + Send + Sync {
         unreachable!("this instruction set does not split streams")
     }
 
+    /// Asks for a line that is about to be written, where that has been seen to pay.
+    #[inline(always)]
+    fn fetch_to_write(self, _at: *const u8) {}
+
     /// Where `fetch` stops short of the first-level cache, asks for a line just ahead of `reading`.
     #[inline(always)]
     fn fetch_near(self, _reading: *const u8) {}

@@ -14,6 +14,12 @@ pub(crate) struct Run {
     pub stretch: Range<usize>,
 }
 
+/// What `run` meets of the `len` items from `first`, counted from there.
+pub(crate) fn within(run: &Range<usize>, first: usize, len: usize) -> Range<usize> {
+    let [start, end] = [run.start, run.end].map(|item| item.saturating_sub(first).min(len));
+    start..end
+}
+
 /// The first and the end of a stretch's unclaimed items. Intel's caches fetch lines in pairs.
 #[derive(Default)]
 #[repr(align(128))]

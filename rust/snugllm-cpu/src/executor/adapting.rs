@@ -3,8 +3,9 @@
 use std::sync::OnceLock;
 
 use super::run::Run;
-use crate::kernels::linear::{self, Part};
+use crate::kernels::linear;
 use crate::kernels::low_rank::LowRank;
+use crate::kernels::part::Part;
 use crate::kernels::rows;
 use crate::matrix::Matrix;
 use crate::program::Op;

@@ -7,7 +7,8 @@ use std::collections::BTreeMap;
 use snugllm_store::Reading;
 
 use super::run::Run;
-use crate::kernels::linear::{self, Part};
+use crate::kernels::linear;
+use crate::kernels::part::Part;
 use crate::kernels::route::Router;
 use crate::program::{Checked, Op};
 use crate::view::View;

@@ -11,8 +11,8 @@ use crate::attention::packed::Packed;
 use crate::attention::{Attention, Visibility};
 use crate::error::ensure;
 use crate::kernels::experts::{self, Experts};
-use crate::kernels::linear::{self, Part};
 use crate::kernels::low_rank::activate;
+use crate::kernels::part::{self, Part};
 use crate::kernels::route::Router;
 use crate::kernels::rows::{self, for_each_row};
 use crate::kernels::{Context, streamed};
@@ -47,8 +47,8 @@ impl Weights {
         index.map(|index| &self.vectors[index][..])
     }
 
-    pub(super) fn projection(&self, projection: Projection) -> linear::Projection<'_> {
-        linear::Projection {
+    pub(super) fn projection(&self, projection: Projection) -> part::Projection<'_> {
+        part::Projection {
             matrix: &self.matrices[projection.matrix],
             bias: self.vector(projection.bias),
         }

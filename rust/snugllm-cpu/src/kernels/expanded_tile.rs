@@ -13,7 +13,7 @@ use crate::matrix::{INPUT_STEP, Matrix};
 use crate::simd::{LANES, Simd, vectorized};
 use crate::view::Scratch;
 
-/// Up to `CHUNK_INPUTS` of a band. Its panels are `Simd::BAND_PANELS`, and any room for more lies at the ends.
+/// Up to `CHUNK_INPUTS` of a band. Room that a narrower one leaves over lies at each array's end.
 #[repr(C, align(64))]
 struct Chunk {
     /// `[quad][panel]`. A byte is a level plus the recipe's centre.

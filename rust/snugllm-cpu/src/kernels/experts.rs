@@ -9,7 +9,9 @@ use std::ops::Range;
 
 use snugllm_store::{Loan, Reading};
 
-use super::linear::{self, Block, Clamp, Part, Product, Projection};
+use super::block::{self, Block};
+use super::linear::{self, Product};
+use super::part::{Clamp, Part, Projection};
 use super::tile::EvenRuns;
 use super::{Context, rows};
 use crate::matrix::Matrix;
@@ -105,10 +107,10 @@ impl<'a> Experts<'a> {
             let (gate_and_up, down) = self.parts((self.expert)(index));
             let widths = [self.x.width, down.main.matrix.inputs];
             let prepared =
-                [gate_and_up, down].map(|part| linear::prepared_row_bytes(context.isa, &[part]));
+                [gate_and_up, down].map(|part| block::prepared_row_bytes(context.isa, &[part]));
             let most_prepared = prepared[0].max(prepared[1]);
             let row_bytes = 4 * (stride(widths[0]) + stride(widths[1])) + most_prepared;
-            let most_rows = linear::block_rows(most_prepared, widths[0].max(widths[1]))
+            let most_rows = block::block_rows(most_prepared, widths[0].max(widths[1]))
                 .min(context.shared.len / row_bytes);
             let choices = &choices[run[0]..run[1]];
             for part in EvenRuns::new(choices.len(), most_rows.max(1)).iter() {
@@ -241,7 +243,7 @@ impl<'a> Experts<'a> {
             }
             block_of.push(blocks.len() - 1);
         }
-        linear::prepare(context, &blocks, &|block, rows| {
+        block::prepare(context, &blocks, &|block, rows| {
             let Job { choices, outer, .. } = owners[block];
             for row in rows {
                 // SAFETY: each tile of a block goes to one thread.
@@ -263,7 +265,7 @@ impl<'a> Experts<'a> {
         let mut room = free;
         let blocks: Vec<_> =
             jobs.iter().map(|job| Block::new(isa, &[job.down], job.inner, &mut room)).collect();
-        linear::prepare(context, &blocks, &|_, _| {});
+        block::prepare(context, &blocks, &|_, _| {});
         let products = (jobs.iter().zip(&blocks)).map(|(job, block)| Product {
             block,
             part: &job.down,

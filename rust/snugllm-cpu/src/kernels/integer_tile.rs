@@ -23,11 +23,11 @@ const WINOGRAD: u8 = 2;
 /// The same, but the tile works out the weights' terms as it goes, and stores them for later ones.
 const FIRST_WINOGRAD: u8 = 3;
 
-/// Where `-Σ w0 w1` is kept for each block of a pair of int8 panels, in `terms_bytes` of room.
+/// Where `-Σ w0 w1` is kept for each block of a band of int8 panels, in `terms_bytes` of room.
 #[derive(Clone, Copy)]
 pub(super) enum Terms {
     Unused,
-    /// The pair's first tile writes them.
+    /// The band's first tile writes them.
     Unknown(*mut u8),
     Known(*mut u8),
 }
@@ -37,7 +37,7 @@ pub(super) enum Terms {
 /// `multiply` lists the sizes of such blocks' first and later tiles.
 pub(super) fn terms_bytes<S: Simd>(s: S, recipe: &Recipe, rows: usize) -> Option<usize> {
     let fewest_rows = if S::WIDE { 6 } else { 8 };
-    (s.winograd() && rows >= fewest_rows).then(|| 2 * panel_terms_bytes::<S>(recipe))
+    (s.winograd() && rows >= fewest_rows).then(|| S::BAND_PANELS * panel_terms_bytes::<S>(recipe))
 }
 
 #[inline(always)]

@@ -6,6 +6,7 @@
 #![allow(clippy::needless_range_loop)] // Index loops over register tiles read like the maths.
 
 mod bf16_tile;
+pub(crate) mod block;
 mod expanded_tile;
 pub(crate) mod experts;
 pub(crate) mod fetch;
@@ -14,6 +15,7 @@ mod integer_tile;
 pub(crate) mod linear;
 mod lone_tile;
 pub(crate) mod low_rank;
+pub(crate) mod part;
 mod plane_codes;
 mod prepare;
 pub(crate) mod route;

@@ -5,7 +5,8 @@
 use snugllm_store::Pager;
 
 use super::Context;
-use super::linear::{self, Part, Projection};
+use super::linear;
+use super::part::{Part, Projection};
 use crate::Result;
 use crate::matrix::Matrix;
 use crate::simd::LANES;

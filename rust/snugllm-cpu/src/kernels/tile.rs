@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
+use crate::Isa;
 use crate::matrix::Kind;
-use crate::simd::{LANES, Simd};
+use crate::simd::{LANES, Simd, dispatch};
 
 const MOST_ROWS: usize = 8;
 /// The same without `Simd::WIDE`.
@@ -15,7 +16,7 @@ pub(super) const LANE_LOOP_ROWS: usize = 3;
 /// The most of any `Simd::BAND_PANELS`.
 pub(super) const MOST_PANELS: usize = 3;
 
-/// The `Simd::BAND_PANELS` that a tile multiplies at once. Where too few are left, the first repeats.
+/// The panels that a tile multiplies at once. Where too few are left, the first is repeated.
 pub(super) type Band = [usize; MOST_PANELS];
 
 /// One row's sums for a band.
@@ -25,8 +26,11 @@ pub(super) type Totals = [[f32; LANES]; MOST_PANELS];
 #[repr(align(64))]
 pub(super) struct Tile(pub [Totals; MOST_ROWS]);
 
-pub(super) fn band_panels<S: Simd>(_: S) -> usize {
-    S::BAND_PANELS
+pub(super) fn band_panels(isa: Isa) -> usize {
+    fn of<S: Simd>(_: S) -> usize {
+        S::BAND_PANELS
+    }
+    dispatch!(isa, s => of(s))
 }
 
 /// Where a row's sums for a panel lie among the `Totals` that start at `first`.
@@ -54,7 +58,7 @@ pub(super) const fn reads_twice<S: Simd>(row: usize, rows: usize, panels: usize)
     S::WIDE && !S::FEW_LOADS && panels == 2 && rows > 2 && row % 2 == 1
 }
 
-/// Runs `$call` with constants for the row count and for how many of the band's panels fit beside it.
+/// Runs `$call` with constants for the row count, and for how many panels fit beside it.
 ///
 /// Each shape is compiled for each instruction set and element, and `const` conditions leave out
 /// the shapes that a set never runs.

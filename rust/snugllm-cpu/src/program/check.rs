@@ -3,7 +3,7 @@
 use super::{Home, Indices, Norm, Op, Program, Projection, Value};
 use crate::attention::cache::KvCache;
 use crate::error::ensure;
-use crate::kernels::linear;
+use crate::kernels::block;
 use crate::matrix::Matrix;
 use crate::weights::Weights;
 use crate::{Error, Result};
@@ -112,7 +112,7 @@ impl Checker<'_> {
     pub fn multiplies(&mut self, x: Value, projection: Projection) -> Result<usize> {
         let outputs = self.projects(x.width, projection)?;
         self.found.first_matrix.get_or_insert(projection.matrix);
-        self.needs_scratch(linear::scratch_bytes, self.shape(x)?);
+        self.needs_scratch(block::scratch_bytes, self.shape(x)?);
         Ok(outputs)
     }
 

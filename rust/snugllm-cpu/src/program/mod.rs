@@ -11,7 +11,7 @@ pub(crate) use check::Checked;
 use serde::Deserialize;
 
 use crate::Activation;
-pub use crate::kernels::linear::Clamp;
+pub use crate::kernels::part::Clamp;
 pub use crate::kernels::route::Scoring;
 pub use crate::recurrent::delta::DeltaHeads;
 

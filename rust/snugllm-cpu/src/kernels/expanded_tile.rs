@@ -8,7 +8,9 @@ use std::mem::MaybeUninit;
 
 use super::plane_codes::{CHUNK_INPUTS, for_planes, level_bytes, read_quad, write_grids};
 use super::prepare::{BlockHeader, HEADER_BYTES, Recipe, Rows};
-use super::tile::{Band, EvenRuns, MOST_PANELS, NARROW_INTEGER_ROWS, Totals, for_shape, total_at};
+use super::tile::{
+    Band, EvenRuns, MOST_PANELS, NARROW_INTEGER_ROWS, Totals, each_row, for_shape, total_at,
+};
 use crate::matrix::{INPUT_STEP, Matrix};
 use crate::simd::{LANES, Simd, vectorized};
 use crate::view::Scratch;
@@ -228,7 +230,7 @@ unsafe fn add<S: Simd, const SIGNED: bool, const R: usize, const P: usize>(
                         for p in panels.clone() {
                             grid[p] = *grids.add(p);
                         }
-                        for r in 0..R {
+                        each_row!(r in R => {
                             let (scale, $negated_sum) =
                                 (s.splat(blocks[r].scale), s.splat(blocks[r].negated_sum));
                             for p in panels.clone() {
@@ -244,7 +246,7 @@ unsafe fn add<S: Simd, const SIGNED: bool, const R: usize, const P: usize>(
                                     s.store(total(r, p), s.fence($shifted));
                                 }
                             }
-                        }
+                        });
                     }
                 };
             }

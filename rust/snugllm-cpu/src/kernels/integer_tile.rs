@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 
 use super::fetch::{Fetch, lines_to_ask, span_pages};
 use super::prepare::{BlockHeader, HEADER_BYTES, Recipe, Rows, may_cross};
-use super::tile::{Band, NARROW_INTEGER_ROWS, Tile, for_shape, reads_twice, total_at};
+use super::tile::{Band, NARROW_INTEGER_ROWS, Tile, each_row, for_shape, reads_twice, total_at};
 use crate::matrix::{Format, Kind, Matrix};
 use crate::simd::{LANES, Simd, prefetch, vectorized};
 
@@ -133,25 +133,21 @@ unsafe fn add_line<S: Simd, const WAY: u8, const R: usize, const P: usize>(
                     crossed[p] = s.dot_pairs(crossed[p], weights[p][0], weights[p][1]);
                 }
             }
-            // The compiler would keep this loop, and with it the sums in memory.
-            macro_rules! rows {
-                ($($r:literal)*) => {$(if $r < R {
-                    let at = x.add($r * stride);
-                    let inputs = [broadcast(s, at), broadcast(s, at.add(4))];
-                    for p in 0..P {
-                        let crosses = by_winograd::<S>(WAY, $r, R);
-                        sums[p][$r] = add_four(s, sums[p][$r], weights[p], inputs, crosses);
-                    }
-                })*};
-            }
-            rows!(0 1 2 3 4 5 6 7);
+            each_row!(r in R => {
+                let at = x.add(r * stride);
+                let inputs = [broadcast(s, at), broadcast(s, at.add(4))];
+                for p in 0..P {
+                    let crosses = by_winograd::<S>(WAY, r, R);
+                    sums[p][r] = add_four(s, sums[p][r], weights[p], inputs, crosses);
+                }
+            });
             return;
         }
         let mut lines = [s.splat_int(0); P];
         for half in 0..2 {
             let mut weights = [s.splat_int(0); P];
             for p in 0..P {
-                if WAY == NIBBLES && (half == 0 || !S::FEW_LOADS) {
+                if WAY == NIBBLES && (half == 0 || !S::FEW_LOADS || S::SHORT_QUADS && R == 8) {
                     lines[p] = s.load_int(codes[p]);
                 }
                 weights[p] = match WAY {

@@ -95,6 +95,20 @@ macro_rules! for_shape {
 }
 pub(super) use for_shape;
 
+/// A loop over a tile's rows, written out. The compiler keeps a long one, and with it the sums in memory.
+macro_rules! each_row {
+    ($r:ident in $rows:ident => $body:block) => {
+        each_row!($r in $rows => $body, 0 1 2 3 4 5 6 7)
+    };
+    ($r:ident in $rows:ident => $body:block, $($row:literal)*) => {
+        $(if const { $row < $rows } {
+            let $r: usize = $row;
+            $body
+        })*
+    };
+}
+pub(super) use each_row;
+
 /// `0..total`, cut into the fewest runs of a bounded length, as equal as can be.
 #[derive(Clone, Copy)]
 pub(super) struct EvenRuns {

@@ -8,7 +8,7 @@ use std::mem::MaybeUninit;
 
 use super::integer_tile::{add_four, add_to_totals, negated};
 use super::prepare::{BlockHeader, HEADER_BYTES, Recipe, Rows, crosses_when_widened};
-use super::tile::{Band, EvenRuns, Totals, for_shape};
+use super::tile::{Band, EvenRuns, Totals, each_row, for_shape};
 use crate::matrix::{INPUT_STEP, Matrix};
 use crate::simd::{LANES, Simd, prefetch, vectorized};
 use crate::view::Scratch;
@@ -169,22 +169,18 @@ unsafe fn add<S: Simd, const R: usize>(s: S, matrix: &Matrix, chunk: *const Chun
             x = x.add(R * HEADER_BYTES);
             let mut steps = block_len.min(num_inputs - first) / LANES;
             loop {
-                // The compiler would keep these loops, and with them the sums in memory.
-                macro_rules! rows {
-                    ($line:literal, $weights:ident, $($r:literal)*) => {$(if $r < R {
-                        let at = x.add(2 * LANES * $r + 8 * $line).cast::<i32>();
-                        let inputs = [s.splat_int(at.read()), s.splat_int(at.add(1).read())];
-                        for p in 0..2 {
-                            let crosses = crosses_when_widened($r);
-                            sums[p][$r] = add_four(s, sums[p][$r], $weights[p], inputs, crosses);
-                        }
-                    })*};
-                }
                 macro_rules! lines {
                     ($($line:literal)*) => {$(
                         prefetch(x.wrapping_add(ahead).wrapping_add(64 * $line));
                         let weights = lines.add($line).read();
-                        rows!($line, weights, 0 1 2 3 4 5 6 7);
+                        each_row!(r in R => {
+                            let at = x.add(2 * LANES * r + 8 * $line).cast::<i32>();
+                            let inputs = [s.splat_int(at.read()), s.splat_int(at.add(1).read())];
+                            for p in 0..2 {
+                                let crosses = crosses_when_widened(r);
+                                sums[p][r] = add_four(s, sums[p][r], weights[p], inputs, crosses);
+                            }
+                        });
                     )*};
                 }
                 lines!(0 1 2 3);

@@ -147,6 +147,7 @@ unsafe fn add_line<S: Simd, const WAY: u8, const R: usize, const P: usize>(
         for half in 0..2 {
             let mut weights = [s.splat_int(0); P];
             for p in 0..P {
+                // Without VNNI, eight rows leave no registers to hold the lines.
                 if WAY == NIBBLES && (half == 0 || !S::FEW_LOADS || S::SHORT_QUADS && R == 8) {
                     lines[p] = s.load_int(codes[p]);
                 }

@@ -8,7 +8,7 @@ use crate::matrix::Matrix;
 use crate::stretches::{Run, within};
 use crate::view::View;
 
-/// A run that is taken from another thread starts with cache misses, which a single row's work must outweigh.
+/// A run from another thread's stretch starts with cache misses, which one row's work must outweigh.
 const SHORTEST_RUN_BYTES: usize = 32 << 10;
 
 /// Writes the parts' outputs side by side.

@@ -132,7 +132,7 @@ fn products_match_the_naive_one_and_ignore_batching_and_threads() {
         let (mut alone, mut threaded) = (executor(isa, 1, &[]), executor(isa, 3, &[]));
         for case in cases() {
             for (shape @ [outputs, inputs], rows) in
-                [([37, 7], 270), ([83, 331], 23), ([35, 1100], 75), ([16, 64], 9), ([205, 96], 8)]
+                [([37, 7], 270), ([83, 331], 23), ([35, 1100], 75), ([16, 64], 9), ([205, 96], 9)]
             {
                 let (matrix, weights) = add_matrix(&mut alone, case, shape, 1);
                 add_matrix(&mut threaded, case, shape, 1);

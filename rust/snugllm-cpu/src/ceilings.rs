@@ -29,7 +29,7 @@ pub fn read_bandwidth(isa: Isa, pool: &mut Pool, probe_bytes: usize) -> Result<f
         vectorized!(s, {
             let (len, mut sums) = (floats.len() / STREAMS, [s.splat(0.0); STREAMS]);
             let pages = span_pages(Kind::Int8, 1);
-            let fetch = Fetch::of_stream(s, pages, 4 * len);
+            let fetch = Fetch::of_stream(s, Kind::Int8, 1, 4 * len);
             let streams: [_; STREAMS] = std::array::from_fn(|it| &floats[it * len..][..len]);
             let starts = streams.map(|stream| stream.as_ptr().cast());
             for first in (0..len).step_by(4 * LANES) {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::fetch::{Fetch, span_pages};
+use super::fetch::Fetch;
 use super::integer_tile::{self, Terms, terms_bytes};
 use super::part::{Part, fetch_outputs, finish};
 use super::prepare::{Recipe, Rows};
@@ -42,9 +42,19 @@ pub(super) fn prepared_row_bytes(isa: Isa, parts: &[Part]) -> usize {
     recipes(isa, parts).map(|recipe| recipe.row_bytes().next_multiple_of(64)).sum()
 }
 
-/// The most rows of a block that is to stay in cache.
-pub(super) fn block_rows(prepared_row_bytes: usize, inputs: usize) -> usize {
-    let row_bytes = if prepared_row_bytes > 0 { prepared_row_bytes } else { 4 * inputs };
+fn is_widened(isa: Isa, matrix: &Matrix, rows: usize) -> bool {
+    matrix.format.kind == Kind::Int8 && dispatch!(integer isa, s => widened_tile::pays(s, rows))
+}
+
+/// The most rows of a block, which is to stay in cache unless more would share widened weights.
+pub(super) fn block_rows(isa: Isa, parts: &[Part]) -> usize {
+    if matrices(parts).all(|matrix| is_widened(isa, matrix, BLOCK_ROWS)) {
+        return BLOCK_ROWS;
+    }
+    let row_bytes = match prepared_row_bytes(isa, parts) {
+        0 => 4 * parts[0].main.matrix.inputs,
+        bytes => bytes,
+    };
     (BLOCK_BYTES / row_bytes).clamp(FEWEST_BLOCK_ROWS, BLOCK_ROWS)
 }
 
@@ -143,8 +153,7 @@ impl<'a> Block<'a> {
         let recipe = Recipe::of(self.isa, matrix);
         let prepared = self.prepared.iter().copied().find(|(each, _)| Some(*each) == recipe);
         let is_int8 = matrix.format.kind == Kind::Int8;
-        let is_widened =
-            is_int8 && dispatch!(integer self.isa, s => widened_tile::pays(s, self.x.rows));
+        let is_widened = is_widened(self.isa, matrix, self.x.rows);
         let terms = (recipe.filter(|_| is_int8 && !is_widened))
             .and_then(|it| dispatch!(integer self.isa, s => terms_bytes(s, &it, self.x.rows)))
             .filter(|&bytes| bytes <= private.len.saturating_sub(TOTALS_BYTES))
@@ -156,15 +165,30 @@ impl<'a> Block<'a> {
     }
 
     /// Writes the part's outputs for a run of its bands.
-    pub fn multiply(&self, part: &Part<'a>, bands: Run, out: View, mut private: Scratch) {
-        let operands = [Some(part.main), part.factor]
-            .map(|each| Some(self.operand(each?.matrix, &mut private)));
+    pub fn multiply(&self, part: &Part<'a>, bands: Run, out: View, private: Scratch) {
+        let (main, factor) = (Some(part.main.matrix), part.factor.map(|each| each.matrix));
+        if self.tiles.count > 1 || factor.is_none() {
+            return self.pass(part, [main, factor], &bands, out, private);
+        }
+        // A lone tile waits on RAM, which answers more slowly if its streams keep changing.
+        self.pass(&Part { factor: None, ..*part }, [main, None], &bands, out, private);
+        self.pass(part, [None, factor], &bands, out, private);
+    }
+
+    /// Goes through the part's main matrix or its factor, or both a band at a time.
+    fn pass(
+        &self,
+        part: &Part,
+        matrices: [Option<&'a Matrix>; 2],
+        bands: &Run,
+        out: View,
+        mut private: Scratch,
+    ) {
+        let operands = matrices.map(|matrix| Some(self.operand(matrix?, &mut private)));
         let mut tiles = [Tile::default(), Tile::default()];
         let num_panels = part.main.matrix.num_panels();
         let num_bands = part.num_bands(self.isa);
-        let pages_of =
-            |matrix: &Matrix, tile| span_pages(matrix.format.kind, self.tiles.get(tile).len());
-        for first in bands.items {
+        for first in bands.items.clone() {
             // Each panel comes from its own stretch of the matrix, so its stream is sequential.
             let (mut band, mut len) = ([first; MOST_PANELS], 0);
             for panel in (first..num_panels).step_by(num_bands) {
@@ -174,18 +198,17 @@ impl<'a> Block<'a> {
             let run_bytes = |matrix: &Matrix| (bands.stretch.end - first) * matrix.panel_bytes;
             for operand in operands.iter().flatten().filter(|_| cold) {
                 for panel in band[..len].iter().map(|&panel| operand.matrix.panel(panel)) {
-                    dispatch!(self.isa, s => Fetch::begin(s, pages_of(operand.matrix, 0), panel, run_bytes(operand.matrix)));
+                    dispatch!(self.isa, s => Fetch::begin(s, operand.matrix.format.kind, self.tiles.get(0).len(), panel, run_bytes(operand.matrix)));
                 }
             }
             let mut finish_tile = |index: usize| {
                 let rows = self.tiles.get(index);
                 let out = out.slice_rows(rows.start, rows.len());
                 dispatch!(self.isa, s => fetch_outputs(s, &band[..len], out));
-                let mut sums: [&[Totals]; 2] = [&[]; 2];
-                for ((operand, tile), sums) in
-                    operands.iter().flatten().zip(&mut tiles).zip(&mut sums)
-                {
-                    *sums = if let Some(totals) = operand.totals {
+                let mut sums = [None; 2];
+                for ((operand, tile), sums) in operands.iter().zip(&mut tiles).zip(&mut sums) {
+                    let Some(operand) = operand else { continue };
+                    *sums = Some(if let Some(totals) = operand.totals {
                         // SAFETY: the totals lie in this thread's own scratch, and these are done.
                         unsafe {
                             std::slice::from_raw_parts(
@@ -196,10 +219,10 @@ impl<'a> Block<'a> {
                     } else {
                         let (count, matrix) = (self.tiles.count, operand.matrix);
                         let bytes = [matrix.panel_bytes, run_bytes(matrix)];
-                        let fetch = dispatch!(self.isa, s => Fetch::of_tile(s, pages_of(matrix, index), index, count, bytes, cold));
+                        let fetch = dispatch!(self.isa, s => Fetch::of_tile(s, matrix.format.kind, rows.len(), index, count, bytes, cold));
                         self.product(operand, band, fetch, rows.clone(), tile);
                         &tile.0
-                    };
+                    });
                 }
                 dispatch!(self.isa, s => finish(s, part, sums, &band[..len], out));
             };

@@ -110,8 +110,8 @@ impl<'a> Experts<'a> {
                 [gate_and_up, down].map(|part| block::prepared_row_bytes(context.isa, &[part]));
             let most_prepared = prepared[0].max(prepared[1]);
             let row_bytes = 4 * (stride(widths[0]) + stride(widths[1])) + most_prepared;
-            let most_rows = block::block_rows(most_prepared, widths[0].max(widths[1]))
-                .min(context.shared.len / row_bytes);
+            let most_rows = [gate_and_up, down].map(|part| block::block_rows(context.isa, &[part]));
+            let most_rows = most_rows[0].min(most_rows[1]).min(context.shared.len / row_bytes);
             let choices = &choices[run[0]..run[1]];
             for part in EvenRuns::new(choices.len(), most_rows.max(1)).iter() {
                 let count = part.len();

@@ -23,8 +23,9 @@ pub(super) const fn lines_to_ask<S: Simd>(count: usize, pages: usize) -> usize {
 }
 
 /// A span's first page is fetched the most slowly, so more pages need a longer lead.
-const fn lead_bytes<S: Simd>(pages: usize) -> usize {
-    S::FETCH_AHEAD_BYTES + if S::SPLITS_STREAMS { (pages - 2) * 3 * PAGE_BYTES / 4 } else { 0 }
+const fn lead_bytes<S: Simd>(kind: Kind, rows: usize) -> usize {
+    let lead = if rows > 2 { S::BUSY_FETCH_AHEAD_BYTES } else { S::FETCH_AHEAD_BYTES };
+    lead + if S::SPLITS_STREAMS { (span_pages(kind, rows) - 2) * 3 * PAGE_BYTES / 4 } else { 0 }
 }
 
 /// What a tile prefetches as it walks its panels.
@@ -48,17 +49,17 @@ pub(crate) struct Lines<const P: usize> {
 
 impl Fetch {
     /// Asks at once for the start of a run of `run_bytes`, which no tile before has fetched.
-    pub fn begin<S: Simd>(s: S, pages: usize, panel: *const u8, run_bytes: usize) {
+    pub fn begin<S: Simd>(s: S, kind: Kind, rows: usize, panel: *const u8, run_bytes: usize) {
         let fetch = Self { first_byte: 0, pace: 64, end_byte: run_bytes };
-        for at in (0..lead_bytes::<S>(pages)).step_by(4 * 64) {
-            fetch.lines(s, [panel], at, 4, pages).ask_for_all(s, 0..4);
+        for at in (0..lead_bytes::<S>(kind, rows)).step_by(4 * 64) {
+            fetch.lines(s, [panel], at, 4, span_pages(kind, rows)).ask_for_all(s, 0..4);
         }
     }
 
     /// For a tile that reads `run_bytes` from RAM.
     #[inline(always)]
-    pub fn of_stream<S: Simd>(_: S, pages: usize, run_bytes: usize) -> Self {
-        Self { first_byte: lead_bytes::<S>(pages), pace: 64, end_byte: run_bytes }
+    pub fn of_stream<S: Simd>(_: S, kind: Kind, rows: usize, run_bytes: usize) -> Self {
+        Self { first_byte: lead_bytes::<S>(kind, rows), pace: 64, end_byte: run_bytes }
     }
 
     /// For tile number `index` of `count`, which all read the same panels, of `run_bytes` to come.
@@ -66,7 +67,8 @@ impl Fetch {
     /// Those are in cache after the first tile, so the last few share the fetching of the next.
     pub fn of_tile<S: Simd>(
         s: S,
-        pages: usize,
+        kind: Kind,
+        rows: usize,
         index: usize,
         count: usize,
         [panel_bytes, run_bytes]: [usize; 2],
@@ -81,7 +83,7 @@ impl Fetch {
             },
             _ => {
                 let waits = count == 1 || cold && index == 0;
-                Self::of_stream(s, pages, if waits { run_bytes } else { 0 })
+                Self::of_stream(s, kind, rows, if waits { run_bytes } else { 0 })
             }
         }
     }

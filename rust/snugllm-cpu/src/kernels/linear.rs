@@ -34,7 +34,7 @@ pub(crate) fn linear_beside(
 ) {
     let prepared_bytes = prepared_row_bytes(context.isa, parts);
     let fitting = context.shared.len.checked_div(prepared_bytes).unwrap_or(usize::MAX);
-    let most_rows = block_rows(prepared_bytes, x.width).min(fitting).max(1);
+    let most_rows = block_rows(context.isa, parts).min(fitting).max(1);
     for rows in EvenRuns::new(x.rows, most_rows).iter() {
         let (x, out) =
             (x.slice_rows(rows.start, rows.len()), out.slice_rows(rows.start, rows.len()));

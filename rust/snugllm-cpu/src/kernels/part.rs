@@ -68,25 +68,42 @@ pub(super) fn fetch_outputs<S: Simd>(s: S, panels: &[usize], out: View) {
 }
 
 /// Writes the part's outputs for these panels, from the sums of its main matrix and of its factor.
+///
+/// Without the first, `out` must hold what the part gives without its factor.
 pub(super) fn finish<S: Simd>(
     s: S,
     part: &Part,
-    sums: [&[Totals]; 2],
+    [main, factor]: [Option<&[Totals]>; 2],
     panels: &[usize],
     out: View,
 ) {
     let unbiased = |projection| Projection { bias: None, ..projection };
     let is_simple = part.clamp.is_none() && part.projections().all(|each| each.bias.is_none());
+    let factor = factor.unwrap_or_default();
     // The commonest parts get loops of their own, with no choices left in them.
-    match (is_simple, part.activation, part.factor) {
+    match (is_simple && main.is_some(), part.activation, part.factor) {
         (true, None, None) => vectorized!(s, {
-            write_out(s, &Part::plain(unbiased(part.main), None, part.scale), sums, panels, out)
+            let plain = Part::plain(unbiased(part.main), None, part.scale);
+            write_out(s, &plain, main, factor, panels, out)
         }),
         (true, Some(Activation::Silu), Some(up)) => vectorized!(s, {
             let gated = Part::gated(unbiased(part.main), unbiased(up), Activation::Silu);
-            write_out(s, &Part { scale: part.scale, ..gated }, sums, panels, out)
+            write_out(s, &Part { scale: part.scale, ..gated }, main, factor, panels, out)
         }),
-        _ => vectorized!(s, write_out(s, part, sums, panels, out)),
+        _ => vectorized!(s, write_out(s, part, main, factor, panels, out)),
+    }
+}
+
+#[inline(always)]
+fn activated<S: Simd>(s: S, part: &Part, sums: &[f32], column: usize) -> S::F {
+    let y = s.mul(biased(s, sums, part.main.bias, column), s.splat(part.scale));
+    match (part.clamp, part.activation) {
+        (Some(Clamp { limit, slope }), _) => {
+            let y = s.min(s.splat(limit), y);
+            s.div(y, s.add(s.splat(1.0), exp(s, s.mul(y, s.splat(-slope)))))
+        }
+        (None, Some(activation)) => activation.apply(s, y),
+        (None, None) => y,
     }
 }
 
@@ -94,21 +111,20 @@ pub(super) fn finish<S: Simd>(
 fn write_out<S: Simd>(
     s: S,
     part: &Part,
-    [main, factor]: [&[Totals]; 2],
+    main: Option<&[Totals]>,
+    factor: &[Totals],
     panels: &[usize],
     out: View,
 ) {
     for (p, panel) in panels.iter().enumerate() {
         let column = panel * LANES;
         for row in 0..out.rows {
-            let mut y =
-                s.mul(biased(s, &main[row][p], part.main.bias, column), s.splat(part.scale));
-            if let Some(Clamp { limit, slope }) = part.clamp {
-                y = s.min(s.splat(limit), y);
-                y = s.div(y, s.add(s.splat(1.0), exp(s, s.mul(y, s.splat(-slope)))));
-            } else if let Some(activation) = part.activation {
-                y = activation.apply(s, y);
-            }
+            // SAFETY: a panel's columns belong to the thread that took the panel.
+            let out = unsafe { out.part_mut(row, column, LANES) };
+            let mut y = match main {
+                Some(main) => activated(s, part, &main[row][p], column),
+                None => s.read(out),
+            };
             if let Some(projection) = part.factor {
                 let mut up = biased(s, &factor[row][p], projection.bias, column);
                 if let Some(Clamp { limit, .. }) = part.clamp {
@@ -116,8 +132,7 @@ fn write_out<S: Simd>(
                 }
                 y = s.mul(y, up);
             }
-            // SAFETY: a panel's columns belong to the thread that took the panel.
-            s.write(unsafe { out.part_mut(row, column, LANES) }, y);
+            s.write(out, y);
         }
     }
 }

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use crate::Isa;
 use crate::matrix::{INPUT_STEP, Kind, Matrix};
-use crate::simd::{LANES, Simd, dispatch, vectorized};
+use crate::simd::{LANES, Simd, dispatch, prefetch, vectorized};
 use crate::view::{Scratch, View};
 
 const LONGEST_BLOCK: usize = 128;
@@ -161,6 +161,15 @@ impl<'a> Rows<'a> {
         let centre = i32::from(recipe.centre.unwrap_or(S::SIGNED_CENTRE));
         // SAFETY: the headers and codes add up to `count` times `row_bytes`.
         vectorized!(s, unsafe {
+            // Other cores have these lines, and one row's blocks would wait for each in turn.
+            if count == 1 {
+                for byte in (from * block_bytes..to * block_bytes).step_by(64) {
+                    s.fetch_to_write(start.wrapping_add(byte));
+                }
+                for input in (from * recipe.block_len..to * recipe.block_len).step_by(LANES) {
+                    prefetch(x.as_ptr().wrapping_add(input).cast());
+                }
+            }
             let mut staged = [0.0; LONGEST_BLOCK];
             for index in from..to {
                 let (at, first) = (start.add(index * block_bytes), index * recipe.block_len);

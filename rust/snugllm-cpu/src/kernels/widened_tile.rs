@@ -10,11 +10,11 @@ use super::integer_tile::{add_four, add_to_totals, negated};
 use super::prepare::{BlockHeader, HEADER_BYTES, Recipe, Rows, crosses_when_widened};
 use super::tile::{Band, EvenRuns, Totals, each_row, for_shape};
 use crate::matrix::{INPUT_STEP, Matrix};
-use crate::simd::{LANES, Simd, prefetch, vectorized};
+use crate::simd::{LANES, Simd, prefetch, prefetch_outer, vectorized};
 use crate::view::Scratch;
 
-/// A multiple of every length of block.
-const CHUNK_INPUTS: usize = 512;
+/// A multiple of every length of block. Twice this would not stay in cache beside two tiles' inputs.
+const CHUNK_INPUTS: usize = 256;
 /// Enough to repay the widening, and to make every tile 7 or 8 rows.
 const FEWEST_ROWS: usize = 64;
 
@@ -185,7 +185,7 @@ unsafe fn add<S: Simd, const R: usize>(s: S, matrix: &Matrix, chunk: *const Chun
                 }
                 lines!(0 1 2 3);
                 for p in 0..2 {
-                    s.fetch(fetches[p]);
+                    prefetch_outer(fetches[p]);
                     fetches[p] = fetches[p].wrapping_add(fetch_stride);
                 }
                 (x, lines, steps) = (x.add(R * 2 * LANES), lines.add(4), steps - 1);

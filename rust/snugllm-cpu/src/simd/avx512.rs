@@ -4,36 +4,33 @@ use std::arch::x86_64::*;
 
 use super::{PAGE_BYTES, Simd, intrinsics};
 
-/// `INTEL` is for its servers' loads and caches, as timed on Ice Lake. The rest is tuned for AMD Zen.
+// Whose loads, caches and multipliers the kernels are tuned for. Intel's were timed on Ice Lake.
+pub(crate) const ZEN_4: u8 = 0;
+pub(crate) const ZEN_5: u8 = 1;
+pub(crate) const INTEL: u8 = 2;
+
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Avx512<const VNNI: bool, const INTEL: bool = false> {
-    winograd: bool,
+pub(crate) struct Avx512<const VNNI: bool, const TUNING: u8> {
     bf16: bool,
 }
 
-impl<const VNNI: bool, const INTEL: bool> Avx512<VNNI, INTEL> {
+impl<const VNNI: bool, const TUNING: u8> Avx512<VNNI, TUNING> {
     pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512vl")
             && (!VNNI || is_x86_feature_detected!("avx512vnni"));
-        present.then_some(Self { winograd: false, bf16: false })
+        present.then_some(Self { bf16: false })
     }
 
-    pub fn plain(self) -> Avx512<false, INTEL> {
-        Avx512 { winograd: false, bf16: false }
+    pub fn plain(self) -> Avx512<false, TUNING> {
+        Avx512 { bf16: false }
     }
 }
 
-impl<const INTEL: bool> Avx512<true, INTEL> {
+impl<const TUNING: u8> Avx512<true, TUNING> {
     pub fn with_bf16(self) -> Option<Self> {
-        is_x86_feature_detected!("avx512bf16").then_some(Self { bf16: true, ..self })
-    }
-}
-
-impl Avx512<true> {
-    pub fn with_winograd(self) -> Self {
-        Self { winograd: true, ..self }
+        is_x86_feature_detected!("avx512bf16").then_some(Self { bf16: true })
     }
 }
 
@@ -111,37 +108,40 @@ macro_rules! broadcasting {
 broadcasting!(broadcasting_fma, F, "avx512f", "vfmadd231ps");
 broadcasting!(broadcasting_pairs, I, "avx512f,avx512vnni", "vpdpwssd");
 
-impl<const VNNI: bool, const INTEL: bool> Simd for Avx512<VNNI, INTEL> {
+impl<const VNNI: bool, const TUNING: u8> Simd for Avx512<VNNI, TUNING> {
     type F = F;
     type I = I;
     const WIDE: bool = true;
     const SHORT_QUADS: bool = !VNNI;
     const SIGNED_CENTRE: u8 = if VNNI { 128 } else { 0 };
-    const MAY_WINOGRAD: bool = VNNI && !INTEL;
+    /// Zen 5 has two adders beside its two multipliers, and all are 512 bits wide.
+    const MAY_WINOGRAD: bool = VNNI && TUNING == ZEN_5;
     const MAY_BF16: bool = VNNI;
-    const FEW_LOADS: bool = INTEL;
-    const BAND_PANELS: usize = if INTEL { 3 } else { 2 };
-    const FETCH_AHEAD_BYTES: usize = if INTEL { 5120 } else { 4096 };
-    const SPLITS_STREAMS: bool = INTEL;
+    const FEW_LOADS: bool = TUNING == INTEL;
+    const BAND_PANELS: usize = if TUNING == INTEL { 3 } else { 2 };
+    const FETCH_AHEAD_BYTES: usize = if TUNING == INTEL { 5120 } else { 4096 };
+    const BUSY_FETCH_AHEAD_BYTES: usize =
+        if TUNING == ZEN_5 { 6144 } else { Self::FETCH_AHEAD_BYTES };
+    const SPLITS_STREAMS: bool = TUNING == INTEL;
 
     fn winograd(self) -> bool {
-        self.winograd
+        Self::MAY_WINOGRAD
     }
 
     fn bf16(self) -> bool {
         self.bf16
     }
 
-    /// On Zen 4, long streams fetched into the first-level cache are about a fifth slower.
+    /// Long streams that are fetched into the first-level cache are about a fifth slower on Zen 4,
+    /// and up to a tenth quicker on Zen 5.
     #[inline(always)]
     fn fetch(self, at: *const u8) {
-        super::prefetch_outer(at);
+        if TUNING == ZEN_5 { super::prefetch(at) } else { super::prefetch_outer(at) }
     }
 
-    /// On Zen 5, twice this distance slows a step of up to 6 rows by as much as 8%.
     #[inline(always)]
     fn fetch_near(self, reading: *const u8) {
-        if !INTEL {
+        if TUNING == ZEN_4 {
             super::prefetch(reading.wrapping_add(384));
         }
     }
@@ -175,7 +175,7 @@ impl<const VNNI: bool, const INTEL: bool> Simd for Avx512<VNNI, INTEL> {
 
     #[inline(always)]
     fn fetch_to_write(self, at: *const u8) {
-        if INTEL {
+        if TUNING != ZEN_4 {
             self.fetch_split(at, 0);
         }
     }
@@ -250,7 +250,7 @@ impl<const VNNI: bool, const INTEL: bool> Simd for Avx512<VNNI, INTEL> {
         @unsafe fn dot_pairs_from(sum: I, a: I, at: *const u8) -> I = if VNNI {
             broadcasting_pairs::<0>(sum, a, at)
         } else {
-            Self { winograd: false, bf16: false }.dot_pairs(sum, a, _mm512_set1_epi32(*at.cast()))
+            Self { bf16: false }.dot_pairs(sum, a, _mm512_set1_epi32(*at.cast()))
         };
 
         @unsafe fn dot_bf16(sum: F, a: I, b: I) -> F = bf16_products(sum, a, b);

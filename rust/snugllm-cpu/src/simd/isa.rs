@@ -1,10 +1,12 @@
 //! Which instruction sets a CPU has, which suits it best, and the dispatch to one.
 
+#[cfg(target_arch = "x86_64")]
+use super::avx512::{Avx512, INTEL, ZEN_4, ZEN_5};
 #[cfg(target_arch = "aarch64")]
 use super::neon;
 use super::portable;
 #[cfg(target_arch = "x86_64")]
-use super::{Simd, avx2, avx512};
+use super::{Simd, avx2};
 
 #[cfg(target_arch = "x86_64")]
 pub(super) fn x86_family() -> u32 {
@@ -17,27 +19,18 @@ pub(super) fn x86_family() -> u32 {
 /// The one that suits a family of CPUs, then the same with bf16 products, then the others.
 #[cfg(target_arch = "x86_64")]
 fn vnni_variants(family: u32) -> Vec<Token> {
-    let Some((zen, intel)) = avx512::Avx512::detect().zip(avx512::Avx512::detect()) else {
-        return Vec::new();
-    };
-    let mut all = vec![
-        Token::Avx512Vnni(zen),
-        Token::Avx512Vnni(zen.with_winograd()),
-        Token::Avx512Intel(intel),
-    ];
+    fn pair<const TUNING: u8>(token: fn(Avx512<true, TUNING>) -> Token) -> [Option<Token>; 2] {
+        [Avx512::detect(), Avx512::detect().and_then(Avx512::with_bf16)].map(|s| s.map(token))
+    }
+    let mut all = [pair(Token::Avx512Vnni), pair(Token::Avx512Winograd), pair(Token::Avx512Intel)];
     match family {
-        // Zen 5 has two adders beside its two multipliers, and all are 512 bits wide.
         0x1A => all.swap(0, 1),
         // These are Intel's, since AMD's first with AVX-512 is 0x19.
         ..=0x18 => all.rotate_right(1),
         _ => {}
     }
-    let bf16 = match all[0] {
-        Token::Avx512Vnni(s) => s.with_bf16().map(Token::Avx512Vnni),
-        _ => intel.with_bf16().map(Token::Avx512Intel),
-    };
-    all.splice(1..1, bf16);
-    all
+    let [[best, bf16], [second, _], [third, _]] = all;
+    [best, bf16, second, third].into_iter().flatten().collect()
 }
 
 /// An instruction set that this CPU has.
@@ -51,11 +44,13 @@ pub(crate) enum Token {
     Avx2(avx2::Avx2),
     /// For Intel's Skylake, since every AMD CPU with AVX-512 has VNNI.
     #[cfg(target_arch = "x86_64")]
-    Avx512(avx512::Avx512<false, true>),
+    Avx512(Avx512<false, INTEL>),
     #[cfg(target_arch = "x86_64")]
-    Avx512Vnni(avx512::Avx512<true>),
+    Avx512Vnni(Avx512<true, ZEN_4>),
     #[cfg(target_arch = "x86_64")]
-    Avx512Intel(avx512::Avx512<true, true>),
+    Avx512Winograd(Avx512<true, ZEN_5>),
+    #[cfg(target_arch = "x86_64")]
+    Avx512Intel(Avx512<true, INTEL>),
     #[cfg(target_arch = "aarch64")]
     Neon(neon::Neon<false>),
     #[cfg(target_arch = "aarch64")]
@@ -69,7 +64,7 @@ impl Isa {
     pub fn available() -> Vec<Self> {
         let found = [
             #[cfg(target_arch = "x86_64")]
-            avx512::Avx512::detect().map(Token::Avx512),
+            Avx512::detect().map(Token::Avx512),
             #[cfg(target_arch = "x86_64")]
             avx2::Avx2::detect(true).map(Token::Avx2),
             #[cfg(target_arch = "x86_64")]
@@ -102,9 +97,11 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Token::Avx512Vnni(s) if s.bf16() => "avx512-bf16",
             #[cfg(target_arch = "x86_64")]
-            Token::Avx512Vnni(s) if s.winograd() => "avx512-winograd",
-            #[cfg(target_arch = "x86_64")]
             Token::Avx512Vnni(_) => "avx512-vnni",
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512Winograd(s) if s.bf16() => "avx512-bf16",
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512Winograd(_) => "avx512-winograd",
             #[cfg(target_arch = "x86_64")]
             Token::Avx512Intel(s) if s.bf16() => "avx512-bf16",
             #[cfg(target_arch = "x86_64")]
@@ -142,6 +139,11 @@ macro_rules! dispatch {
                 $body
             }
             #[cfg(target_arch = "x86_64")]
+            Token::Avx512Winograd($s) => {
+                let $s = $dot;
+                $body
+            }
+            #[cfg(target_arch = "x86_64")]
             Token::Avx512Intel($s) => {
                 let $s = $dot;
                 $body
@@ -164,7 +166,7 @@ mod tests {
 
     #[test]
     fn each_family_gets_its_own_kernels_and_may_ask_for_the_others() {
-        let has_vnni = avx512::Avx512::<true>::detect().is_some();
+        let has_vnni = Avx512::<true, ZEN_4>::detect().is_some();
         for (family, expected) in [
             (6, ["avx512-intel", "avx512-vnni", "avx512-winograd"]),
             (0x13, ["avx512-intel", "avx512-vnni", "avx512-winograd"]),

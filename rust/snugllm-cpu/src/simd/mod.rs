@@ -52,6 +52,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
     const SPLITS_STREAMS: bool = false;
     /// How far fetching should run ahead of such a stream.
     const FETCH_AHEAD_BYTES: usize = 1536;
+    /// The same for a tile of three rows or more, which is slower to catch up after a late line.
+    const BUSY_FETCH_AHEAD_BYTES: usize = Self::FETCH_AHEAD_BYTES;
 
     /// Asks for a cache line of a stream ahead of its use. Any address is allowed.
     #[inline(always)]

@@ -116,16 +116,18 @@ fn random_routes(rows: usize) -> Vec<f32> {
 fn a_row_has_the_same_bits_alone_and_among_others() {
     let (x, routes) = (Random(2).floats(300 * WIDTH), random_routes(300));
     for isa in Isa::available() {
-        for (first_case, step) in [(0, 1), (2, 0), (11, 0), (16, 0)] {
+        let clamp = Some(Clamp { limit: 0.8, slope: 1.7 });
+        for (first_case, step, clamp) in [(0, 1, clamp), (2, 0, None), (11, 0, None), (16, 0, None)]
+        {
             let (mut alone, mut threaded) = (executor(isa, 1, &[]), executor(isa, 3, &[]));
             let experts = add_experts(&mut alone, first_case, step);
             add_experts(&mut threaded, first_case, step);
-            let whole = mix(&mut threaded, (&experts, 0), None, &x, &routes).unwrap();
+            let whole = mix(&mut threaded, (&experts, 0), clamp, &x, &routes).unwrap();
             for (first, count) in [(0, 1), (299, 1), (150, 2), (20, 9)] {
                 let rows = |all: &[f32]| {
                     all[first * all.len() / 300..][..count * all.len() / 300].to_vec()
                 };
-                let part = mix(&mut alone, (&experts, 0), None, &rows(&x), &rows(&routes));
+                let part = mix(&mut alone, (&experts, 0), clamp, &rows(&x), &rows(&routes));
                 assert_eq!(part.unwrap(), rows(&whole), "{isa:?} {first_case} {first}");
             }
         }

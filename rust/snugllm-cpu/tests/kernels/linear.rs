@@ -340,17 +340,16 @@ fn one_op_mixes_formats() {
                 (isa, first, second),
             );
 
-            let (mut rig, activation) = (Rig::default(), Activation::Silu);
-            let op = Op::GatedLinear {
-                out: rig.output(rows, 41),
-                x: rig.input(&x, 150),
-                gate,
-                up,
-                activation,
-            };
+            let activation = Activation::Silu;
+            let [whole, lone] = [rows, 1].map(|rows| {
+                let mut rig = Rig::default();
+                let (out, x) = (rig.output(rows, 41), rig.input(&x[..rows * 150], 150));
+                rig.run(&mut executor, Op::GatedLinear { out, x, gate, up, activation })
+            });
             let gated: Vec<_> =
                 gates.iter().zip(&ups).map(|(&gate, up)| activate(activation, gate) * up).collect();
-            assert_close(&rig.run(&mut executor, op), &gated, tolerance, (isa, first, second));
+            assert_close(&whole, &gated, tolerance, (isa, first, second));
+            assert_eq!(lone, whole[..41], "{isa:?} {first:?} {second:?}");
         }
     }
 }

@@ -16,7 +16,7 @@ pub(super) fn multiply<S: Simd>(
     s: S,
     matrix: &Matrix,
     band: Band,
-    fetch: Fetch,
+    fetch: &Fetch,
     x: Rows,
     out: &mut Tile,
 ) {
@@ -30,7 +30,7 @@ fn panels<S: Simd, const R: usize, const P: usize>(
     s: S,
     matrix: &Matrix,
     band: Band,
-    fetch: Fetch,
+    fetch: &Fetch,
     x: *const u8,
     out: &mut Tile,
 ) {
@@ -38,6 +38,7 @@ fn panels<S: Simd, const R: usize, const P: usize>(
     let num_steps = matrix.padded_inputs / LANES;
     // SAFETY: the walk follows the layouts of the panels and of `R` prepared rows.
     vectorized!(s, unsafe {
+        let fetch = *fetch;
         let (mut sums, mut ahead) = ([[s.splat(0.0); P]; R], fetch.offset(0));
         for step in 0..num_steps {
             let (x, at) = (x.add(step * R * STEP_BYTES), step * 8 * 64);

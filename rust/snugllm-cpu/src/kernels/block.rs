@@ -184,8 +184,10 @@ impl<'a> Block<'a> {
         out: View,
         mut private: Scratch,
     ) {
+        // SAFETY: the scratch is this thread's and is aligned, and any bits are floats.
+        let tiles: &mut [Tile; 2] =
+            unsafe { &mut *private.take(size_of::<[Tile; 2]>()).as_ptr().cast() };
         let operands = matrices.map(|matrix| Some(self.operand(matrix?, &mut private)));
-        let mut tiles = [Tile::default(), Tile::default()];
         let num_panels = part.main.matrix.num_panels();
         let num_bands = part.num_bands(self.isa);
         for first in bands.items.clone() {
@@ -206,7 +208,7 @@ impl<'a> Block<'a> {
                 let out = out.slice_rows(rows.start, rows.len());
                 dispatch!(self.isa, s => fetch_outputs(s, &band[..len], out));
                 let mut sums = [None; 2];
-                for ((operand, tile), sums) in operands.iter().zip(&mut tiles).zip(&mut sums) {
+                for ((operand, tile), sums) in operands.iter().zip(&mut *tiles).zip(&mut sums) {
                     let Some(operand) = operand else { continue };
                     *sums = Some(if let Some(totals) = operand.totals {
                         // SAFETY: the totals lie in this thread's own scratch, and these are done.
@@ -220,7 +222,7 @@ impl<'a> Block<'a> {
                         let (count, matrix) = (self.tiles.count, operand.matrix);
                         let bytes = [matrix.panel_bytes, run_bytes(matrix)];
                         let fetch = dispatch!(self.isa, s => Fetch::of_tile(s, matrix.format.kind, rows.len(), index, count, bytes, cold));
-                        self.product(operand, band, fetch, rows.clone(), tile);
+                        self.product(operand, band, &fetch, rows.clone(), tile);
                         &tile.0
                     });
                 }
@@ -259,7 +261,7 @@ impl<'a> Block<'a> {
         &self,
         operand: &Operand,
         band: Band,
-        fetch: Fetch,
+        fetch: &Fetch,
         rows: Range<usize>,
         tile: &mut Tile,
     ) {

@@ -7,7 +7,8 @@
 use std::mem::MaybeUninit;
 
 use super::plane_codes::{CHUNK_INPUTS, for_planes, level_bytes, read_quad, write_grids};
-use super::prepare::{BlockHeader, HEADER_BYTES, Recipe, Rows};
+use super::prepare::{Recipe, Rows};
+use super::rounding::{BlockHeader, HEADER_BYTES};
 use super::tile::{
     Band, EvenRuns, MOST_PANELS, NARROW_INTEGER_ROWS, Totals, each_row, for_shape, total_at,
 };

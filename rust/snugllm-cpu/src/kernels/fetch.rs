@@ -29,6 +29,9 @@ const fn lead_bytes<S: Simd>(kind: Kind, rows: usize) -> usize {
 }
 
 /// What a tile prefetches as it walks its panels.
+///
+/// Pass it by reference. A copy of fresh fields waits for every earlier store, and the last tile's
+/// outputs miss the cache.
 #[derive(Clone, Copy)]
 pub(crate) struct Fetch {
     /// From the panel's start.

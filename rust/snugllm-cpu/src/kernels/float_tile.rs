@@ -138,7 +138,7 @@ pub(super) fn multiply<S: Simd>(
     s: S,
     matrix: &Matrix,
     band: Band,
-    fetch: Fetch,
+    fetch: &Fetch,
     x: View,
     out: &mut Tile,
 ) {
@@ -164,7 +164,7 @@ fn panels<S: Simd, E: Element, const R: usize, const P: usize>(
     s: S,
     matrix: &Matrix,
     band: Band,
-    fetch: Fetch,
+    fetch: &Fetch,
     half: usize,
     x: View,
     out: &mut Tile,
@@ -173,6 +173,7 @@ fn panels<S: Simd, E: Element, const R: usize, const P: usize>(
     let format = matrix.format;
     // SAFETY: `x` has `R` rows of `inputs`, and the walk follows the panel's layout.
     vectorized!(s, unsafe {
+        let fetch = *fetch;
         let (mut first, mut at) = (0, 0);
         while first < matrix.inputs {
             let depth = matrix.group_len.min(matrix.inputs - first);

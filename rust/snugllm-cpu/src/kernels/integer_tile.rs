@@ -6,7 +6,8 @@
 use std::ptr::null_mut;
 
 use super::fetch::{Fetch, lines_to_ask, span_pages};
-use super::prepare::{BlockHeader, HEADER_BYTES, Recipe, Rows, may_cross};
+use super::prepare::{FEWEST_CROSSING_ROWS, Recipe, Rows};
+use super::rounding::{BlockHeader, HEADER_BYTES};
 use super::tile::{Band, NARROW_INTEGER_ROWS, Tile, each_row, for_shape, reads_twice, total_at};
 use crate::matrix::{Format, Kind, Matrix};
 use crate::simd::{LANES, Simd, prefetch, vectorized};
@@ -45,9 +46,10 @@ fn panel_terms_bytes<S: Simd>(recipe: &Recipe) -> usize {
     size_of::<S::I>() * recipe.num_blocks()
 }
 
+/// With twice as many adders as multipliers, both are busiest when every other row goes that way.
 #[inline(always)]
 const fn by_winograd<S: Simd>(way: u8, row: usize, rows: usize) -> bool {
-    way >= WINOGRAD && may_cross::<S>(row, rows)
+    way >= WINOGRAD && rows >= FEWEST_CROSSING_ROWS && (!S::WIDE || row.is_multiple_of(2))
 }
 
 /// Multiplies rows that were prepared for `matrix` by a band of its panels.
@@ -58,7 +60,7 @@ pub(super) unsafe fn multiply<S: Simd>(
     s: S,
     matrix: &Matrix,
     band: Band,
-    fetch: Fetch,
+    fetch: &Fetch,
     x: Rows,
     terms: Terms,
     out: &mut Tile,
@@ -181,7 +183,7 @@ fn panels<S: Simd, const WAY: u8, const R: usize, const P: usize>(
     s: S,
     matrix: &Matrix,
     band: Band,
-    fetch: Fetch,
+    fetch: &Fetch,
     half: usize,
     x: Rows,
     terms: *mut u8,
@@ -194,6 +196,7 @@ fn panels<S: Simd, const WAY: u8, const R: usize, const P: usize>(
     assert!(half + P <= S::BAND_PANELS);
     // SAFETY: the walk follows the layouts of the panels, of `R` prepared rows and of the terms.
     vectorized!(s, unsafe {
+        let fetch = *fetch;
         // These must be worked out in here, since the closure would capture them as variables.
         let (lines, zero_step) = if WAY == NIBBLES { (2, 1.0 / 16.0) } else { (4, 1.0) };
         let pages = span_pages(if WAY == NIBBLES { Kind::Int4 } else { Kind::Int8 }, R);

@@ -6,7 +6,8 @@ use std::mem::MaybeUninit;
 
 use super::fetch::{Fetch, lines_to_ask, span_pages};
 use super::plane_codes::{CHUNK_INPUTS, for_planes, level_bytes, read_quad, write_grids};
-use super::prepare::{BlockHeader, HEADER_BYTES, Rows};
+use super::prepare::Rows;
+use super::rounding::{BlockHeader, HEADER_BYTES};
 use super::tile::{Band, Totals, total_at};
 use crate::matrix::{INPUT_STEP, Kind, Matrix};
 use crate::simd::{LANES, Simd, vectorized};
@@ -25,7 +26,7 @@ pub(super) fn multiply<S: Simd>(
     s: S,
     matrix: &Matrix,
     band: Band,
-    fetch: Fetch,
+    fetch: &Fetch,
     x: Rows,
     out: &mut [Totals],
 ) {
@@ -64,7 +65,7 @@ fn panels<
     s: S,
     matrix: &Matrix,
     band: Band,
-    fetch: Fetch,
+    fetch: &Fetch,
     x: Rows,
     out: &mut [Totals],
 ) {
@@ -75,6 +76,7 @@ fn panels<
     // SAFETY: the walk follows the layouts of the panels and of `R` prepared rows, and reads only
     // the grids that it has written.
     vectorized!(s, unsafe {
+        let fetch = *fetch;
         let (table, block_len) = (level_bytes(s, format, &x.recipe), x.recipe.block_len);
         let (header_bytes, has_offsets) =
             (format.header_bytes(), format.has_zeros || format.has_offsets);

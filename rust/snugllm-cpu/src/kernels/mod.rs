@@ -18,6 +18,7 @@ pub(crate) mod low_rank;
 pub(crate) mod part;
 mod plane_codes;
 mod prepare;
+mod rounding;
 pub(crate) mod route;
 pub(crate) mod rows;
 pub(crate) mod streamed;

@@ -1,53 +1,21 @@
-//! Quantizes activations for integer weights, a block of inputs at a time, or rounds them to bf16.
+//! Lays out activations for integer or bf16 weights, in blocks of inputs.
 //!
 //! Small models have a few inputs a thousand times the rest. Each block has its own scale, which
 //! confines the damage, and int8 weights meet 16-bit activations, which removes it.
 
 use std::ops::Range;
 
+use super::rounding::{HEADER_BYTES, Places, round};
 use crate::Isa;
 use crate::matrix::{INPUT_STEP, Kind, Matrix};
 use crate::simd::{LANES, Simd, dispatch, prefetch, vectorized};
 use crate::view::{Scratch, View};
 
 const LONGEST_BLOCK: usize = 128;
-/// Leaves room to add a weight within an i16.
-const LARGEST_I16: f32 = 32000.0;
 /// A block's length times its largest level. Half of that, times 127, fits an i16.
 const SHORT_LEVELS: usize = 512;
-
-/// What is known of one row's block, beside its codes.
-#[derive(Clone, Copy)]
-#[repr(C, align(16))]
-pub(super) struct BlockHeader {
-    pub scale: f32,
-    /// Minus the sum of the block's quantized values, which the weights' zeros multiply.
-    pub negated_sum: f32,
-    /// What a lane's integer sum starts from, so as to cancel a term that the tile adds.
-    ///
-    /// For byte inputs that is the recipe's centre times each code. For int8 weights it is the
-    /// products of the codes two apart in each four, in Winograd's inner product.
-    ///
-    /// With `Simd::SHORT_QUADS`, byte inputs have one for each i16. Those sums may wrap on the way,
-    /// but end in range: see `SHORT_LEVELS`.
-    pub start: i32,
-}
-
-pub(super) const HEADER_BYTES: usize = size_of::<BlockHeader>();
-
-/// Whether a row of a tile of `rows` may go by Winograd's inner product, and so needs its `start`.
-///
-/// With twice as many adders as multipliers, both are busiest when every other row goes that way.
-#[inline(always)]
-pub(super) const fn may_cross<S: Simd>(row: usize, rows: usize) -> bool {
-    rows >= 3 && (!S::WIDE || row.is_multiple_of(2))
-}
-
-/// The same in `widened_tile`, whose adders have time for a fifth row of eight.
-#[inline(always)]
-pub(super) const fn crosses_when_widened(row: usize) -> bool {
-    row.is_multiple_of(2) || row == 7
-}
+/// A tile of fewer rows never goes by Winograd's inner product, so its headers lack the terms.
+pub(super) const FEWEST_CROSSING_ROWS: usize = 3;
 
 /// How one matrix wants its input.
 #[derive(Clone, Copy, PartialEq)]
@@ -157,103 +125,65 @@ impl<'a> Rows<'a> {
         let [from, to] = [piece, piece + 1].map(|it| it * recipe.num_blocks() / num_pieces);
         let block_bytes = count * (recipe.header_bytes + recipe.block_len * recipe.code_bytes);
         assert!(x.rows == count && x.width.next_multiple_of(INPUT_STEP) == recipe.padded_inputs);
-        let step_bytes = LANES * recipe.code_bytes;
-        let centre = i32::from(recipe.centre.unwrap_or(S::SIGNED_CENTRE));
-        // SAFETY: the headers and codes add up to `count` times `row_bytes`.
-        vectorized!(s, unsafe {
-            // Other cores have these lines, and one row's blocks would wait for each in turn.
-            if count == 1 {
-                for byte in (from * block_bytes..to * block_bytes).step_by(64) {
-                    s.fetch_to_write(start.wrapping_add(byte));
-                }
-                for input in (from * recipe.block_len..to * recipe.block_len).step_by(LANES) {
-                    prefetch(x.as_ptr().wrapping_add(input).cast());
-                }
+        // Other cores have these lines, and one row's blocks would wait for each in turn.
+        if count == 1 {
+            for byte in (from * block_bytes..to * block_bytes).step_by(64) {
+                s.fetch_to_write(start.wrapping_add(byte));
             }
-            let mut staged = [0.0; LONGEST_BLOCK];
-            for index in from..to {
-                let (at, first) = (start.add(index * block_bytes), index * recipe.block_len);
-                let len = recipe.block_len.min(recipe.padded_inputs - first);
-                let (headers, codes) =
-                    (at.cast::<BlockHeader>(), at.add(count * recipe.header_bytes));
-                for row in 0..count {
-                    let block = if recipe.order.is_none() && first + len <= x.width {
-                        &x.row(row)[first..first + len]
-                    } else {
-                        recipe.gather(x.row(row), first, &mut staged[..len]);
-                        &staged[..len]
-                    };
-                    let (codes, stride) = (codes.add(row * step_bytes), count * step_bytes);
-                    if S::MAY_BF16 && recipe.is_bf16() {
-                        for (index, part) in block.as_chunks::<LANES>().0.iter().enumerate() {
-                            s.store_bf16(codes.add(index * stride).cast(), s.read(part));
-                        }
-                        continue;
-                    }
-                    let crosses = s.winograd()
-                        && (may_cross::<S>(row, count) || count >= 7 && crosses_when_widened(row));
-                    headers.add(row).write(match recipe.code_bytes {
-                        1 => quantize::<S, 1, false>(s, block, codes, stride, centre),
-                        _ if crosses => quantize::<S, 2, true>(s, block, codes, stride, centre),
-                        _ => quantize::<S, 2, false>(s, block, codes, stride, centre),
-                    });
-                }
+            for input in (from * recipe.block_len..to * recipe.block_len).step_by(LANES) {
+                prefetch(x.as_ptr().wrapping_add(input).cast());
             }
-        })
+        }
+        let (step_bytes, mut staged) = (LANES * recipe.code_bytes, None);
+        let num_whole = to.min(recipe.padded_inputs / recipe.block_len).max(from);
+        // A short last block goes alone.
+        let runs =
+            (from..num_whole).step_by(LANES).map(|first| first..num_whole.min(first + LANES));
+        for blocks in runs.chain((num_whole < to).then_some(num_whole..to)) {
+            let first = blocks.start * recipe.block_len;
+            let end = recipe.padded_inputs.min(blocks.end * recipe.block_len);
+            let at = start.wrapping_add(blocks.start * block_bytes);
+            for row in 0..count {
+                let inputs = if recipe.order.is_none() && end <= x.width {
+                    &x.row(row)[first..end]
+                } else {
+                    let room = staged.get_or_insert_with(|| vec![0.0; LANES * recipe.block_len]);
+                    recipe.gather(x.row(row), first, &mut room[..end - first]);
+                    &room[..end - first]
+                };
+                let places = Places {
+                    header: at.wrapping_add(row * recipe.header_bytes).cast(),
+                    codes: at.wrapping_add(count * recipe.header_bytes + row * step_bytes),
+                    block_bytes,
+                    stride: count * step_bytes,
+                };
+                // SAFETY: the headers and codes add up to `count` times `row_bytes`.
+                unsafe { self.write(s, inputs, &places) };
+            }
+        }
     }
-}
 
-/// Writes a block's codes, 16 at a time and `stride` bytes apart.
-#[inline(always)]
-unsafe fn quantize<S: Simd, const CODE_BYTES: usize, const CROSSES: bool>(
-    s: S,
-    block: &[f32],
-    codes: *mut u8,
-    stride: usize,
-    centre: i32,
-) -> BlockHeader {
-    let (parts, largest) = (block.as_chunks::<LANES>().0, [127.0, LARGEST_I16][CODE_BYTES - 1]);
-    let mut sizes = s.splat(0.0);
-    for part in parts {
-        sizes = s.max(sizes, s.abs(s.read(part)));
-    }
-    let size = s.max_lanes(sizes);
-    let (scale, inverse) = (size / largest, if size > 1e-30 { largest / size } else { 0.0 });
-    let (mut sums, mut poison, mut crossed) = (s.splat_int(0), s.splat(0.0), [0i32; LANES]);
-    for (index, part) in parts.iter().enumerate() {
-        let rounded = s.round(s.mul(s.read(part), s.splat(inverse)));
-        sums = s.add_int(sums, rounded);
-        // Rounding would hide a NaN, so it is carried to the sum and the scale.
-        poison = s.fma(s.read(part), s.splat(0.0), poison);
-        // SAFETY: the caller has room for each part's codes.
+    /// Up to 16 blocks of one row, all of one length.
+    unsafe fn write<S: Simd>(&self, s: S, inputs: &[f32], places: &Places) {
+        let Self { recipe, count, .. } = self;
+        let len = recipe.block_len.min(inputs.len());
+        let centre = recipe.centre.unwrap_or(S::SIGNED_CENTRE);
+        // SAFETY: the caller has room at the places.
         unsafe {
-            let at = codes.add(index * stride);
-            if CODE_BYTES == 1 {
-                s.store_i8(at.cast(), rounded)
+            if const { S::MAY_BF16 } && recipe.is_bf16() {
+                // With no headers, one block's codes run on into the next's.
+                vectorized!(s, {
+                    for (index, part) in inputs.as_chunks::<LANES>().0.iter().enumerate() {
+                        s.store_bf16(places.codes.add(index * places.stride).cast(), s.read(part));
+                    }
+                })
+            } else if recipe.code_bytes == 1 {
+                round::<S, 1, false>(s, inputs, len, centre, places)
+            } else if const { S::MAY_WINOGRAD } && s.winograd() && *count >= FEWEST_CROSSING_ROWS {
+                round::<S, 2, true>(s, inputs, len, centre, places)
             } else {
-                s.store_i16(at.cast(), rounded)
-            }
-        }
-        if CROSSES {
-            // SAFETY: the vector is 16 of these.
-            let lanes: [i32; LANES] = unsafe { std::mem::transmute_copy(&rounded) };
-            for lane in 0..LANES {
-                let product = lanes[lane].wrapping_mul(lanes[lane ^ 2]);
-                crossed[lane] = crossed[lane].wrapping_sub(product);
+                round::<S, 2, false>(s, inputs, len, centre, places)
             }
         }
     }
-    let each_once = crossed.as_chunks::<4>().0.iter().flat_map(|four| &four[..2]);
-    let mut start = each_once.fold(0i32, |sum, &each| sum.wrapping_add(each));
-    let sums = s.add(s.to_float(sums), poison);
-    let sum = s.sum_lanes(sums);
-    if CODE_BYTES == 1 {
-        start = -centre * sum as i32;
-    }
-    if CODE_BYTES == 1 && S::SHORT_QUADS {
-        let low_lanes = s.read([[1.0, 1.0, 0.0, 0.0]; 4].as_flattened());
-        let low = -centre * s.sum_lanes(s.mul(sums, low_lanes)) as i32;
-        start = (start - low) << 16 | low & 0xFFFF;
-    }
-    BlockHeader { scale: scale + 0.0 * sum, negated_sum: -scale * sum, start }
 }

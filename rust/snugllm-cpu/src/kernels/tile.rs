@@ -22,7 +22,6 @@ pub(super) type Band = [usize; MOST_PANELS];
 /// One row's sums for a band.
 pub(super) type Totals = [[f32; LANES]; MOST_PANELS];
 
-#[derive(Default)]
 #[repr(align(64))]
 pub(super) struct Tile(pub [Totals; MOST_ROWS]);
 

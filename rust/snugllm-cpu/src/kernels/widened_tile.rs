@@ -7,8 +7,9 @@
 use std::mem::MaybeUninit;
 
 use super::integer_tile::{add_four, add_to_totals, negated};
-use super::prepare::{BlockHeader, HEADER_BYTES, Recipe, Rows, crosses_when_widened};
-use super::tile::{Band, EvenRuns, Totals, each_row, for_shape};
+use super::prepare::{Recipe, Rows};
+use super::rounding::{BlockHeader, HEADER_BYTES};
+use super::tile::{Band, EvenRuns, Totals, each_row, for_shape, total_at};
 use crate::matrix::{INPUT_STEP, Matrix};
 use crate::simd::{LANES, Simd, prefetch, prefetch_outer, vectorized};
 use crate::view::Scratch;
@@ -36,9 +37,15 @@ struct Pass {
     x: *const u8,
     next_x: *const u8,
     totals: *mut Totals,
+    is_first: bool,
     /// Where each panel's prefetching starts, and how far it moves with each 16 inputs.
     fetches: [*const u8; 2],
     fetch_stride: usize,
+}
+
+#[inline(always)]
+const fn by_winograd(row: usize) -> bool {
+    row.is_multiple_of(2) || row == 7
 }
 
 pub(super) fn pays<S: Simd>(s: S, rows: usize) -> bool {
@@ -64,8 +71,6 @@ pub(super) unsafe fn multiply<S: Simd>(
     }
     let (num_rows, totals) = (tiles.get(tiles.count - 1).end, out.as_ptr().cast::<Totals>());
     assert!(num_rows * size_of::<Totals>() <= out.len);
-    // SAFETY: the room was checked, and is ours.
-    unsafe { totals.write_bytes(0, num_rows) };
     let mut room = MaybeUninit::<Chunk<S>>::uninit();
     let (chunk, block_len) = (room.as_mut_ptr(), recipe.block_len);
     let panels = [0, 1].map(|p| matrix.panel(band[p]));
@@ -95,6 +100,7 @@ pub(super) unsafe fn multiply<S: Simd>(
                 x: inputs_of(tile, index),
                 next_x,
                 totals: totals.wrapping_add(rows.start),
+                is_first: first == 0,
                 fetches: panels.map(|panel| panel.wrapping_add(end + tile * share)),
                 fetch_stride,
             };
@@ -150,8 +156,16 @@ unsafe fn add<S: Simd, const R: usize>(s: S, matrix: &Matrix, chunk: *const Chun
     let format = matrix.format;
     // SAFETY: the walk follows the layouts of the chunk and of `R` prepared rows.
     vectorized!(s, unsafe {
-        let Pass { num_inputs, block_len, mut x, next_x, totals, mut fetches, fetch_stride } =
-            *pass;
+        let Pass {
+            num_inputs, block_len, mut x, next_x, totals, mut fetches, fetch_stride, ..
+        } = *pass;
+        if pass.is_first {
+            for r in 0..R {
+                for p in 0..2 {
+                    s.store(total_at(totals.cast(), r, p), s.splat(0.0));
+                }
+            }
+        }
         let ahead = next_x.addr().wrapping_sub(x.addr());
         let mut lines = (&raw const (*chunk).weights).cast::<[[S::I; 2]; 2]>();
         let (mut block, mut first) = (0, 0);
@@ -159,7 +173,7 @@ unsafe fn add<S: Simd, const R: usize>(s: S, matrix: &Matrix, chunk: *const Chun
             let blocks = &*x.cast::<[BlockHeader; R]>();
             let mut sums = [[s.splat_int(0); R]; 2];
             for r in 0..R {
-                for p in 0..2 * usize::from(crosses_when_widened(r)) {
+                for p in 0..2 * usize::from(by_winograd(r)) {
                     sums[p][r] = s.add_int(s.splat_int(blocks[r].start), (*chunk).terms[block][p]);
                 }
             }
@@ -177,7 +191,7 @@ unsafe fn add<S: Simd, const R: usize>(s: S, matrix: &Matrix, chunk: *const Chun
                             let at = x.add(2 * LANES * r + 8 * $line).cast::<i32>();
                             let inputs = [s.splat_int(at.read()), s.splat_int(at.add(1).read())];
                             for p in 0..2 {
-                                let crosses = crosses_when_widened(r);
+                                let crosses = by_winograd(r);
                                 sums[p][r] = add_four(s, sums[p][r], weights[p], inputs, crosses);
                             }
                         });

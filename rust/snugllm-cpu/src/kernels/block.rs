@@ -79,10 +79,10 @@ pub(super) fn prepare(
 ) {
     let num_tiles: usize = blocks.iter().map(|block| block.tiles.count).sum();
     let num_floats: usize = blocks.iter().map(|block| block.x.rows * block.x.width).sum();
-    context.pool.split(num_tiles, super::rows::grain(num_floats / num_tiles), |_, run| {
+    context.pool.stream(num_tiles, super::rows::grain(num_floats / num_tiles), |_, run| {
         let mut first = 0;
         for (index, block) in blocks.iter().enumerate() {
-            let tiles = within(&run, first, block.tiles.count);
+            let tiles = within(&run.items, first, block.tiles.count);
             first += block.tiles.count;
             for rows in tiles.map(|tile| block.tiles.get(tile)) {
                 gather(index, rows.clone());

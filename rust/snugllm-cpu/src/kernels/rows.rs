@@ -14,14 +14,16 @@ pub(super) fn grain(width: usize) -> Range<usize> {
 }
 
 /// Calls `work` with the number and the contents of each row of `out`.
+///
+/// A thread mostly has the same rows in one op as in the last, so they stay in its cache.
 pub(crate) fn for_each_row(
     context: &mut Context,
     out: View,
     work: &(dyn Fn(usize, &mut [f32]) + Sync),
 ) {
-    context.pool.split(out.rows, grain(out.width), |_, rows| {
+    context.pool.stream(out.rows, grain(out.width), |_, run| {
         // SAFETY: each row goes to one thread.
-        rows.for_each(|row| work(row, unsafe { out.row_mut(row) }));
+        run.items.for_each(|row| work(row, unsafe { out.row_mut(row) }));
     });
 }
 

@@ -226,6 +226,31 @@ fn threads_that_share_the_preparing_of_a_few_long_rows_change_no_bit() {
 }
 
 #[test]
+fn each_block_of_a_long_row_has_its_own_scale_and_shows_a_nan() {
+    // More than 16 of the longest blocks, and then a short one.
+    let shape @ [outputs, inputs] = [3, 17 * 128 + 40];
+    let is_integer = |case: &Case| matches!(case.0.kind, Kind::Int4 | Kind::Int8);
+    let mut x = Random(2).floats(4 * inputs);
+    for (index, run) in x.chunks_mut(32).enumerate() {
+        run.iter_mut().for_each(|x| *x *= (1 + index * index % 23) as f32 / 23.0);
+    }
+    for isa in Isa::available() {
+        for case in cases().into_iter().filter(is_integer) {
+            let mut executor = executor(isa, 1, &[]);
+            let (matrix, weights) = add_matrix(&mut executor, case, shape, 1);
+            let out = multiply(&mut executor, matrix, &x, shape);
+            assert_close(&out, &product(case, &x, &weights, inputs), 1e-4, (isa, case));
+            for input in (0..inputs).step_by(61) {
+                let mut row = x[..inputs].to_vec();
+                row[input] = f32::NAN;
+                let out = multiply(&mut executor, matrix, &row, shape);
+                assert_eq!(out.iter().filter(|y| y.is_nan()).count(), outputs, "{isa:?} {case:?}");
+            }
+        }
+    }
+}
+
+#[test]
 fn integer_sums_survive_the_largest_codes() {
     for isa in Isa::available() {
         for (kind, code, weight) in

@@ -95,6 +95,15 @@ def time_launch(command, environment=None):
     return {"seconds": seconds, "peak": usage.ru_maxrss / 1024}
 
 
+def wait_until_idle():
+    """Mapped weights move to huge pages, from a second after the start."""
+    time.sleep(1.5)
+    used = 0
+    while (now := time.process_time()) - used > 0.02:
+        used = now
+        time.sleep(0.5)
+
+
 def batched_bench(programs, work):
     context = work.sequences * (work.prompt_tokens + work.output_tokens + 255 & ~255)
     sizes = {"-npl": work.sequences, "-npp": work.prompt_tokens, "-ntg": work.output_tokens}
@@ -221,6 +230,7 @@ class Worker:
         limits = {"max_model_len": 4352, "max_num_seqs": 16, "enable_prefix_caching": False}
         self._llm = self._snugllm.LLM(model, quantization=quantization, device="cpu", **limits)
         self.time(1, 16, 2)
+        wait_until_idle()
         return self._llm.memory_plan.active_weights_bytes
 
     def describe(self):

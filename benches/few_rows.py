@@ -10,7 +10,6 @@ import os
 import statistics
 
 from compare_sides import MODELS, Worker
-from paging import wait_until_idle
 
 COUNTS, STEPS, PROMPT_TOKENS = range(1, 9), 3, 64
 
@@ -26,7 +25,6 @@ def main(options):
     for weights in options.only:
         worker = Worker()
         worker.load(MODELS["1.7B"].source, None if weights == "16-bit" else weights)
-        wait_until_idle()
         _, *rounds = (one_round(worker) for _ in range(options.repeats + 1))
         medians = (
             map(statistics.median, zip(*it, strict=True)) for it in zip(*rounds, strict=True)

@@ -25,6 +25,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
+from compare_sides import wait_until_idle
 from figures import BLUE, GREEN, ORANGE, keep_figures, panels, read_figures, save
 from prompts import VARIED
 
@@ -69,15 +70,6 @@ def slow_the_disk(rate, folder):
 def weight_files():
     links = (os.path.realpath(each) for each in Path("/proc/self/fd").iterdir())
     return [Path(each) for each in links if each.endswith(".weights")]
-
-
-def wait_until_idle():
-    """Mapped weights move to huge pages, from a second after the start."""
-    time.sleep(1.5)
-    used = 0
-    while (now := time.process_time()) - used > 0.02:
-        used = now
-        time.sleep(0.5)
 
 
 def in_child(function, *arguments):

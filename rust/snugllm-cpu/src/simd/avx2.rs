@@ -24,6 +24,14 @@ impl Avx2 {
 type F = [__m256; 2];
 type I = [__m256i; 2];
 
+/// Two lanes of each four, as `_mm256_shuffle_ps` picks them, in their order.
+macro_rules! alternate {
+    ($picks:literal, $a:ident) => {{
+        let pairs = _mm256_castps_pd(_mm256_shuffle_ps::<$picks>($a[0], $a[1]));
+        _mm256_castpd_ps(_mm256_permute4x64_pd::<0xD8>(pairs))
+    }};
+}
+
 /// Applies an intrinsic to both halves.
 macro_rules! both {
     ($op:ident($($half:ident),* $(; $whole:expr)?)) => {
@@ -110,6 +118,8 @@ impl Simd for Avx2 {
         fn min(a: F, b: F) -> F = both!(_mm256_min_ps(a, b));
         fn sum_lanes(a: F) -> f32 = fold!(_mm256_add_ps, _mm_add_ps, a);
         fn max_lanes(a: F) -> f32 = fold!(_mm256_max_ps, _mm_max_ps, a);
+        fn unzip(a: F, b: F) -> [F; 2] =
+            [[alternate!(0x88, a), alternate!(0x88, b)], [alternate!(0xDD, a), alternate!(0xDD, b)]];
 
         fn splat_int(x: i32) -> I = [_mm256_set1_epi32(x); 2];
         fn add_int(a: I, b: I) -> I = both!(_mm256_add_epi32(a, b));

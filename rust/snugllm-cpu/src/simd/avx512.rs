@@ -214,6 +214,11 @@ impl<const VNNI: bool, const TUNING: u8> Simd for Avx512<VNNI, TUNING> {
         fn min(a: F, b: F) -> F = _mm512_min_ps(a, b);
         fn sum_lanes(a: F) -> f32 = _mm512_reduce_add_ps(a);
         fn max_lanes(a: F) -> f32 = _mm512_reduce_max_ps(a);
+        fn unzip(a: F, b: F) -> [F; 2] = {
+            let evens = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+            let odds = _mm512_add_epi32(evens, _mm512_set1_epi32(1));
+            [_mm512_permutex2var_ps(a, evens, b), _mm512_permutex2var_ps(a, odds, b)]
+        };
 
         fn splat_int(x: i32) -> I = _mm512_set1_epi32(x);
         fn add_int(a: I, b: I) -> I = _mm512_add_epi32(a, b);

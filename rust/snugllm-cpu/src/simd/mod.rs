@@ -119,6 +119,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn min(self, a: Self::F, b: Self::F) -> Self::F;
     fn sum_lanes(self, a: Self::F) -> f32;
     fn max_lanes(self, a: Self::F) -> f32;
+    /// The even lanes of `a` and then of `b`, and the same of the odd ones. No bit changes.
+    fn unzip(self, a: Self::F, b: Self::F) -> [Self::F; 2];
 
     fn splat_int(self, x: i32) -> Self::I;
     /// Wrapping.
@@ -230,19 +232,6 @@ pub(crate) trait Simd: Copy + Send + Sync {
     #[inline(always)]
     fn abs(self, a: Self::F) -> Self::F {
         self.float_from_bits(self.and(self.bits(a), self.splat_int(i32::MAX)))
-    }
-
-    /// The even lanes of both in turn, and then their odd lanes.
-    #[inline(always)]
-    fn unzip(self, a: Self::F, b: Self::F) -> [Self::F; 2] {
-        // SAFETY: two vectors are 32 plain lanes.
-        let lanes: [u32; 2 * LANES] = unsafe { std::mem::transmute_copy(&[a, b]) };
-        let mut sorted = [[0; LANES]; 2];
-        for (index, lane) in lanes.into_iter().enumerate() {
-            sorted[index % 2][index / 2] = lane;
-        }
-        // SAFETY: as above.
-        unsafe { std::mem::transmute_copy(&sorted) }
     }
 
     /// Up to 16 floats from the front of a slice, padded with zeros.

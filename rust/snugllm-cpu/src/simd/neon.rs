@@ -100,6 +100,13 @@ impl<const DOT: bool> Simd for Neon<DOT> {
             vaddvq_f32(vaddq_f32(vaddq_f32(a[0], a[2]), vaddq_f32(a[1], a[3])));
         fn max_lanes(a: F) -> f32 =
             vmaxvq_f32(vmaxq_f32(vmaxq_f32(a[0], a[2]), vmaxq_f32(a[1], a[3])));
+        fn unzip(a: F, b: F) -> [F; 2] = {
+            let pairs = [(a[0], a[1]), (a[2], a[3]), (b[0], b[1]), (b[2], b[3])];
+            [
+                quarters!(q => vuzp1q_f32(pairs[q].0, pairs[q].1)),
+                quarters!(q => vuzp2q_f32(pairs[q].0, pairs[q].1)),
+            ]
+        };
 
         fn splat_int(x: i32) -> I = [vdupq_n_s32(x); 4];
         fn add_int(a: I, b: I) -> I = quarters!(q => vaddq_s32(a[q], b[q]));

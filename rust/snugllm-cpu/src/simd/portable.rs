@@ -83,6 +83,11 @@ impl Simd for Portable {
         fold(a, f32::max)
     }
 
+    fn unzip(self, a: F, b: F) -> [F; 2] {
+        let both = [a, b];
+        [0, 1].map(|odd| std::array::from_fn(|i| both.as_flattened()[2 * i + odd]))
+    }
+
     lanewise! { i;
         fn add(a: F, b: F) -> F = a[i] + b[i];
         fn sub(a: F, b: F) -> F = a[i] - b[i];

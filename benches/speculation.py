@@ -18,6 +18,7 @@ import time
 from pathlib import Path
 
 import httpx
+from compare_sides import wait_until_idle
 from prompts import CHAT, CODE, EDITS, VARIED
 
 from snugllm import LLM, SamplingParams, StructuredOutputsParams
@@ -139,6 +140,7 @@ def main(options):
             )
             if wanted := [each for each in named if re.search(options.only, each[0])]:
                 with engine(weights) as plain, engine(weights, config) as guessing:
+                    wait_until_idle()
                     for name, batches, settings in wanted:
                         print(
                             f"| {name} | {compare(plain, guessing, batches, **settings)} |",

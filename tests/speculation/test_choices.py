@@ -16,6 +16,7 @@ from snugllm.engine.speculation.turns import Turns
 from snugllm.engine.speculation.worth import StepCosts
 
 CEILING = 8
+DRAFT_FREE_ROWS = 6
 
 
 class Machine:
@@ -24,13 +25,14 @@ class Machine:
     def __init__(self, monkeypatch, num_sequences, free_rows, draft_seconds):
         self.now, self.counts, self.random = 1.0, {}, random.Random(0)
         self.sequences, self.free_rows = range(num_sequences), free_rows
-        self.draft_seconds = draft_seconds
+        self.draft_seconds, self.num_unread = draft_seconds, 0
         monkeypatch.setattr(speculator, "time", SimpleNamespace(monotonic=lambda: self.now))
         settings = parse_speculation({"model": "any", "num_speculative_tokens": CEILING})
         self.speculator = speculator.Speculator(settings, self, None, self, True)
         self.begin_requests()
 
     def begin_requests(self):
+        self.num_unread = 0
         for each in self.sequences:
             self.speculator.remove(each)
             request = SimpleNamespace(max_tokens=10**6, cache_salt=None)
@@ -63,8 +65,10 @@ class Machine:
 
     def draft(self, tracks, most_tokens, pays):
         seconds = self.draft_seconds * max(1, len(tracks) / 4)
+        self.num_unread += 1
         while len(tracks[0].drafts) < most_tokens and pays(tracks, seconds):
-            self.now += seconds
+            self.now += seconds * max(1, self.num_unread / DRAFT_FREE_ROWS)
+            self.num_unread = 0
             for each in tracks:
                 each.drafts.append(int(self.random.random() < self.right))
                 each.guesses.append(0.6)
@@ -139,6 +143,17 @@ def test_short_requests_soon_give_up_on_drafts_that_used_to_pay(monkeypatch, fre
     machine.gain_of_short_requests(0.7)
     assert machine.gain_of_short_requests(0.0) > 0.95
     assert machine.gain_of_short_requests(0.8) > 0.85 * machine.best_fixed_gain(0.8)
+
+
+def test_retries_grow_rare_while_every_draft_fails_and_still_find_better_text(monkeypatch):
+    machine = Machine(monkeypatch, 1, 8, 0.15)
+    machine.gain(0.7)
+    machine.gain(0.0, 100)
+    before = machine.speculator.totals.num_draft_tokens
+    machine.gain(0.0, 1000)
+    assert 10 < machine.speculator.totals.num_draft_tokens - before < 40
+    machine.gain(1.0, 50)
+    assert machine.gain(0.7) > 0.9 * machine.best_fixed_gain(0.7)
 
 
 def test_a_slow_spell_is_forgotten(monkeypatch):

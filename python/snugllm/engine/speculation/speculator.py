@@ -121,6 +121,8 @@ class Speculator:
         return kept
 
     def _pays(self, tracks: Sequence[Track], seconds: float) -> bool:
+        if self._acceptance.is_resting:
+            return False
         reaches, hoped = [], []
         for track in self._proposed.values():
             *own, after = self._acceptance.reaches(track, [*track.guesses, None])

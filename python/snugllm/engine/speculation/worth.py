@@ -29,6 +29,9 @@ _UNSEEN_GUESS = 0.7
 _MEMORY, _SEQUENCE_MEMORY = 0.995, 0.97
 # This tally sees every draft, and decides whether to make one. So it must follow the work quickly.
 _UNSEEN_MEMORY = 0.97
+# A draft model that tries again must first read all that it has missed. So after this many wrong
+# drafts in a row, it waits this many steps before each try.
+_MOST_MISSES, _REST_STEPS = 16, 48
 _MOST_CHANCE = 0.99
 
 
@@ -105,6 +108,11 @@ class Acceptance:
         self._tallies: dict[tuple[bool, int | None], list[float]] = {}
         """Drafts that were right, and all that were seen."""
         self._last_luck = 1.0
+        self._num_misses = self._steps_since_draft = 0
+
+    @property
+    def is_resting(self) -> bool:
+        return self._num_misses >= _MOST_MISSES and self._steps_since_draft < _REST_STEPS
 
     def begin(self, track: Track) -> None:
         """It takes on the last one's bad luck, or a draft model would read every prompt in vain."""
@@ -126,6 +134,8 @@ class Acceptance:
         track.num_right *= _SEQUENCE_MEMORY
         track.num_expected *= _SEQUENCE_MEMORY
         for draft, guess, token_id in zip(track.drafts, track.guesses, token_ids, strict=False):
+            self._num_misses = 0 if draft == token_id else self._num_misses + 1
+            self._steps_since_draft = 0
             track.num_right += draft == token_id
             track.num_expected += self._chance(track, guess)
             for kind in (_kind(track, guess), _kind(track, None)):
@@ -134,6 +144,7 @@ class Acceptance:
                 tally[1] += 1
 
     def fade(self) -> None:
+        self._steps_since_draft += 1
         for (_, guess), tally in self._tallies.items():
             memory = _UNSEEN_MEMORY if guess is None else _MEMORY
             tally[0] *= memory

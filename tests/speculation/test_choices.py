@@ -149,9 +149,9 @@ def test_retries_grow_rare_while_every_draft_fails_and_still_find_better_text(mo
     machine = Machine(monkeypatch, 1, 8, 0.15)
     machine.gain(0.7)
     machine.gain(0.0, 100)
-    before = machine.speculator.totals.num_draft_tokens
-    machine.gain(0.0, 1000)
-    assert 10 < machine.speculator.totals.num_draft_tokens - before < 40
+    before = machine.speculator.totals.num_drafts
+    machine.gain(0.0, 20 * 48)
+    assert machine.speculator.totals.num_drafts - before == 20
     machine.gain(1.0, 50)
     assert machine.gain(0.7) > 0.9 * machine.best_fixed_gain(0.7)
 

@@ -158,7 +158,7 @@ impl Pool {
         if self.workers.is_empty() || num_items <= shortest {
             claim(0);
         } else {
-            self.share(&claim);
+            self.share(&|thread, _| claim(thread));
         }
     }
 
@@ -173,13 +173,13 @@ impl Pool {
             return work(0, Run { items: 0..num_items, stretch: 0..num_items });
         }
         self.stretches.deal(num_items);
-        let stretches = &self.stretches;
-        self.share(&|thread| stretches.runs(thread, &grain, |run| work(thread, run)));
+        self.share(&|thread, stretches| stretches.runs(thread, &grain, |run| work(thread, run)));
     }
 
-    /// Runs `job` here, and on each worker that turns up before it ends. Only one may be under way.
-    fn share(&self, job: Job) {
-        let shared = &*self.shared;
+    /// Runs `job` here, and on each worker that turns up before it ends.
+    fn share(&mut self, job: &(dyn Fn(usize, &Stretches) + Sync)) {
+        let (shared, stretches) = (&*self.shared, &self.stretches);
+        let job: Job = &|thread| job(thread, stretches);
         // SAFETY: the last job is closed and empty, so nobody reads the cell. The borrow outlives
         // its use, because this function does not return or unwind while a worker is in the job.
         unsafe { *shared.job.get() = std::mem::transmute::<Job, Job<'static>>(job) };

@@ -14,10 +14,16 @@ pub(crate) struct Run {
     pub stretch: Range<usize>,
 }
 
-/// What `run` meets of the `len` items from `first`, counted from there.
-pub(crate) fn within(run: &Range<usize>, first: usize, len: usize) -> Range<usize> {
-    let [start, end] = [run.start, run.end].map(|item| item.saturating_sub(first).min(len));
-    start..end
+impl Run {
+    /// Its share of each of some lists that lie end to end, counted from that list's start.
+    pub fn cut(&self, lens: impl Iterator<Item = usize>) -> impl Iterator<Item = Run> {
+        lens.scan(0, |next, len| {
+            let first = std::mem::replace(next, *next + len);
+            let place = |item: usize| item.saturating_sub(first).min(len);
+            let within = |range: &Range<usize>| place(range.start)..place(range.end);
+            Some(Run { items: within(&self.items), stretch: within(&self.stretch) })
+        })
+    }
 }
 
 /// The first and the end of a stretch's unclaimed items. Intel's caches fetch lines in pairs.
@@ -105,6 +111,14 @@ mod tests {
         let others = [15..17, 13..15, 12..13, 3..6, 1..3, 0..1].map(|it| [it.clone(), it]);
         assert_eq!(runs_of(&stretches, 1, 2..99), [&own[..], &others].concat());
         assert!(runs_of(&stretches, 0, 2..99).is_empty());
+    }
+
+    #[test]
+    fn a_run_is_cut_where_its_lists_end() {
+        let run = Run { items: 4..7, stretch: 1..9 };
+        let cut =
+            Vec::from_iter(run.cut([3, 2, 0, 6].into_iter()).map(|it| [it.items, it.stretch]));
+        assert_eq!(cut, [[3..3, 1..3], [1..2, 0..2], [0..0, 0..0], [0..2, 0..4]]);
     }
 
     #[test]

@@ -11,7 +11,7 @@ use super::{Context, bf16_tile, expanded_tile, float_tile, lone_tile, widened_ti
 use crate::Isa;
 use crate::matrix::{Kind, Matrix};
 use crate::simd::dispatch;
-use crate::stretches::{Run, within};
+use crate::stretches::Run;
 use crate::view::{Scratch, View};
 
 /// Weights are streamed once for this many rows, at most.
@@ -80,11 +80,9 @@ pub(super) fn prepare(
     let num_tiles: usize = blocks.iter().map(|block| block.tiles.count).sum();
     let num_floats: usize = blocks.iter().map(|block| block.x.rows * block.x.width).sum();
     context.pool.stream(num_tiles, super::rows::grain(num_floats / num_tiles), |_, run| {
-        let mut first = 0;
-        for (index, block) in blocks.iter().enumerate() {
-            let tiles = within(&run.items, first, block.tiles.count);
-            first += block.tiles.count;
-            for rows in tiles.map(|tile| block.tiles.get(tile)) {
+        let shares = run.cut(blocks.iter().map(|block| block.tiles.count));
+        for (index, (block, tiles)) in blocks.iter().zip(shares).enumerate() {
+            for rows in tiles.items.map(|tile| block.tiles.get(tile)) {
                 gather(index, rows.clone());
                 let x = block.x.slice_rows(rows.start, rows.len());
                 for &(recipe, data) in &block.prepared {

@@ -5,7 +5,6 @@ use super::part::Part;
 use super::tile::{EvenRuns, band_panels};
 use super::{Context, PRIVATE_BYTES};
 use crate::matrix::Matrix;
-use crate::stretches::{Run, within};
 use crate::view::View;
 
 /// A run from another thread's stretch starts with cache misses, which one row's work must outweigh.
@@ -79,14 +78,10 @@ pub(super) fn multiply(
     }
     let private = context.private;
     context.pool.stream(num_bands, fewest..most, |thread, run| {
-        let mut first = 0;
-        for (&Product { block, part, out }, count) in products.iter().zip(counts.clone()) {
-            let [items, stretch] = [&run.items, &run.stretch].map(|it| within(it, first, count));
-            if !items.is_empty() {
-                let private = private.piece(thread, PRIVATE_BYTES);
-                block.multiply(part, Run { items, stretch }, out, private);
+        for (&Product { block, part, out }, bands) in products.iter().zip(run.cut(counts.clone())) {
+            if !bands.items.is_empty() {
+                block.multiply(part, bands, out, private.piece(thread, PRIVATE_BYTES));
             }
-            first += count;
         }
         if run.items.start == 0 {
             errand();

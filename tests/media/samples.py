@@ -110,6 +110,9 @@ def compressed(samples, rate, form, codec, codec_options=None, **options):
     file = io.BytesIO()
     with av.open(file, "w", format=form, options=options) as container:
         settings = {"strict": "experimental", **(codec_options or {})}
+        if codec == "libmp3lame" and rate == 44_100:
+            # With a bit reservoir, PyAV 19.2's encoder fails to end most files at this rate.
+            settings["reservoir"] = "0"
         stream = container.add_stream(codec, rate, settings, layout="stereo")
         channels = np.stack([samples] * 2) if samples.ndim == 1 else samples
         frame = av.AudioFrame.from_ndarray(channels, format="fltp", layout="stereo")

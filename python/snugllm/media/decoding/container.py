@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import av
 from av.container import InputContainer
@@ -31,6 +31,10 @@ _FORMATS = {
 _UNKNOWN_WAV_BYTES = 0x7F000000
 _LARGEST_OGG_PAGE = 65307
 _MAX_BOXES = 100_000
+# Before version 19, which Python 3.10 cannot have, PyAV must be told to allow tags in any encoding.
+_ANY_TAGS: dict[str, Any] = (
+    {"metadata_errors": "ignore"} if hasattr(InputContainer, "metadata_errors") else {}
+)
 
 
 @contextmanager
@@ -44,7 +48,7 @@ def open_container(source: MediaFile, modality: Modality) -> Iterator[InputConta
     }
     with source.open() as file:
         try:
-            container = av.open(file, "r", options=options, metadata_errors="ignore")
+            container = av.open(file, "r", options=options, **_ANY_TAGS)
         except MemoryError:
             raise
         except (av.FFmpegError, OSError, ValueError):
@@ -84,10 +88,10 @@ def _stated_size(container: InputContainer, file: BinaryIO, size: int) -> int:
 
     audio = next(iter(container.streams.audio), None)
     match container.format.name.partition(",")[0]:
-        case "mp3" if audio and audio.bit_rate and container.duration:
+        case "mp3" if audio and (bit_rate := audio.codec_context.bit_rate) and container.duration:
             # A Xing frame gives both; without one, FFmpeg derives the duration from the size.
             # Encoders differ over whether that frame counts the tags, hence the 2%.
-            return int(0.98 * container.duration / av.time_base * audio.bit_rate / 8)
+            return int(0.98 * container.duration / av.time_base * bit_rate / 8)
         case "wav" if audio and len(audio.index_entries):
             start = audio.index_entries[0].pos
             length = int.from_bytes(read(start - 4, 4), "little")

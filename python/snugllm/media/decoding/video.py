@@ -160,7 +160,7 @@ def _read_timeline(container: InputContainer, stream: av.VideoStream) -> _Timeli
     is_indexed = container.format.name.partition(",")[0] in _INDEXED
     # Broadcast formats restart their clock where files were joined, and bare streams have none.
     flags = av.format.Flags.ts_discont.value | av.format.Flags.no_timestamps.value
-    has_clock = not container.format.flags & flags  # type: ignore[operator]
+    has_clock = not container.format.flags & flags
     step = max(1, round(1 / ((stream.guessed_rate or 25) * (stream.time_base or 1))))
     shown, keyframes = array("q"), array("q")
     last, last_duration = -math.inf, 0

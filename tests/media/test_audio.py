@@ -15,6 +15,7 @@ RATE = 16_000
 CODECS = [
     ("flac", "flac", 96_000),
     ("mp3", "libmp3lame", 44_100),
+    ("mp3", "libmp3lame", 48_000),
     ("ogg", "vorbis", 44_100),
     ("ogg", "libopus", 48_000),
     ("webm", "libopus", 48_000),
@@ -57,6 +58,12 @@ def test_other_containers(form, codec):
     assert_is_the_tone(data, slack=800)
 
 
+def test_a_tag_that_is_not_utf_8():
+    data = compressed(tone(), RATE, "wav", "pcm_s16le")
+    assert data.count(b"Lavf") == 1
+    assert_is_the_tone(data.replace(b"Lavf", "café".encode("latin-1")))
+
+
 def whole(data):
     return np.concatenate([each.decode(None) for each in pieces(data)])
 
@@ -77,7 +84,7 @@ def test_files_joined_with_cat_are_heard_to_the_end(form, codec):
 
 
 @pytest.mark.parametrize(
-    ("form", "codec", "rate"), [*CODECS[:2], CODECS[5], ("adts", "aac", 44_100)]
+    ("form", "codec", "rate"), [*CODECS[:3], CODECS[6], ("adts", "aac", 44_100)]
 )
 def test_a_damaged_frame_costs_only_itself(form, codec, rate):
     sound = np.concatenate([tone(3, rate), tone(1, rate, 900)])
@@ -86,6 +93,14 @@ def test_a_damaged_frame_costs_only_itself(form, codec, rate):
     samples = whole(bytes(data))
     assert len(samples) / RATE == pytest.approx(4, abs=0.2)
     assert pitch(samples[-RATE * 3 // 4 :]) == 900
+
+
+def test_what_follows_damage_in_a_flac_keeps_its_time():
+    clean = compressed(tone(4, 96_000, 441.3), 96_000, "flac", "flac")
+    at = len(clean) // 3
+    samples, expected = whole(clean[:at] + b"\xaa" * 300 + clean[at + 300 :]), whole(clean)
+    assert len(samples) == len(expected)
+    assert np.array_equal(samples[-RATE:], expected[-RATE:])
 
 
 def test_channels_that_oppose_each_other_do_not_cancel():
@@ -138,7 +153,7 @@ def test_long_audio_is_cut_in_pauses_and_loses_no_sample():
 
 
 def test_pieces_of_a_file_are_the_same_in_any_order():
-    data = compressed(tone(5, 44_100), 44_100, "mp3", "libmp3lame")
+    data = compressed(tone(5, 48_000), 48_000, "mp3", "libmp3lame")
     backwards = [piece.decode(None) for piece in reversed(pieces(data, RATE))]
     assert max(map(len, backwards)) <= RATE
     np.testing.assert_array_equal(np.concatenate(backwards[::-1]), pieces(data)[0].decode(None))

@@ -154,6 +154,7 @@ def _frames(container: InputContainer, stream: av.AudioStream) -> Iterator[av.Au
     """Goes on past a damaged packet as a player does, and past the tags between joined files."""
     num_sound = num_damaged = 0
     last, end = None, 0.0
+    is_flac = container.format.name == "flac"
     for packet in container.demux(stream):
         limits.on_progress()
         try:
@@ -162,23 +163,27 @@ def _frames(container: InputContainer, stream: av.AudioStream) -> Iterator[av.Au
             num_damaged += 1
             if isinstance(error, MemoryError) or num_damaged > _DAMAGED_PACKETS + num_sound // 10:
                 raise
-            frames = [] if last is None else _silence(packet, last)
+            seconds = float((packet.duration or 0) * (packet.time_base or 0))
+            frames = [] if last is None else _silence(seconds, last)
         else:
             num_sound += bool(frames)
+        # FLAC's parser joins damaged frames into a packet of no stated length, but times are exact.
+        if is_flac and last is not None and frames and frames[0].time:
+            yield from _silence(frames[0].time - end, last)
         for last in frames:
-            end = max(end, (last.time or 0) + last.samples / (last.sample_rate or 1))
+            end = max(end, (last.time or end) + last.samples / (last.sample_rate or 1))
             yield last
     if num_damaged > num_sound:
         raise damaged("most of it cannot be decoded")
     # Of the formats whose size cannot be checked, only FLAC states its length exactly.
     stated = (container.duration or 0) / av.time_base
-    if container.format.name == "flac" and end < stated - 0.01:
+    if is_flac and end < stated - 0.01:
         raise damaged(f"it ends after {end:.1f} of {stated:.1f} seconds")
 
 
-def _silence(packet: av.Packet[av.AudioStream], like: av.AudioFrame) -> list[av.AudioFrame]:
-    """Takes the packet's place, so that what follows keeps its time."""
-    count = round(min((packet.duration or 0) * (packet.time_base or 0), 1) * like.sample_rate)
+def _silence(seconds: float, like: av.AudioFrame) -> list[av.AudioFrame]:
+    """Takes the place of what was lost, so that what follows keeps its time."""
+    count = round(min(seconds, 1) * like.sample_rate)
     if count < 1:
         return []
     frame = av.AudioFrame(like.format.name, like.layout, count)

@@ -103,6 +103,13 @@ def test_what_follows_damage_in_a_flac_keeps_its_time():
     assert np.array_equal(samples[-RATE:], expected[-RATE:])
 
 
+def test_a_flac_that_is_cut_in_its_last_frame_is_refused():
+    data = compressed(tone(3, 96_000, 441.3), 96_000, "flac", "flac")
+    for missing in (40, 200, 400):
+        with pytest.raises(RequestError, match="truncated"):
+            pieces(data[:-missing])
+
+
 def test_channels_that_oppose_each_other_do_not_cancel():
     voice, quiet = tone(rate=44_100), tone(rate=44_100, level=0)
     for channels in ([voice, -voice], [-voice, voice, -voice, voice]):

@@ -163,16 +163,17 @@ def _frames(container: InputContainer, stream: av.AudioStream) -> Iterator[av.Au
             num_damaged += 1
             if isinstance(error, MemoryError) or num_damaged > _DAMAGED_PACKETS + num_sound // 10:
                 raise
-            seconds = float((packet.duration or 0) * (packet.time_base or 0))
-            frames = [] if last is None else _silence(seconds, last)
-        else:
-            num_sound += bool(frames)
-        # FLAC's parser joins damaged frames into a packet of no stated length, but times are exact.
-        if is_flac and last is not None and frames and frames[0].time:
-            yield from _silence(frames[0].time - end, last)
-        for last in frames:
-            end = max(end, (last.time or end) + last.samples / (last.sample_rate or 1))
-            yield last
+            if not is_flac:
+                yield from _silence(float((packet.duration or 0) * (packet.time_base or 0)), last)
+            continue
+        num_sound += bool(frames)
+        for frame in frames:
+            start = end if frame.time is None else frame.time
+            # FLAC's damaged packets may have no stated length, but its times are exact.
+            if is_flac:
+                yield from _silence(start - end, last)
+            last, end = frame, max(end, start + frame.samples / (frame.sample_rate or 1))
+            yield frame
     if num_damaged > num_sound:
         raise damaged("most of it cannot be decoded")
     # Of the formats whose size cannot be checked, only FLAC states its length exactly.
@@ -181,10 +182,9 @@ def _frames(container: InputContainer, stream: av.AudioStream) -> Iterator[av.Au
         raise damaged(f"it ends after {end:.1f} of {stated:.1f} seconds")
 
 
-def _silence(seconds: float, like: av.AudioFrame) -> list[av.AudioFrame]:
+def _silence(seconds: float, like: av.AudioFrame | None) -> list[av.AudioFrame]:
     """Takes the place of what was lost, so that what follows keeps its time."""
-    count = round(min(seconds, 1) * like.sample_rate)
-    if count < 1:
+    if like is None or (count := round(min(seconds, 1) * like.sample_rate)) < 1:
         return []
     frame = av.AudioFrame(like.format.name, like.layout, count)
     frame.sample_rate = like.sample_rate

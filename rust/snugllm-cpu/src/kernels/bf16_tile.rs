@@ -15,7 +15,7 @@ const STEP_BYTES: usize = 2 * LANES;
 pub(super) fn multiply<S: Simd>(
     s: S,
     matrix: &Matrix,
-    band: Band,
+    band: &Band,
     fetch: &Fetch,
     x: Rows,
     out: &mut Tile,
@@ -29,7 +29,7 @@ pub(super) fn multiply<S: Simd>(
 fn panels<S: Simd, const R: usize, const P: usize>(
     s: S,
     matrix: &Matrix,
-    band: Band,
+    band: &Band,
     fetch: &Fetch,
     x: *const u8,
     out: &mut Tile,

@@ -85,8 +85,8 @@ pub(super) fn prepare(
             for rows in tiles.items.map(|tile| block.tiles.get(tile)) {
                 gather(index, rows.clone());
                 let x = block.x.slice_rows(rows.start, rows.len());
-                for &(recipe, data) in &block.prepared {
-                    let out = Rows::new(recipe, data, rows.clone());
+                for (recipe, data) in &block.prepared {
+                    let out = Rows::new(recipe, *data, rows.clone());
                     // SAFETY: each tile goes to one thread.
                     unsafe { dispatch!(integer block.isa, s => out.fill(s, x, 0, 1)) }
                 }
@@ -99,7 +99,7 @@ pub(super) fn prepare(
 #[derive(Clone, Copy)]
 struct Operand<'a> {
     matrix: &'a Matrix,
-    prepared: Option<(Recipe<'a>, Scratch)>,
+    prepared: Option<&'a (Recipe<'a>, Scratch)>,
     /// Room for Winograd's terms, where they pay.
     terms: Option<Scratch>,
     /// For codes that are expanded or widened: every row's product with the band in hand.
@@ -129,8 +129,8 @@ impl<'a> Block<'a> {
         let num_pieces = (num_floats / PIECE_FLOATS).clamp(1, context.pool.num_threads());
         context.pool.split(num_pieces, 1..1, |_, pieces| {
             for piece in pieces {
-                for &(recipe, data) in &self.prepared {
-                    let out = Rows::new(recipe, data, 0..self.x.rows);
+                for (recipe, data) in &self.prepared {
+                    let out = Rows::new(recipe, *data, 0..self.x.rows);
                     // SAFETY: each piece goes to one thread.
                     unsafe {
                         dispatch!(integer self.isa, s => out.fill(s, self.x, piece, num_pieces))
@@ -147,9 +147,9 @@ impl<'a> Block<'a> {
                 .all(|recipe| self.prepared.iter().any(|(each, _)| *each == recipe))
     }
 
-    fn operand(&self, matrix: &'a Matrix, private: &mut Scratch) -> Operand<'a> {
+    fn operand<'s>(&'s self, matrix: &'s Matrix, private: &mut Scratch) -> Operand<'s> {
         let recipe = Recipe::of(self.isa, matrix);
-        let prepared = self.prepared.iter().copied().find(|(each, _)| Some(*each) == recipe);
+        let prepared = self.prepared.iter().find(|(each, _)| Some(*each) == recipe);
         let is_int8 = matrix.format.kind == Kind::Int8;
         let is_widened = is_widened(self.isa, matrix, self.x.rows);
         let terms = (recipe.filter(|_| is_int8 && !is_widened))
@@ -186,6 +186,7 @@ impl<'a> Block<'a> {
         let tiles: &mut [Tile; 2] =
             unsafe { &mut *private.take(size_of::<[Tile; 2]>()).as_ptr().cast() };
         let operands = matrices.map(|matrix| Some(self.operand(matrix?, &mut private)));
+        let totalled = operands.each_ref().map(|it| it.as_ref().filter(|it| it.totals.is_some()));
         let num_panels = part.main.matrix.num_panels();
         let num_bands = part.num_bands(self.isa);
         for first in bands.items.clone() {
@@ -220,28 +221,28 @@ impl<'a> Block<'a> {
                         let (count, matrix) = (self.tiles.count, operand.matrix);
                         let bytes = [matrix.panel_bytes, run_bytes(matrix)];
                         let fetch = dispatch!(self.isa, s => Fetch::of_tile(s, matrix.format.kind, rows.len(), index, count, bytes, cold));
-                        self.product(operand, band, &fetch, rows.clone(), tile);
+                        self.product(operand, &band, &fetch, rows.clone(), tile);
                         &tile.0
                     });
                 }
                 dispatch!(self.isa, s => finish(s, part, sums, &band[..len], out));
             };
             // A tile's stores miss the cache, which the next tile's products hide.
-            match operands.map(|each| each.filter(|it| it.totals.is_some())) {
+            match totalled {
                 [None, None] => (0..self.tiles.count).for_each(finish_tile),
                 [Some(only), None] | [None, Some(only)] => {
-                    self.total(&only, band, &mut finish_tile)
+                    self.total(only, &band, &mut finish_tile)
                 }
                 [Some(main), Some(factor)] => {
-                    self.total(&main, band, &mut |_| {});
-                    self.total(&factor, band, &mut finish_tile);
+                    self.total(main, &band, &mut |_| {});
+                    self.total(factor, &band, &mut finish_tile);
                 }
             }
         }
     }
 
     /// Fills an operand's totals, and calls `done` with each tile's number once its own are whole.
-    fn total(&self, operand: &Operand, band: Band, done: &mut dyn FnMut(usize)) {
+    fn total(&self, operand: &Operand, band: &Band, done: &mut dyn FnMut(usize)) {
         let Operand { matrix, prepared: Some(x), totals: Some(totals), .. } = *operand else {
             unreachable!("the operand has no totals")
         };
@@ -249,8 +250,8 @@ impl<'a> Block<'a> {
         // widening pays.
         dispatch!(integer self.isa, s => unsafe {
             match matrix.format.kind {
-                Kind::Int8 => widened_tile::multiply(s, matrix, band, &x, self.tiles, totals, done),
-                _ => expanded_tile::multiply(s, matrix, band, &x, self.tiles, totals, done),
+                Kind::Int8 => widened_tile::multiply(s, matrix, band, x, self.tiles, totals, done),
+                _ => expanded_tile::multiply(s, matrix, band, x, self.tiles, totals, done),
             }
         });
     }
@@ -258,7 +259,7 @@ impl<'a> Block<'a> {
     fn product(
         &self,
         operand: &Operand,
-        band: Band,
+        band: &Band,
         fetch: &Fetch,
         rows: Range<usize>,
         tile: &mut Tile,
@@ -268,7 +269,7 @@ impl<'a> Block<'a> {
             let x = self.x.slice_rows(rows.start, rows.len());
             return dispatch!(self.isa, s => float_tile::multiply(s, matrix, band, fetch, x, tile));
         };
-        let x = Rows::new(recipe, data, rows.clone());
+        let x = Rows::new(recipe, *data, rows.clone());
         if recipe.is_bf16() {
             dispatch!(integer self.isa, s => bf16_tile::multiply(s, matrix, band, fetch, x, tile));
         } else if matrix.format.is_expanded() {

@@ -58,7 +58,7 @@ struct Pass {
 pub(super) unsafe fn multiply<S: Simd>(
     s: S,
     matrix: &Matrix,
-    band: Band,
+    band: &Band,
     &(recipe, data): &(Recipe, Scratch),
     tiles: EvenRuns,
     out: Scratch,
@@ -82,7 +82,7 @@ pub(super) unsafe fn multiply<S: Simd>(
         let ahead = cursor.at + S::FETCH_AHEAD_BYTES / 2;
         let fetch_stride = (4 * share).div_ceil(num_inputs);
         for (tile, rows) in tiles.iter().enumerate() {
-            let x = Rows::new(recipe, data, rows.clone());
+            let x = Rows::new(&recipe, data, rows.clone());
             let pass = &Pass {
                 chunk,
                 num_inputs,

@@ -137,7 +137,7 @@ pub(crate) unsafe fn accumulate<S: Simd, E: Element, const R: usize, const P: us
 pub(super) fn multiply<S: Simd>(
     s: S,
     matrix: &Matrix,
-    band: Band,
+    band: &Band,
     fetch: &Fetch,
     x: View,
     out: &mut Tile,
@@ -163,7 +163,7 @@ pub(super) fn multiply<S: Simd>(
 fn panels<S: Simd, E: Element, const R: usize, const P: usize>(
     s: S,
     matrix: &Matrix,
-    band: Band,
+    band: &Band,
     fetch: &Fetch,
     half: usize,
     x: View,

@@ -59,7 +59,7 @@ const fn by_winograd<S: Simd>(way: u8, row: usize, rows: usize) -> bool {
 pub(super) unsafe fn multiply<S: Simd>(
     s: S,
     matrix: &Matrix,
-    band: Band,
+    band: &Band,
     fetch: &Fetch,
     x: Rows,
     terms: Terms,
@@ -80,7 +80,7 @@ pub(super) unsafe fn multiply<S: Simd>(
         Terms::Unknown(room) | Terms::Known(room) if const { S::MAY_WINOGRAD } => {
             if matches!(terms, Terms::Unknown(_)) {
                 // SAFETY: the caller's promise.
-                unsafe { write_terms(s, matrix, &x.recipe, band, room) };
+                unsafe { write_terms(s, matrix, x.recipe, band, room) };
             }
             by!(WINOGRAD, room, [3 4 5 6 7 8])
         }
@@ -182,7 +182,7 @@ unsafe fn add_line<S: Simd, const WAY: u8, const R: usize, const P: usize>(
 fn panels<S: Simd, const WAY: u8, const R: usize, const P: usize>(
     s: S,
     matrix: &Matrix,
-    band: Band,
+    band: &Band,
     fetch: &Fetch,
     half: usize,
     x: Rows,
@@ -191,7 +191,7 @@ fn panels<S: Simd, const WAY: u8, const R: usize, const P: usize>(
 ) {
     let panels: [*const u8; P] = std::array::from_fn(|p| matrix.panel(band[half + p]));
     let Matrix { format, padded_inputs, group_len, .. } = *matrix;
-    let terms_stride = if WAY >= WINOGRAD { panel_terms_bytes::<S>(&x.recipe) } else { 0 };
+    let terms_stride = if WAY >= WINOGRAD { panel_terms_bytes::<S>(x.recipe) } else { 0 };
     let (block_len, x) = (x.recipe.block_len, x.start.cast_const());
     assert!(half + P <= S::BAND_PANELS);
     // SAFETY: the walk follows the layouts of the panels, of `R` prepared rows and of the terms.
@@ -350,7 +350,7 @@ pub(super) fn negated<S: Simd>(s: S, sum: S::I) -> S::I {
 }
 
 /// Fills the room of `Terms`, where a tile has no registers to spare for them.
-unsafe fn write_terms<S: Simd>(s: S, matrix: &Matrix, recipe: &Recipe, band: Band, out: *mut u8) {
+unsafe fn write_terms<S: Simd>(s: S, matrix: &Matrix, recipe: &Recipe, band: &Band, out: *mut u8) {
     let mut out = out.cast::<S::I>();
     // SAFETY: the walk follows the panels' layout, and writes one vector a block.
     vectorized!(s, unsafe {

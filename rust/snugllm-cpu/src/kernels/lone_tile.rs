@@ -25,7 +25,7 @@ pub(super) fn takes<S: Simd>(_: S, rows: usize) -> bool {
 pub(super) fn multiply<S: Simd>(
     s: S,
     matrix: &Matrix,
-    band: Band,
+    band: &Band,
     fetch: &Fetch,
     x: Rows,
     out: &mut [Totals],
@@ -64,7 +64,7 @@ fn panels<
 >(
     s: S,
     matrix: &Matrix,
-    band: Band,
+    band: &Band,
     fetch: &Fetch,
     x: Rows,
     out: &mut [Totals],
@@ -77,7 +77,7 @@ fn panels<
     // the grids that it has written.
     vectorized!(s, unsafe {
         let fetch = *fetch;
-        let (table, block_len) = (level_bytes(s, format, &x.recipe), x.recipe.block_len);
+        let (table, block_len) = (level_bytes(s, format, x.recipe), x.recipe.block_len);
         let (header_bytes, has_offsets) =
             (format.header_bytes(), format.has_zeros || format.has_offsets);
         let mut room = MaybeUninit::<[[[S::F; 2]; P]; CHUNK_INPUTS / LANES]>::uninit();

@@ -104,13 +104,13 @@ impl<'a> Recipe<'a> {
 /// Each block holds every row's header, and then for each 16 inputs every row's codes.
 #[derive(Clone, Copy)]
 pub(super) struct Rows<'a> {
-    pub recipe: Recipe<'a>,
+    pub recipe: &'a Recipe<'a>,
     pub start: *mut u8,
     pub count: usize,
 }
 
 impl<'a> Rows<'a> {
-    pub fn new(recipe: Recipe<'a>, data: Scratch, rows: Range<usize>) -> Self {
+    pub fn new(recipe: &'a Recipe<'a>, data: Scratch, rows: Range<usize>) -> Self {
         assert!(rows.end * recipe.row_bytes() <= data.len);
         let start = data.as_ptr().wrapping_add(rows.start * recipe.row_bytes());
         Self { recipe, start, count: rows.len() }

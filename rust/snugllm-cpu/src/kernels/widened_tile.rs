@@ -60,7 +60,7 @@ pub(super) fn pays<S: Simd>(s: S, rows: usize) -> bool {
 pub(super) unsafe fn multiply<S: Simd>(
     s: S,
     matrix: &Matrix,
-    band: Band,
+    band: &Band,
     &(recipe, data): &(Recipe, Scratch),
     tiles: EvenRuns,
     out: Scratch,
@@ -75,7 +75,7 @@ pub(super) unsafe fn multiply<S: Simd>(
     let (chunk, block_len) = (room.as_mut_ptr(), recipe.block_len);
     let panels = [0, 1].map(|p| matrix.panel(band[p]));
     let chunk_row_bytes = 2 * CHUNK_INPUTS + CHUNK_INPUTS / block_len * HEADER_BYTES;
-    let (x, row_bytes) = (Rows::new(recipe, data, 0..num_rows).start, recipe.row_bytes());
+    let (x, row_bytes) = (Rows::new(&recipe, data, 0..num_rows).start, recipe.row_bytes());
     let inputs_of = |tile: usize, index: usize| {
         let rows = tiles.get(tile);
         x.wrapping_add(rows.start * row_bytes + index * chunk_row_bytes * rows.len()).cast_const()

@@ -391,8 +391,9 @@ class Executor:
         stay_shared: bool,
     ) -> None:
         """Each extent comes with whether it is paged. The others are checked now."""
-    def lend_idle_memory(self, arena_bytes: int) -> None:
+    def lend_idle_memory(self, arena_bytes: int, most_spare_bytes: int) -> None:
         """Lets paged weights use unwritten KV blocks and state slots, and the arena's idle room."""
+    def pager(self) -> Pager | None: ...
     def traffic(self) -> tuple[int, int, int, int]:
         """Paged experts asked for, found in a slot, and foreseen; and the bytes read."""
     def panels(self, matrix: int) -> Panels: ...
@@ -485,6 +486,11 @@ def weight_codings() -> list[tuple[str, int, bool, int, int]]:
 
 class StoreError(OSError):
     """Packed weights could not be read, or fail their checksum."""
+
+@final
+class Pager:
+    def borrow_spare(self, num_bytes: int) -> None:
+        """Keeps its further slots to so many bytes, from any thread and even during a step."""
 
 @final
 class Panels:

@@ -103,6 +103,8 @@ class Engine:
         self._weights = WeightKeeper(plan.model(), config, args, plan.backend_settings())
         self._draft: DraftModel | None = None
         self._backend = self._create_backend()
+        if self.preparer.grammars and isinstance(self._backend, CpuBackend):
+            self.preparer.grammars.needs_room = self._backend.spare_slots.give_way
         self._speculator = self._create_speculator()
         self.ledger = plan.ledger()
         self._backlog = Backlog(2 * plan.max_num_seqs, self.ledger.claim("sequences"))

@@ -58,6 +58,8 @@ class Paging(NamedTuple):
     """Whether experts also get slots in the part of the KV cache that is idle."""
     arena_bytes: int = 0
     """The room of the longest step, which they borrow too while steps are short."""
+    spare_bytes: int = 0
+    """The part of `pool_bytes` that they give up while the worker of structured outputs runs."""
 
 
 def aligned(num_bytes: int) -> int:

@@ -43,36 +43,17 @@ class Fitter:
     def fit(self) -> Sizes:
         """The best sizes that fit. If none do, the smallest, for which `problem` has a reason."""
         least = self.least()
-        if self.problem(least):
-            return least
-        spare = self._spare(least)
-        grammar, beyond = (
-            self.costs.grammar_bytes,
-            self._running_spare(least) - self._room_for_grammar,
-        )
-        extra = int(min(EXTRA_CONSTRAINT_BYTES, max(0, beyond) * _CONSTRAINT_SHARE))
-        grammar = grammar + extra if grammar and beyond >= 0 else 0
-        if not self._has_media or self._media_cache is not None:
-            return self._fit(least, least.mm_processor_cache_bytes, grammar)
-        # The media cache gives way first, but keeps a share even when the KV cache is short.
-        share = int(min(_MEDIA_CACHE_BYTES, max(0, spare - grammar) * _MEDIA_CACHE_SHARE))
-        sizes = self._fit(least, share, grammar)
-        # Offline, structured outputs get more than they need only once the media cache is whole.
-        kept = grammar if self.costs.serving else min(grammar, self.costs.grammar_bytes)
-        cache = int(min(_MEDIA_CACHE_BYTES, share + max(0, self._spare(sizes) - kept)))
-        return replace(sizes, mm_processor_cache_bytes=cache)
+        return least if self.problem(least) else self._fit_beside(least, self._grammar_share(least))
 
     def grammar_shortfall(self, sizes: Sizes) -> int:
         """How much higher the limit must be for structured outputs to have room."""
-        if self._running_spare(sizes) >= self.costs.grammar_bytes:
-            return 0
-        return int(self._room_for_grammar - self._running_spare(self.least()))
+        return 0 if self._grammar_room(sizes) >= self.costs.grammar_bytes else self._grammar_lack()
 
     def grammar_bytes(self, sizes: Sizes) -> int:
         """What their worker may take, or else what it would need."""
         least = self.costs.grammar_bytes
         most = least and least + EXTRA_CONSTRAINT_BYTES
-        return int(max(least, min(most, self._running_spare(sizes))))
+        return int(max(least, min(most, self._grammar_room(sizes))))
 
     def least(self) -> Sizes:
         """The smallest sizes that keep to what the user gave."""
@@ -119,6 +100,32 @@ class Fitter:
         """Once the weights have been read."""
         ranks = self.costs.estimates(sizes)
         return self.costs.target.spare_host_bytes(ranks) + ranks[0].loading_bytes
+
+    def _grammar_room(self, sizes: Sizes) -> float:
+        return self._running_spare(sizes)
+
+    def _grammar_lack(self) -> int:
+        return int(self._room_for_grammar - self._running_spare(self.least()))
+
+    def _grammar_share(self, least: Sizes) -> int:
+        """What fitting leaves for structured outputs."""
+        grammar = self.costs.grammar_bytes
+        beyond = self._running_spare(least) - self._room_for_grammar
+        if not grammar or beyond < 0:
+            return 0
+        return grammar + int(min(EXTRA_CONSTRAINT_BYTES, beyond * _CONSTRAINT_SHARE))
+
+    def _fit_beside(self, least: Sizes, grammar: int) -> Sizes:
+        if not self._has_media or self._media_cache is not None:
+            return self._fit(least, least.mm_processor_cache_bytes, grammar)
+        # The media cache gives way first, but keeps a share even when the KV cache is short.
+        spare = max(0, self._spare(least) - grammar)
+        share = int(min(_MEDIA_CACHE_BYTES, spare * _MEDIA_CACHE_SHARE))
+        sizes = self._fit(least, share, grammar)
+        # Offline, structured outputs get more than they need only once the media cache is whole.
+        kept = grammar if self.costs.serving else min(grammar, self.costs.grammar_bytes)
+        cache = int(min(_MEDIA_CACHE_BYTES, share + max(0, self._spare(sizes) - kept)))
+        return replace(sizes, mm_processor_cache_bytes=cache)
 
     def _fit(self, least: Sizes, media_cache: int, host_margin: int) -> Sizes:
         costs = self.costs

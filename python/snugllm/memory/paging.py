@@ -7,6 +7,7 @@ import os
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +21,7 @@ from snugllm.memory.fitting import Fitter
 from snugllm.memory.pricing.costs import Costs
 from snugllm.memory.pricing.footprints import NativeFootprint
 from snugllm.memory.pricing.kv_pools import Pools
+from snugllm.memory.pricing.runtime import MIB
 from snugllm.weights.packed.cache import FOLDER_SETTING, WeightCache, is_in_memory, nearest_folder
 from snugllm.weights.packed.keys import model_key
 
@@ -56,10 +58,8 @@ class PagingFitter(Fitter):
 
     def start_bytes(self) -> int:
         """The smallest budget that runs, with whatever paging is allowed."""
-        before, least = self.costs.paging, self.least()
-        self.costs.paging = None if self._obstacle else self._least_paging
-        needed, self.costs.paging = self._needed(least), before
-        return needed
+        with self._supposing(None if self._obstacle else self._least_paging):
+            return self._needed(self.least())
 
     def fit(self) -> Sizes:
         costs, least = self.costs, self.least()
@@ -67,16 +67,20 @@ class PagingFitter(Fitter):
             return super().fit()
         target, costs.paging = costs.target, self._least_paging
         room = target.limit_bytes - self._needed(least)
+        # Structured outputs get what only loading uses, and the rest from the weights' share.
+        worker = self._grammar_share(least)
+        freed = min(worker, costs.estimates(least)[0].loading_bytes)
+        grammar = worker - freed
         useful = sum(each.num_bytes for each in self._groups if each.use != "table")
-        for_weights = min(int(room * (1 - _CONTEXT_SHARE)), useful)
-        costs.target = replace(target, limit_bytes=target.limit_bytes - for_weights)
+        for_weights = min(max(int(room * (1 - _CONTEXT_SHARE)) - grammar, 0), useful)
+        costs.target = replace(target, limit_bytes=target.limit_bytes - for_weights - grammar)
         try:
-            sizes = super().fit()
-            unused = int(self._spare(sizes)) - 2 * costs.grammar_bytes
+            sizes = self._fit_beside(least, freed)
+            for_weights += max(int(min(self._spare(sizes), self._running_spare(sizes) - freed)), 0)
         finally:
             costs.target = target
-        longer = self._lengthen_step(sizes, room * _STEP_SHARE)
-        paging = self._paging(for_weights + max(unused, 0) - self._added_bytes(sizes, longer))
+        longer = self._lengthen_step(sizes, min(room * _STEP_SHARE, for_weights))
+        paging = self._paging(for_weights - self._added_bytes(sizes, longer), grammar)
         footprint = costs.footprints[0]
         assert isinstance(footprint, NativeFootprint)
         costs.paging = paging._replace(arena_bytes=footprint.arena_bytes(costs.settings(longer, 0)))
@@ -116,6 +120,8 @@ class PagingFitter(Fitter):
             f"stay on disk, and are read as needed into {format_size(paging.pool_bytes)} of slots."
             + " Experts also use the room of the KV cache and of activations while that is idle."
             * paging.borrows
+            + f" Structured outputs take {format_size(paging.spare_bytes)} of slots while in use."
+            * bool(paging.spare_bytes)
         )
         download, packed = self.disk_bytes()
         if packed:
@@ -136,6 +142,28 @@ class PagingFitter(Fitter):
 
     def _needed(self, sizes: Sizes) -> int:
         return self.costs.target.needed_bytes(self.costs.estimates(sizes))
+
+    @contextmanager
+    def _supposing(self, paging: Paging | None) -> Iterator[None]:
+        before, self.costs.paging = self.costs.paging, paging
+        try:
+            yield
+        finally:
+            self.costs.paging = before
+
+    def _grammar_room(self, sizes: Sizes) -> float:
+        paging = self.costs.paging
+        return self._running_spare(sizes) + (paging.spare_bytes if paging else 0)
+
+    def _grammar_lack(self) -> int:
+        """A limit that is raised so far that nothing is paged must hold them beside it all."""
+        with self._supposing(None):
+            resident = super()._grammar_lack()
+            to_resident = self._needed(self.least()) - self.costs.target.limit_bytes
+        with self._supposing(self.costs.paging and self._least_paging):
+            paged = super()._grammar_lack()
+        # The advice is in whole MiB.
+        return paged if paged + MIB < to_resident else max(resident, to_resident)
 
     def _lengthen_step(self, sizes: Sizes, most_bytes: float) -> Sizes:
         """Doubles a step that was left unset. A lookup table costs the same in any step."""
@@ -175,7 +203,7 @@ class PagingFitter(Fitter):
         paging = self._paging(0) if self._groups else None
         return paging if paging and paging.pool_bytes < paging.disk_bytes else None
 
-    def _paging(self, room_bytes: int) -> Paging:
+    def _paging(self, room_bytes: int, grammar_bytes: int = 0) -> Paging:
         """Every token reads the dense layers, so those get the room first, the smallest first."""
         groups, kept = self._groups, set()
         for each in sorted((it for it in groups if it.use == "dense"), key=lambda it: it.num_bytes):
@@ -192,9 +220,11 @@ class PagingFitter(Fitter):
         # Without a budget, the limit is all the RAM that other programs might want.
         borrows = bool(num_experts and self.costs.target.budget_bytes) and sys.platform == "linux"
         names = frozenset(each.name for each in paged)
-        pool_bytes = num_slots * slot_bytes
+        unheld = fewest + num_experts - num_slots
+        spare_bytes = borrows * min(grammar_bytes // slot_bytes, unheld) * slot_bytes
+        pool_bytes = num_slots * slot_bytes + spare_bytes
         swept_bytes = sum(each.num_bytes for each in paged if each.use != "table") - pool_bytes
-        return Paging(names, disk_bytes, pool_bytes, max(swept_bytes, 0), borrows)
+        return Paging(names, disk_bytes, pool_bytes, max(swept_bytes, 0), borrows, 0, spare_bytes)
 
     @cached_property
     def _is_packed(self) -> bool:

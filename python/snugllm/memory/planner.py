@@ -145,7 +145,9 @@ def budget_for_context(
         sizes = fitter.fit()
         return sizes.max_model_len >= num_tokens and not fitter.problem(sizes)
 
-    too_little, enough = 0, 128
+    # A smaller budget can give more context, by paging weights that this one holds.
+    too_little = Costs(args, config, site, serving, traces).target.limit_bytes >> 20
+    enough = too_little + 128
     while not suffices(enough):
         if enough > _MOST_BUDGET_MIB:  # The KV cache's own ceiling is what cuts it.
             return f"--max-model-len {num_tokens}, and a --memory-budget or KV cache to match"

@@ -149,6 +149,8 @@ class Grammars:
             data_bytes,
             answer=vocabulary.tokenize,
         )
+        self.needs_room: Callable[[bool], None] = lambda _: None
+        """Is told True before the worker starts, and False once it has ended for a while."""
         self._changed = threading.Condition()
         self._new: deque[_Question] = deque()
         self._running: list[tuple[float, int, _Question | _Foresight]] = []
@@ -212,6 +214,7 @@ class Grammars:
             self._changed.notify()
 
     def _run(self) -> None:
+        self.needs_room(True)
         while question := self._next():
             if question.grammar._is_closed:
                 continue
@@ -268,6 +271,7 @@ class Grammars:
             if self._new:
                 return self._new.popleft()
             self.worker.close()
+            self.needs_room(False)
             self._thread = None
             return None
 

@@ -14,7 +14,7 @@ use snugllm_store::Store;
 
 use crate::formats::{FormatFields, SlabFields};
 use crate::program::{Lowered, unknown};
-use crate::store::{ExtentFields, Panels, StoreError};
+use crate::store::{ExtentFields, Pager, Panels, StoreError};
 
 pub type Floats<'py> = PyReadonlyArrayDyn<'py, f32>;
 pub type Ints<'py> = PyReadonlyArrayDyn<'py, i32>;
@@ -235,8 +235,12 @@ impl Executor {
         })
     }
 
-    fn lend_idle_memory(&mut self, arena_bytes: usize) -> PyResult<()> {
-        self.0.lend_idle_memory(arena_bytes).map_err(exception)
+    fn lend_idle_memory(&mut self, arena_bytes: usize, most_spare_bytes: usize) -> PyResult<()> {
+        self.0.lend_idle_memory(arena_bytes, most_spare_bytes).map_err(exception)
+    }
+
+    fn pager(&self) -> Option<Pager> {
+        self.0.store()?.pager.clone().map(Pager)
     }
 
     fn traffic(&self) -> (u64, u64, u64, u64) {

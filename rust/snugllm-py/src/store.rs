@@ -1,4 +1,4 @@
-//! Binds packed files: their extents, and the panels that go into them and come out.
+//! Binds packed files: their extents, their pager, and the panels that go into them and come out.
 
 use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1};
 use pyo3::prelude::*;
@@ -13,6 +13,7 @@ pyo3::create_exception!(snugllm._native, StoreError, pyo3::exceptions::PyOSError
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("StoreError", module.py().get_type::<StoreError>())?;
+    module.add_class::<Pager>()?;
     module.add_class::<Panels>()?;
     module.add_function(wrap_pyfunction!(pack_panels, module)?)?;
     module.add_function(wrap_pyfunction!(unpack_panels, module)?)
@@ -32,6 +33,16 @@ impl ExtentFields {
     pub fn extent(self, is_paged: bool) -> Extent {
         let Self { file, offset, num_bytes: len, piece_bytes, checksums } = self;
         Extent { file, offset, len, piece_bytes, checksums, is_paged }
+    }
+}
+
+#[pyclass(frozen, module = "snugllm._native")]
+pub struct Pager(pub snugllm_store::Pager);
+
+#[pymethods]
+impl Pager {
+    fn borrow_spare(&self, py: Python, num_bytes: usize) {
+        py.detach(|| self.0.borrow_spare(num_bytes));
     }
 }
 

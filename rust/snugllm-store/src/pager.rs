@@ -67,13 +67,17 @@ pub(crate) struct State {
     queue: Box<dyn Queue>,
     /// The pool's own slots, and then any that it may borrow.
     memory: Vec<Region>,
+    /// What it may borrow from steps, and from whatever runs beside them.
+    idle_bytes: usize,
+    spare_bytes: usize,
     slot_bytes: usize,
     files: Vec<Arc<PackedFile>>,
     pieces: Vec<Piece>,
 }
 
 /// Lends the paged pieces of a model, through a [`Reading`](crate::Reading) for each op in turn.
-pub struct Pager(Mutex<State>);
+#[derive(Clone)]
+pub struct Pager(Arc<Mutex<State>>);
 
 impl Pager {
     /// As many slots as `pool_bytes` holds, each as long as the longest read.
@@ -89,7 +93,7 @@ impl Pager {
         }
         let pages = Pages::reserve(num_slots * slot_bytes)?;
         let files: Vec<_> = files.into_iter().map(Arc::new).collect();
-        Ok(Self(Mutex::new(State {
+        Ok(Self(Arc::new(Mutex::new(State {
             slots: Slots::new(num_slots, pieces.len()),
             statuses: vec![Status::default(); pieces.len()],
             queued: Default::default(),
@@ -99,10 +103,12 @@ impl Pager {
             pace: Pace::new(Instant::now()),
             queue: queue::open(&files)?,
             memory: vec![Region { pages, num_slots, num_filled: 0 }],
+            idle_bytes: 0,
+            spare_bytes: 0,
             slot_bytes,
             files,
             pieces,
-        })))
+        }))))
     }
 
     pub fn traffic(&self) -> Traffic {
@@ -111,8 +117,8 @@ impl Pager {
         Traffic { slot_bytes: num_filled * state.slot_bytes, ..state.traffic }
     }
 
-    /// Reserves address space for `borrow`, which does nothing until then. Only Linux is sure to
-    /// take pages back at once, so elsewhere nothing is borrowed.
+    /// Reserves address space for `borrow` and `borrow_spare`, which do nothing until then. Only
+    /// Linux is sure to take pages back at once, so elsewhere nothing is borrowed.
     pub fn allow_borrowing(&self, most_bytes: usize) -> Result<()> {
         let mut state = self.lock();
         if cfg!(target_os = "linux") && state.memory.len() == 1 {
@@ -124,24 +130,16 @@ impl Pager {
 
     /// Keeps to so many bytes beyond the pool's own. Any more are given back before it returns.
     pub fn borrow(&self, num_bytes: usize) {
-        let state = &mut *self.lock();
-        let [own, borrowed] = &state.memory[..] else { return };
-        // A huge page is committed whole.
-        let usable = num_bytes.min(borrowed.pages.len()) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
-        let count = (usable / state.slot_bytes).min(state.pieces.len() - own.num_slots);
-        let (total, before) = (own.num_slots + count, borrowed.num_slots);
-        if count < before {
-            while !state.in_flight.is_empty() {
-                state.end_reads(true).expect("nothing is pinned between ops");
-            }
-            let end = (count * state.slot_bytes).next_multiple_of(HUGE_PAGE_BYTES);
-            state.memory[1].pages.release(end..usize::MAX);
-        }
-        for piece in state.slots.resize(total) {
-            state.statuses[piece].stage = Stage::Absent;
-        }
-        let borrowed = &mut state.memory[1];
-        (borrowed.num_slots, borrowed.num_filled) = (count, borrowed.num_filled.min(count));
+        let mut state = self.lock();
+        state.idle_bytes = num_bytes;
+        state.keep_to_loans();
+    }
+
+    /// The same for a second loan, from any thread. It waits for the op in hand.
+    pub fn borrow_spare(&self, num_bytes: usize) {
+        let mut state = self.lock();
+        state.spare_bytes = num_bytes;
+        state.keep_to_loans();
     }
 
     pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
@@ -150,6 +148,27 @@ impl Pager {
 }
 
 impl State {
+    fn keep_to_loans(&mut self) {
+        let [own, borrowed] = &self.memory[..] else { return };
+        let lent = self.idle_bytes.saturating_add(self.spare_bytes);
+        // A huge page is committed whole.
+        let usable = lent.min(borrowed.pages.len()) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
+        let count = (usable / self.slot_bytes).min(self.pieces.len() - own.num_slots);
+        let (total, before) = (own.num_slots + count, borrowed.num_slots);
+        if count < before {
+            while !self.in_flight.is_empty() {
+                self.end_reads(true).expect("nothing is pinned between ops");
+            }
+            let end = (count * self.slot_bytes).next_multiple_of(HUGE_PAGE_BYTES);
+            self.memory[1].pages.release(end..usize::MAX);
+        }
+        for piece in self.slots.resize(total) {
+            self.statuses[piece].stage = Stage::Absent;
+        }
+        let borrowed = &mut self.memory[1];
+        (borrowed.num_slots, borrowed.num_filled) = (count, borrowed.num_filled.min(count));
+    }
+
     /// The region of a piece's slot, and the slot's number there.
     fn place_of(&self, piece: usize) -> (usize, usize) {
         let slot = self.slots.slot_of(piece).expect("the piece has a slot");

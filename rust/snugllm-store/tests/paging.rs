@@ -65,7 +65,9 @@ fn every_piece_arrives_whole_with_any_slots_guesses_and_loans() {
         let pager = packed.open(num_slots).unwrap().pager.unwrap();
         pager.allow_borrowing(HUGE_PAGE_BYTES).unwrap();
         for round in 0..400 {
-            pager.borrow(HUGE_PAGE_BYTES - usize::from(round < 200 || draw(4) == 0));
+            // Only the two loans together make a huge page.
+            pager.borrow(HUGE_PAGE_BYTES / 2 - usize::from(round < 200 || draw(4) == 0));
+            pager.borrow_spare(HUGE_PAGE_BYTES / 2 - usize::from(draw(4) == 0));
             let odds = 1 + draw(6);
             let pieces: Vec<_> = (0..PIECES).filter(|_| draw(odds) == 0).collect();
             let guesses = [draw(PIECES), draw(PIECES), draw(PIECES)];
@@ -90,7 +92,7 @@ fn every_piece_arrives_whole_with_any_slots_guesses_and_loans() {
                 }
             }
         }
-        pager.borrow(0);
+        pager.borrow_spare(0);
         let traffic = pager.traffic();
         assert!(traffic.hits > 0 && traffic.slot_bytes <= num_slots * 3 * ALIGNMENT);
     }

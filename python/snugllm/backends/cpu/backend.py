@@ -13,6 +13,7 @@ from snugllm.arrays import Array, Floats, Ints
 from snugllm.backends.cpu.debug import OpLog, debugging
 from snugllm.backends.cpu.loading import create_executor, explain_damage, load_weights
 from snugllm.backends.cpu.runner import Runner
+from snugllm.backends.cpu.spare_slots import SpareSlots
 from snugllm.backends.interface import (
     BackendSettings,
     Collectives,
@@ -61,6 +62,7 @@ class CpuBackend:
         self._ids: dict[str, int] = {}
         self._stored: Stored | None = None
         self._warned_of_pinning = False
+        self.spare_slots = SpareSlots(settings.paging.spare_bytes if settings.paging else 0)
 
     def load(self, weights: WeightReader) -> None:
         self.unload()
@@ -80,6 +82,7 @@ class CpuBackend:
         )
         self._runners = {program: self._runner(program) for program in self._model.programs}
         self._executor = executor
+        self.spare_slots.lend_to(executor.pager())
         if self._model.pools:
             return
         model, sampler = self._model, self._sampler if self._samples else None
@@ -91,6 +94,7 @@ class CpuBackend:
 
     def unload(self) -> None:
         self.trim()
+        self.spare_slots.lend_to(None)
         self._runners, self._runner = {}, None
         self._executor = self._stepper = self._drafting_stepper = None
 

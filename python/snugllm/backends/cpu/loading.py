@@ -81,11 +81,12 @@ def _attach(
     used = sorted({extent for extent, _ in stored.places.values()})
     paged = {stored.places[name][0] for name in paging.groups} if paging else set()
     extents = [(stored.extents[each], each in paged) for each in used]
+    own_bytes = paging.pool_bytes - paging.spare_bytes if paging else 0
     stay_shared = os.environ.get("SNUGLLM_SHARE_WEIGHTS") == "1"
     try:
-        executor.attach(stored.paths, extents, paging.pool_bytes if paging else 0, stay_shared)
+        executor.attach(stored.paths, extents, own_bytes, stay_shared)
         if paging and paging.borrows:
-            executor.lend_idle_memory(paging.arena_bytes)
+            executor.lend_idle_memory(paging.arena_bytes, paging.spare_bytes)
     except StoreError as error:
         raise explain_damage(stored, error) from None
     except MemoryError as error:

@@ -123,11 +123,12 @@ impl Executor {
     }
 
     /// Lets paged weights use the memory of KV blocks and state slots until those are written, and
-    /// what runs leave of the `arena_bytes` that the longest step takes.
-    pub fn lend_idle_memory(&mut self, arena_bytes: usize) -> Result<()> {
+    /// what runs leave of the `arena_bytes` that the longest step takes. It also makes way for
+    /// `Pager::borrow_spare`.
+    pub fn lend_idle_memory(&mut self, arena_bytes: usize, most_spare_bytes: usize) -> Result<()> {
         if let Some(pager) = self.weights.pager() {
             let caches = idle_cache_bytes(&self.caches, &self.states, &[]);
-            pager.allow_borrowing(caches.saturating_add(arena_bytes))?;
+            pager.allow_borrowing(caches.saturating_add(arena_bytes + most_spare_bytes))?;
             self.arena.lent_bytes = arena_bytes;
         }
         Ok(())

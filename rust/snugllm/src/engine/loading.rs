@@ -61,7 +61,7 @@ fn build(
     let mut executor = Executor::new(Isa::best(), pool, 0, &groups)?;
     executor.reserve_states(sizes.state_slots, model.state_floats)?;
     add_weights(&mut executor, folder, &model.weights, sizes)?;
-    executor.lend_idle_memory(sizes.arena_bytes)?;
+    executor.lend_idle_memory(sizes.arena_bytes, 0)?;
 
     let inputs = |names: &[String]| -> Result<Vec<_>> {
         let find = |name: &String| {

@@ -33,6 +33,7 @@ def test_paged_weights_give_the_same_bits(mixture, quantization, mode, share):
         assert counts["paged_read_bytes"] > 0 and counts["expert_hits"] < counts["expert_queries"]
         llm.sleep()
         llm.wake_up()
+        assert counters(llm)["paged_read_bytes"] == counts["paged_read_bytes"]
         assert answers(llm) == expected
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -62,6 +62,7 @@ class CpuBackend:
         self._ids: dict[str, int] = {}
         self._stored: Stored | None = None
         self._warned_of_pinning = False
+        self._past_traffic: Sequence[int] = (0, 0, 0, 0)
         self.spare_slots = SpareSlots(settings.paging.spare_bytes if settings.paging else 0)
 
     def load(self, weights: WeightReader) -> None:
@@ -95,6 +96,7 @@ class CpuBackend:
     def unload(self) -> None:
         self.trim()
         self.spare_slots.lend_to(None)
+        self._past_traffic = self.traffic()
         self._runners, self._runner = {}, None
         self._executor = self._stepper = self._drafting_stepper = None
 
@@ -112,9 +114,10 @@ class CpuBackend:
         matrices = (name for name, spec in self._model.weights.items() if spec.role != "vector")
         return {name: self._executor.panels(self._ids[name]) for name in matrices}
 
-    def traffic(self) -> tuple[int, int, int, int]:
-        """See `Executor.traffic`."""
-        return self._executor.traffic() if self._executor else (0, 0, 0, 0)
+    def traffic(self) -> Sequence[int]:
+        """`Executor.traffic`, added up over every load."""
+        present = self._executor.traffic() if self._executor else (0, 0, 0, 0)
+        return [sum(each) for each in zip(self._past_traffic, present, strict=True)]
 
     def add_sequence(self, sequence: int, settings: SamplerSettings) -> None:
         self._sampler.add(sequence, settings)

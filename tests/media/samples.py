@@ -63,14 +63,14 @@ def clip(
     """`times` are in milliseconds, and default to a steady `rate`."""
     file = io.BytesIO()
     with av.open(file, "w", format=form, options=options) as container:
-        stream = container.add_stream(codec, rate=rate, options={"g": "8", "crf": "10"})
+        quality = {"crf": "10"} if codec.startswith("lib") else {}
         if codec == "mpeg4":
-            stream.options |= {"qmin": "1", "qmax": "1"}
-        stream.width, stream.height = frames[0].size
-        stream.pix_fmt = pixels
+            quality = {"qmin": "1", "qmax": "1"}
+        stream = container.add_stream(codec, rate=rate, options={"g": "8", **quality})
+        coder = stream.codec_context
+        (coder.width, coder.height), coder.pix_fmt, coder.thread_count = frames[0].size, pixels, 1
         if times or form in ("mp4", "mov", "webm"):
-            stream.codec_context.time_base = Fraction(1, 1000)
-        stream.codec_context.thread_count = 1
+            coder.time_base = Fraction(1, 1000)
         if adjust:
             adjust(stream)
         times = times or [1000 * index // rate for index in range(len(frames))]

@@ -1,3 +1,4 @@
+import math
 import os
 import shutil
 
@@ -9,6 +10,7 @@ from snugllm.engine.mixed_steps import mixed_prefill_tokens
 from snugllm.errors import ConfigError, StepError
 from snugllm.graph import extents
 from snugllm.memory import paging
+from snugllm.memory.speed import TYPICAL_DISK_BANDWIDTH
 from snugllm.weights.packed import cache as cache_module
 from tests.checkpoints import FULL_SIZE
 from tests.gguf.files import converted, with_random_blocks, write
@@ -208,3 +210,27 @@ def test_a_damaged_entry_that_is_paged_is_made_anew(mixture, cache):
     with pytest.raises(StepError, match="removed from the weight cache"):
         answers_from(mixture, memory_budget=tight)
     assert answers_from(mixture, memory_budget=tight) == expected
+
+
+def test_a_prediction_heads_experts_are_paged_too(tiny):
+    sizes = {"moe_intermediate_size": 2048, "num_experts": 16, "mtp_num_hidden_layers": 1}
+    folder, drafting = tiny("qwen3_5_moe_text", **sizes), {"speculative_config": {"method": "mtp"}}
+    with started(folder, memory_budget=budget(folder, 0.2, **drafting), **drafting) as llm:
+        assert answers(llm) == answers_from(folder, weight_cache=False)
+        plan = llm.memory_plan
+    assert any(name.startswith("mtp.") for name in plan.backend_settings().paging.groups)
+    plain, whole = (snugllm.plan(str(folder), **SMALL, **each) for each in ({}, drafting))
+    added = whole.weights_bytes - plain.weights_bytes
+    assert 0 < plan.active_weights_bytes - plain.active_weights_bytes < added / 2
+
+
+def test_an_encoder_is_streamed_before_the_layers_that_every_token_reads():
+    folder = FULL_SIZE / "Qwen2.5-VL-3B-Instruct"
+    plan = plan_for(folder, weight_paging="all", memory_budget="7000MiB")
+    paged, weights = plan.backend_settings().paging.groups, plan.model().weights
+    sizes = {name: 2 * math.prod(spec.shape) for name, spec in weights.items()}
+    encoder = {name for name in weights if name.startswith("visual.")}
+    assert sum(sizes[name] for name in encoder - paged) < 50 << 20
+    # With memory that costs no time, the estimate is that of reading the decoder's part.
+    streamed = sum(sizes[name] for name in paged - encoder)
+    assert plan.tokens_per_second(1e18) == pytest.approx(TYPICAL_DISK_BANDWIDTH / streamed)

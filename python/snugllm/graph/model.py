@@ -111,12 +111,17 @@ class Model:
         return {name: spec for each in self.programs for name, spec in each.weights.items()}
 
     @cached_property
+    def step_weights(self) -> frozenset[str]:
+        """The names of those that a plain step may read, unlike an encoder's or a drafter's."""
+        return frozenset((*self.decoder.weights, *self.head.weights))
+
+    @cached_property
     def mixtures(self) -> list[Experts]:
         return [op for op in self.decoder.ops if isinstance(op, Experts)]
 
     def idle_shares(self) -> dict[str, float]:
         """For each expert's matrix, by name: the share of tokens that pass it by, on average."""
-        ops = self.mixtures
+        ops = [op for each in self.programs for op in each.ops if isinstance(op, Experts)]
         return {spec.name: 1 - op.top_k / op.num_experts for op in ops for spec in op.matrices}
 
     @property

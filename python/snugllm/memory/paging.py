@@ -204,9 +204,10 @@ class PagingFitter(Fitter):
         return paging if paging and paging.pool_bytes < paging.disk_bytes else None
 
     def _paging(self, room_bytes: int, grammar_bytes: int = 0) -> Paging:
-        """Every token reads the dense layers, so those get the room first, the smallest first."""
-        groups, kept = self._groups, set()
-        for each in sorted((it for it in groups if it.use == "dense"), key=lambda it: it.num_bytes):
+        """Every token reads the decoder's dense layers, so those get the room, the smallest first."""
+        groups, kept, stepped = self._groups, set(), self.costs.model.step_weights
+        dense = (each for each in groups if each.use == "dense")
+        for each in sorted(dense, key=lambda it: (it.name not in stepped, it.num_bytes)):
             if each.num_bytes + ALIGNMENT <= room_bytes:
                 kept.add(each.name)
                 room_bytes -= each.num_bytes + ALIGNMENT
@@ -223,7 +224,8 @@ class PagingFitter(Fitter):
         unheld = fewest + num_experts - num_slots
         spare_bytes = borrows * min(grammar_bytes // slot_bytes, unheld) * slot_bytes
         pool_bytes = num_slots * slot_bytes + spare_bytes
-        swept_bytes = sum(each.num_bytes for each in paged if each.use != "table") - pool_bytes
+        swept = (each for each in paged if each.use != "table" and each.name in stepped)
+        swept_bytes = sum(each.num_bytes for each in swept) - pool_bytes
         return Paging(names, disk_bytes, pool_bytes, max(swept_bytes, 0), borrows, 0, spare_bytes)
 
     @cached_property

@@ -56,7 +56,8 @@ class Misses:
         footprint, paging = costs.footprints[0], costs.paging
         if paging is None or not isinstance(footprint, NativeFootprint):
             return cls()
-        paged = [each for each in footprint.groups if each.name in paging.groups]
+        names = paging.groups & costs.model.step_weights
+        paged = [each for each in footprint.groups if each.name in names]
         dense = sum(each.num_bytes for each in paged if each.use == "dense")
         experts = [each for each in paged if each.use == "expert"]
         if not experts:

@@ -26,13 +26,22 @@ from snugllm import LLM, SamplingParams, StructuredOutputsParams
 TARGET, DRAFT = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("1.7B", "135M"))
 METHODS = {"draft": {"model": DRAFT, "quantization": "int4"}, "ngram": {"method": "ngram"}}
 PEER_FORMATS = {"16-bit": "F16", "int8": "Q8_0", "int4": "Q4_0"}
+INT4 = {"model": TARGET, "quantization": "int4"}
+MIXTURE = INT4 | {"model": "ibm-granite/granite-3.1-1b-a400m-instruct"}
+TARGETS = {
+    "16-bit": {"model": TARGET},
+    "int8": INT4 | {"quantization": "int8"},
+    "int4": INT4,
+    "streamed": INT4 | {"weight_paging": "all", "memory_budget": "500MiB"},
+    "mixture": MIXTURE,
+    "paged": MIXTURE | {"memory_budget": "400MiB"},
+}
 CROWD = 32
 ANSWER = {"type": "object", "properties": {"answer": {"type": "string"}}, "required": ["answer"]}
 
 
-def engine(weights, config=None):
-    quantization = None if weights == "16-bit" else weights
-    return LLM(TARGET, quantization=quantization, max_model_len=512, speculative_config=config)
+def engine(target, config=None):
+    return LLM(**TARGETS[target], max_model_len=512, speculative_config=config)
 
 
 def decode(llm, prompts, params):
@@ -69,8 +78,11 @@ def cases(method, options):
     if method == "ngram":
         yield "edits 0", [[each] for each in EDITS], {"temperature": 0, **length}
     for temperature in (0, 0.7):
-        if method == "draft":
-            yield f"varied {temperature}", alone, {"temperature": temperature, **length}
+        yield f"varied {temperature}", alone, {"temperature": temperature, **length}
+        if method == "ngram":
+            fresh = [[each] for each in CHAT + CODE]
+            yield f"fresh {temperature}", fresh, {"temperature": temperature, **length}
+        else:
             held = {"structured_outputs": StructuredOutputsParams(json=ANSWER), **length}
             yield f"json {temperature}", alone, {"temperature": temperature, **held}
         # The drafters know nothing of a bias, and the penalty keeps the text from repeating.
@@ -133,8 +145,10 @@ def main(options):
     print(
         "| Case and temperature | Plain | Speculating | Ratio | Accepted |\n|---|--:|--:|--:|--:|"
     )
-    for weights in PEER_FORMATS:
+    for weights, target in TARGETS.items():
         for method, config in METHODS.items():
+            if method == "draft" and target["model"] != TARGET:
+                continue  # Its vocabulary is another.
             named = (
                 (f"{weights} {method} {name}", *rest) for name, *rest in cases(method, options)
             )
@@ -146,7 +160,7 @@ def main(options):
                             f"| {name} | {compare(plain, guessing, batches, **settings)} |",
                             flush=True,
                         )
-        if options.llama_server:
+        if options.llama_server and weights in PEER_FORMATS:
             compare_peer(options, weights)
 
 

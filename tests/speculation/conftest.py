@@ -25,7 +25,7 @@ class FreeRows:
 @pytest.fixture
 def eager(monkeypatch):
     """Every draft is verified, whatever this machine's timings say."""
-    monkeypatch.setattr(speculator, "StepCosts", FreeRows)
+    monkeypatch.setattr(speculator, "StepCosts", lambda growth: FreeRows())
     monkeypatch.setattr(speculator, "_MARGIN", 1.0)
     monkeypatch.setattr(turns, "_MOST_GAIN", 1.0)
     monkeypatch.setattr(turns, "_FIRST_REST", 2)

@@ -13,7 +13,9 @@ from snugllm.engine.speculation import speculator
 from snugllm.engine.speculation.ngram import NgramDrafter
 from snugllm.engine.speculation.track import Track
 from snugllm.engine.speculation.turns import Turns
-from snugllm.engine.speculation.worth import StepCosts
+from snugllm.engine.speculation.worth import Acceptance, StepCosts, alike, growth_of
+from tests.checkpoints import FULL_SIZE
+from tests.memory.machines import plan_for
 
 CEILING = 8
 DRAFT_FREE_ROWS = 6
@@ -22,13 +24,14 @@ DRAFT_FREE_ROWS = 6
 class Machine:
     """Stands for the scheduler, the clock and a draft model that is right at a given rate."""
 
-    def __init__(self, monkeypatch, num_sequences, free_rows, draft_seconds):
+    def __init__(self, monkeypatch, num_sequences, free_rows, draft_seconds, growth=alike):
         self.now, self.counts, self.random = 1.0, {}, random.Random(0)
         self.sequences, self.free_rows = range(num_sequences), free_rows
         self.draft_seconds, self.num_unread = draft_seconds, 0
         monkeypatch.setattr(speculator, "time", SimpleNamespace(monotonic=lambda: self.now))
         settings = parse_speculation({"model": "any", "num_speculative_tokens": CEILING})
-        self.speculator = speculator.Speculator(settings, self, None, self, True)
+        self.speculator = speculator.Speculator(settings, self, None, self, True, growth)
+        self.growth = growth
         self.begin_requests()
 
     def begin_requests(self):
@@ -61,7 +64,7 @@ class Machine:
         self.counts[sequence] = drafts
 
     def seconds(self, rows):
-        return max(1 + rows / 50, rows / self.free_rows)
+        return max(self.growth(rows) + rows / 50, rows / self.free_rows)
 
     def draft(self, tracks, most_tokens, pays):
         seconds = self.draft_seconds * max(1, len(tracks) / 4)
@@ -163,6 +166,38 @@ def test_a_slow_spell_is_forgotten(monkeypatch):
     machine.free_rows = 8
     machine.gain(0.8, 200)
     assert machine.gain(0.8) > 0.9 * machine.best_fixed_gain(0.8)
+
+
+def test_a_mixtures_rows_read_more_weights_and_a_dense_models_do_not(tiny):
+    assert growth_of(plan_for(tiny("llama")).model())(9) == 1
+    growth = growth_of(plan_for(FULL_SIZE / "Qwen3-30B-A3B", weight_paging="none").model())
+    # Its experts have 29.0 billion weights, of which a row chooses a 16th, beside 1.23 billion more.
+    for rows in (1, 2, 8, 10**4):
+        read = 1.23 + 29.0 * (1 - (15 / 16) ** rows)
+        assert growth(rows) == pytest.approx(read / (1.23 + 29.0 / 16), rel=0.01)
+
+
+class Occasional(Machine):
+    """Drafts as n-grams do in new text: at no cost, now and then, and seldom rightly."""
+
+    def draft(self, tracks, most_tokens, pays):
+        if self.random.random() < 0.3:
+            tracks[0].drafts = [int(self.random.random() < self.right) for _ in range(most_tokens)]
+            tracks[0].guesses = [1 - 2 / (3 + at) for at in range(most_tokens)]
+
+
+@pytest.mark.parametrize("right", [0.1, 0.3, 0.5])
+def test_occasional_drafts_do_not_slow_a_mixture(monkeypatch, right):
+    machine = Occasional(monkeypatch, 1, 6, 0, lambda rows: 0.3 + 2.8 * (1 - 0.75**rows))
+    assert machine.gain(right, 2000) > 0.985
+
+
+def test_a_lucky_run_makes_no_long_draft_sure():
+    acceptance, track = Acceptance(), Track(0, SamplerSettings(np.zeros(1), seed=0), 99, None)
+    track.num_right, track.num_expected = 9.0, 6.0
+    plain = Track(1, track.settings, 99, None)
+    lucky, usual = (sum(acceptance.reaches(each, [0.7] * 15)) for each in (track, plain))
+    assert usual < lucky < 1.5 * usual
 
 
 def drafted(prompt, *outputs, lookup=range(2, 5)):

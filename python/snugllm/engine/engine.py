@@ -323,9 +323,10 @@ class Engine:
         if (settings := self.args.speculation) is None:
             return None
         from snugllm.engine.speculation.speculator import Speculator
+        from snugllm.engine.speculation.worth import growth_of
 
-        is_native = self.plan.backend == "native"
-        return Speculator(settings, self._scheduler, self._backend, self._draft, is_native)
+        is_native, growth = self.plan.backend == "native", growth_of(self.plan.model())
+        return Speculator(settings, self._scheduler, self._backend, self._draft, is_native, growth)
 
     def _load_weights(self, backend: Backend) -> None:
         if self._is_distributed:

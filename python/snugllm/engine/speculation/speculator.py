@@ -14,7 +14,7 @@ from snugllm.engine.speculation.head import HeadDrafter
 from snugllm.engine.speculation.ngram import NgramDrafter
 from snugllm.engine.speculation.track import Drafter, Track
 from snugllm.engine.speculation.turns import Turns
-from snugllm.engine.speculation.worth import Acceptance, StepCosts
+from snugllm.engine.speculation.worth import Acceptance, Growth, StepCosts, alike
 from snugllm.engine.stats import Drafts
 
 if TYPE_CHECKING:
@@ -37,6 +37,7 @@ class Speculator:
         backend: Backend,
         draft_model: DraftModel | None,
         verifies_in_turn: bool,
+        growth: Growth = alike,
     ) -> None:
         """Without `verifies_in_turn`, the sampler takes all of a sequence's rows at once."""
         self._drafter: Drafter = draft_model or (
@@ -44,7 +45,7 @@ class Speculator:
         )
         self._most_tokens, self._scheduler = settings.most_tokens, scheduler
         self._verifies_in_turn = verifies_in_turn
-        self._costs, self._acceptance = StepCosts(), Acceptance()
+        self._costs, self._acceptance = StepCosts(growth), Acceptance()
         self.turns = Turns()
         self._tracks: dict[int, Track] = {}
         self._decoding: list[int] = []

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left, insort
-from collections import deque
-from collections.abc import Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from functools import cache
 
 from snugllm.engine.speculation.track import Track
+from snugllm.graph.model import Model
 
 # A step of this many rows is bound by arithmetic, and so shows what one row costs.
 _MANY_ROWS = 16
@@ -35,6 +37,27 @@ _MOST_MISSES, _REST_STEPS = 16, 48
 _MOST_CHANCE = 0.99
 
 
+Growth = Callable[[int], float]
+"""How long a step of so many rows waits for its weights, against a step of one."""
+
+
+def alike(num_rows: int) -> float:
+    return 1.0
+
+
+def growth_of(model: Model) -> Growth:
+    """In a mixture no row is free, since each chooses some experts that no other has."""
+    idle = model.idle_shares()
+    sizes: Counter[float] = Counter()
+    for spec in (each for op in (*model.decoder.ops, *model.head.ops) for each in op.matrices):
+        sizes[idle.get(spec.name, 0.0)] += math.prod(spec.shape)
+
+    def num_read(num_rows: int) -> float:
+        return sum(size * (1 - share**num_rows) for share, size in sizes.items())
+
+    return cache(lambda num_rows: num_read(num_rows) / num_read(1))
+
+
 class StepCosts:
     """The seconds of a decoding step, by its rows.
 
@@ -42,7 +65,8 @@ class StepCosts:
     counts that are not in use stay comparable with the one that is.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, growth: Growth = alike) -> None:
+        self._growth = growth
         self._level = 1.0
         self._seen: list[int] = []
         self._shape: dict[int, tuple[float, int]] = {}
@@ -69,6 +93,7 @@ class StepCosts:
         seconds = self(nearest)
         row = min(self.row_seconds, seconds / nearest)
         waiting = max(0.0, seconds**_SHARPNESS - (nearest * row) ** _SHARPNESS)
+        waiting *= (self._growth(num_rows) / self._growth(nearest)) ** _SHARPNESS
         return float((waiting + (num_rows * row) ** _SHARPNESS) ** (1 / _SHARPNESS))
 
     def with_drafts(self, num_rows: int, num_drafts: int) -> float:
@@ -125,7 +150,9 @@ class Acceptance:
         """The chance that each draft stands. None is one that has yet to be made."""
         luck, reach, reaches = _luck(track), 1.0, []
         for guess in guesses:
-            reach *= min(_MOST_CHANCE, luck * self._chance(track, guess))
+            chance = self._chance(track, guess)
+            # Good luck raises the odds. As a factor, it would make any long draft seem sure.
+            reach *= min(_MOST_CHANCE, luck * chance / max(1, luck * chance + 1 - chance))
             reaches.append(reach)
         return reaches
 

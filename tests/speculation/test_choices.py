@@ -171,7 +171,7 @@ def test_a_slow_spell_is_forgotten(monkeypatch):
 def test_a_mixtures_rows_read_more_weights_and_a_dense_models_do_not(tiny):
     assert growth_of(plan_for(tiny("llama")).model())(9) == 1
     growth = growth_of(plan_for(FULL_SIZE / "Qwen3-30B-A3B", weight_paging="none").model())
-    # Its experts have 29.0 billion weights, of which a row chooses a 16th, beside 1.23 billion more.
+    # Its experts have 29.0 billion weights, of which a row reads a 16th, and 1.23 billion more.
     for rows in (1, 2, 8, 10**4):
         read = 1.23 + 29.0 * (1 - (15 / 16) ** rows)
         assert growth(rows) == pytest.approx(read / (1.23 + 29.0 / 16), rel=0.01)

@@ -204,7 +204,7 @@ class PagingFitter(Fitter):
         return paging if paging and paging.pool_bytes < paging.disk_bytes else None
 
     def _paging(self, room_bytes: int, grammar_bytes: int = 0) -> Paging:
-        """Every token reads the decoder's dense layers, so those get the room, the smallest first."""
+        """The dense layers that every token reads get the room first, the smallest first."""
         groups, kept, stepped = self._groups, set(), self.costs.model.step_weights
         dense = (each for each in groups if each.use == "dense")
         for each in sorted(dense, key=lambda it: (it.name not in stepped, it.num_bytes)):

@@ -19,7 +19,9 @@ WORKLOADS = (Workload("decode", 1, 8, 24, {}), Workload("prefill", 1, 256, 1, {}
 def row(path, options):
     peer = LlamaCpp(options.llama_bin, path, options.threads)
     cells = [path.stem.rpartition("-")[2]]
-    with Snugllm(SimpleNamespace(model=str(path), quantization=None), options.threads) as ours:
+    with Snugllm(
+        SimpleNamespace(model=str(path), quantization=None, flags=[]), options.threads
+    ) as ours:
         for work in WORKLOADS:
             runs = {ours: [], peer: []}
             for repeat in range(options.repeats):

@@ -143,8 +143,8 @@ def test_a_lengthened_step_fits_and_runs_a_full_context(tiny, family):
     least, whole = (plan_for(folder, weight_paging=mode).start_bytes for mode in ("auto", "none"))
     plans = [plan_for(folder, memory_budget=it) for it in range(least, whole, (whole - least) // 9)]
     assert all(each.fits and each.paged_bytes and each.kv_cache_sequences >= 1 for each in plans)
-    assert plans[0].max_num_batched_tokens < plans[-2].max_num_batched_tokens
-    with snugllm.LLM(str(folder), device="cpu", memory_budget=plans[-2].limit_bytes) as llm:
+    assert plans[0].max_num_batched_tokens < plans[-1].max_num_batched_tokens
+    with snugllm.LLM(str(folder), device="cpu", memory_budget=plans[-1].limit_bytes) as llm:
         prompt = [5 + at % 300 for at in range(llm.memory_plan.max_model_len - 8)]
         found = answers(llm, [prompt])
     with snugllm.LLM(str(folder), device="cpu", weight_cache=False) as llm:

@@ -9,6 +9,7 @@ from snugllm import SamplingParams
 from snugllm.config import EngineArgs, load_model_config
 from snugllm.errors import RequestError
 from snugllm.memory.planner import budget_for_context
+from snugllm.memory.pricing import runtime
 from snugllm.sampling_params import StructuredOutputsParams
 from tests.memory.machines import MIB, plan_for
 from tests.packing.asking import SMALL, answers, started
@@ -83,6 +84,18 @@ def test_experts_have_the_workers_room_only_while_it_does_not_run(tiny):
         grammars.check(grammars.constraint(letters))
         llm.wake_up()
         assert held() < alone - spare + 6 * MIB
+
+
+def test_the_workers_room_costs_no_context(tiny, monkeypatch):
+    given = {"hf_overrides": LARGE | {"max_position_embeddings": 1 << 16}, "quantization": "int4"}
+    folder = tiny("mixtral", **WIDE)
+    least = plan_for(folder, **given).start_bytes
+    budgets = [least + each * MIB for each in (50, 70, 120)]
+    plans = [plan_for(folder, **given, memory_budget=each) for each in budgets]
+    assert not any(map(advised_budget, plans))
+    monkeypatch.setattr(runtime, "grammar_bytes", lambda vocab_size: 0)
+    for budget, plan in zip(budgets, plans, strict=True):
+        assert plan.max_model_len == plan_for(folder, **given, memory_budget=budget).max_model_len
 
 
 def test_a_longer_context_is_never_advised_by_a_smaller_budget(tiny):

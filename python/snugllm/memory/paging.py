@@ -67,20 +67,19 @@ class PagingFitter(Fitter):
             return super().fit()
         target, costs.paging = costs.target, self._least_paging
         room = target.limit_bytes - self._needed(least)
-        # Structured outputs get what only loading uses, and the rest from the weights' share.
-        worker = self._grammar_share(least)
-        freed = min(worker, costs.estimates(least)[0].loading_bytes)
-        grammar = worker - freed
         useful = sum(each.num_bytes for each in self._groups if each.use != "table")
-        for_weights = min(max(int(room * (1 - _CONTEXT_SHARE)) - grammar, 0), useful)
-        costs.target = replace(target, limit_bytes=target.limit_bytes - for_weights - grammar)
+        share = min(int(room * (1 - _CONTEXT_SHARE)), useful)
+        # Structured outputs take from that share, unless what only loading used is still free.
+        grammar = self._grammar_share(least)
+        costs.target = replace(target, limit_bytes=target.limit_bytes - share)
         try:
-            sizes = self._fit_beside(least, freed)
-            for_weights += max(int(min(self._spare(sizes), self._running_spare(sizes) - freed)), 0)
+            sizes = self._fit_beside(least, max(grammar - share, 0))
         finally:
             costs.target = target
-        longer = self._lengthen_step(sizes, min(room * _STEP_SHARE, for_weights))
-        paging = self._paging(for_weights - self._added_bytes(sizes, longer), grammar)
+        free = max(int(self._spare(sizes)), 0)
+        own = max(min(free, int(self._running_spare(sizes)) - grammar), 0)
+        longer = self._lengthen_step(sizes, min(room * _STEP_SHARE, own))
+        paging = self._paging(own - self._added_bytes(sizes, longer), free - own)
         footprint = costs.footprints[0]
         assert isinstance(footprint, NativeFootprint)
         costs.paging = paging._replace(arena_bytes=footprint.arena_bytes(costs.settings(longer, 0)))

@@ -7,6 +7,7 @@ Each round times every count, so that the host's moods touch all alike. Figures 
 
 import argparse
 import os
+import random
 import statistics
 
 from compare_sides import MODELS, Worker
@@ -15,7 +16,10 @@ COUNTS, STEPS, PROMPT_TOKENS = range(1, 9), 3, 64
 
 
 def one_round(worker):
-    steps = [count / worker.time(count, 1, STEPS)["decode"] for count in COUNTS]
+    # In a fixed order, something that recurs on the host can strike the same count in every round.
+    order = random.sample(COUNTS, len(COUNTS))
+    seconds = {count: count / worker.time(count, 1, STEPS)["decode"] for count in order}
+    steps = [seconds[count] for count in COUNTS]
     row = 1 / worker.time(1, PROMPT_TOKENS, 0)["prefill"]
     return [(it, it / max(steps[0], count * row)) for count, it in zip(COUNTS, steps, strict=True)]
 

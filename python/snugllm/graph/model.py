@@ -111,9 +111,13 @@ class Model:
         return {name: spec for each in self.programs for name, spec in each.weights.items()}
 
     @cached_property
-    def step_weights(self) -> frozenset[str]:
-        """The names of those that a plain step may read, unlike an encoder's or a drafter's."""
-        return frozenset((*self.decoder.weights, *self.head.weights))
+    def step_matrices(self) -> list[WeightSpec]:
+        """Those that a plain step may multiply by, unlike an encoder's or a drafter's."""
+        return [spec for op in (*self.decoder.ops, *self.head.ops) for spec in op.matrices]
+
+    @cached_property
+    def step_matrix_names(self) -> frozenset[str]:
+        return frozenset(spec.name for spec in self.step_matrices)
 
     @cached_property
     def mixtures(self) -> list[Experts]:

@@ -102,7 +102,8 @@ class Fitter:
         return self.costs.target.spare_host_bytes(ranks) + ranks[0].loading_bytes
 
     def _grammar_room(self, sizes: Sizes) -> float:
-        return self._running_spare(sizes)
+        paging = self.costs.paging
+        return self._running_spare(sizes) + (paging.spare_bytes if paging else 0)
 
     def _grammar_lack(self) -> int:
         return int(self._room_for_grammar - self._running_spare(self.least()))

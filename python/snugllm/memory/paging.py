@@ -150,10 +150,6 @@ class PagingFitter(Fitter):
         finally:
             self.costs.paging = before
 
-    def _grammar_room(self, sizes: Sizes) -> float:
-        paging = self.costs.paging
-        return self._running_spare(sizes) + (paging.spare_bytes if paging else 0)
-
     def _grammar_lack(self) -> int:
         """A limit that is raised so far that nothing is paged must hold them beside it all."""
         with self._supposing(None):
@@ -204,7 +200,7 @@ class PagingFitter(Fitter):
 
     def _paging(self, room_bytes: int, grammar_bytes: int = 0) -> Paging:
         """The dense layers that every token reads get the room first, the smallest first."""
-        groups, kept, stepped = self._groups, set(), self.costs.model.step_weights
+        groups, kept, stepped = self._groups, set(), self.costs.model.step_matrix_names
         dense = (each for each in groups if each.use == "dense")
         for each in sorted(dense, key=lambda it: (it.name not in stepped, it.num_bytes)):
             if each.num_bytes + ALIGNMENT <= room_bytes:
@@ -223,9 +219,8 @@ class PagingFitter(Fitter):
         unheld = fewest + num_experts - num_slots
         spare_bytes = borrows * min(grammar_bytes // slot_bytes, unheld) * slot_bytes
         pool_bytes = num_slots * slot_bytes + spare_bytes
-        swept = (each for each in paged if each.use != "table" and each.name in stepped)
-        swept_bytes = sum(each.num_bytes for each in swept) - pool_bytes
-        return Paging(names, disk_bytes, pool_bytes, max(swept_bytes, 0), borrows, 0, spare_bytes)
+        swept_bytes = max(sum(it.num_bytes for it in paged if it.name in stepped) - pool_bytes, 0)
+        return Paging(names, disk_bytes, pool_bytes, swept_bytes, borrows, spare_bytes=spare_bytes)
 
     @cached_property
     def _is_packed(self) -> bool:

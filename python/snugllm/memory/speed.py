@@ -56,7 +56,7 @@ class Misses:
         footprint, paging = costs.footprints[0], costs.paging
         if paging is None or not isinstance(footprint, NativeFootprint):
             return cls()
-        names = paging.groups & costs.model.step_weights
+        names = paging.groups & costs.model.step_matrix_names
         paged = [each for each in footprint.groups if each.name in names]
         dense = sum(each.num_bytes for each in paged if each.use == "dense")
         experts = [each for each in paged if each.use == "expert"]
@@ -96,8 +96,7 @@ class Reads:
     def of(cls, costs: Costs, rank: int, idle_cache_bytes: int) -> Reads:
         """Encoders, the embedding's other rows and the experts that are not chosen stay unread."""
         model, formats = costs.footprints[rank].model, costs.footprints[rank].formats
-        idle = model.idle_shares()
-        specs = [spec for op in (*model.decoder.ops, *model.head.ops) for spec in op.matrices]
+        idle, specs = model.idle_shares(), model.step_matrices
         shares = [1 - idle.get(spec.name, 0) for spec in specs]
         sizes = (weight_bytes(spec, formats.get(spec.name)) for spec in specs)
         weights = int(sum(share * size for share, size in zip(shares, sizes, strict=True)))

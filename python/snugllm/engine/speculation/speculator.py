@@ -14,7 +14,7 @@ from snugllm.engine.speculation.head import HeadDrafter
 from snugllm.engine.speculation.ngram import NgramDrafter
 from snugllm.engine.speculation.track import Drafter, Track
 from snugllm.engine.speculation.turns import Turns
-from snugllm.engine.speculation.worth import Acceptance, Growth, StepCosts, alike
+from snugllm.engine.speculation.worth import Acceptance, Growth, StepCosts
 from snugllm.engine.stats import Drafts
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class Speculator:
         backend: Backend,
         draft_model: DraftModel | None,
         verifies_in_turn: bool,
-        growth: Growth = alike,
+        growth: Growth,
     ) -> None:
         """Without `verifies_in_turn`, the sampler takes all of a sequence's rows at once."""
         self._drafter: Drafter = draft_model or (

@@ -49,7 +49,7 @@ def growth_of(model: Model) -> Growth:
     """In a mixture no row is free, since each chooses some experts that no other has."""
     idle = model.idle_shares()
     sizes: Counter[float] = Counter()
-    for spec in (each for op in (*model.decoder.ops, *model.head.ops) for each in op.matrices):
+    for spec in model.step_matrices:
         sizes[idle.get(spec.name, 0.0)] += math.prod(spec.shape)
 
     def num_read(num_rows: int) -> float:

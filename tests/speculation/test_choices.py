@@ -13,12 +13,16 @@ from snugllm.engine.speculation import speculator
 from snugllm.engine.speculation.ngram import NgramDrafter
 from snugllm.engine.speculation.track import Track
 from snugllm.engine.speculation.turns import Turns
-from snugllm.engine.speculation.worth import Acceptance, StepCosts, alike, growth_of
+from snugllm.engine.speculation.worth import Acceptance, StepCosts, growth_of
 from tests.checkpoints import FULL_SIZE
 from tests.memory.machines import plan_for
 
 CEILING = 8
 DRAFT_FREE_ROWS = 6
+
+
+def alike(num_rows):
+    return 1.0
 
 
 class Machine:
@@ -112,14 +116,14 @@ def test_a_full_batch_is_left_alone(monkeypatch, right):
 
 
 def test_a_lucky_timing_makes_no_row_of_a_full_batch_free():
-    costs = StepCosts()
+    costs = StepCosts(alike)
     costs.record(32, 32, 0.12)
     costs.record(36, 36, 0.11)
     assert costs(36) < costs(32) < costs.with_drafts(32, 4) / 1.1
 
 
 def test_a_slow_step_makes_no_row_of_a_full_batch_cheap():
-    costs = StepCosts()
+    costs = StepCosts(alike)
     costs.record(320, 32, 0.85)
     for seconds in (0.1, 0.1, 0.15):
         costs.record(32, 32, seconds)
@@ -128,7 +132,7 @@ def test_a_slow_step_makes_no_row_of_a_full_batch_cheap():
 
 
 def test_a_batch_that_still_waits_on_memory_has_cheap_rows():
-    costs = StepCosts()
+    costs = StepCosts(alike)
     costs.record(2000, 32, 0.1)
     costs.record(32, 32, 0.02)
     assert costs.with_drafts(32, 32) < 1.05 * costs(32)

@@ -16,7 +16,7 @@ from snugllm.backends import create_backend
 from snugllm.backends.cpu import CpuBackend
 from snugllm.backends.interface import Backend, Step
 from snugllm.engine.speculation.track import Pays, Track
-from snugllm.engine.speculation.worth import StepCosts
+from snugllm.engine.speculation.worth import StepCosts, growth_of
 from snugllm.engine.weight_keeper import WeightKeeper
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class DraftModel:
         )
         self._weights = WeightKeeper(model, config, args, settings)
         self.backend = create_backend(model, settings)
-        self._costs = StepCosts()
+        self._costs = StepCosts(growth_of(model))
         self._num_given: dict[int, int] = {}
         """The output tokens that each sequence has been steered through."""
         self._refused: set[int] = set()

@@ -41,10 +41,6 @@ Growth = Callable[[int], float]
 """How long a step of so many rows waits for its weights, against a step of one."""
 
 
-def alike(num_rows: int) -> float:
-    return 1.0
-
-
 def growth_of(model: Model) -> Growth:
     """In a mixture no row is free, since each chooses some experts that no other has."""
     idle = model.idle_shares()
@@ -65,7 +61,7 @@ class StepCosts:
     counts that are not in use stay comparable with the one that is.
     """
 
-    def __init__(self, growth: Growth = alike) -> None:
+    def __init__(self, growth: Growth) -> None:
         self._growth = growth
         self._level = 1.0
         self._seen: list[int] = []

@@ -121,6 +121,23 @@ def test_an_unset_context_takes_a_quarter_of_the_room(mixture):
 
 
 @pytest.mark.parametrize("serving", [False, True])
+def test_more_memory_never_leaves_a_cramped_context(serving):
+    def planned(**arguments):
+        return plan_for(THIRTY, quantization="int4", serving=serving, **arguments)
+
+    whole = planned(weight_paging="none").start_bytes
+    plans = [planned(memory_budget=whole + (each << 20)) for each in range(-100, 1000, 100)]
+    assert all(each.fits and each.max_model_len >= 4096 for each in plans)
+    assert plans[1].paged_bytes and "beside a context of 128 tokens" in " ".join(plans[1].notes)
+    assert not plans[-1].paged_bytes
+    for given in ({"weight_paging": "none"}, {"weight_cache": False}, {"max_model_len": 128}):
+        plan = planned(memory_budget=whole, **given)
+        assert plan.fits and not plan.paged_bytes and plan.max_model_len == 128
+    small_cache = planned(memory_budget=whole + (500 << 20), kv_cache_memory_bytes=100 << 20)
+    assert small_cache.max_model_len < 4096 and not small_cache.paged_bytes
+
+
+@pytest.mark.parametrize("serving", [False, True])
 def test_paged_steps_are_long_and_cost_no_context(serving, monkeypatch):
     def planned(**arguments):
         return plan_for(THIRTY, quantization="int4", serving=serving, **arguments)

@@ -100,11 +100,12 @@ def test_the_workers_room_costs_no_context(tiny, monkeypatch):
 
 def test_a_longer_context_is_never_advised_by_a_smaller_budget(tiny):
     folder = tiny("mixtral", **WIDE)
-    given = {"device": "cpu", "hf_overrides": LARGE | {"max_position_embeddings": 1 << 16}}
-    whole = plan_for(folder, **given, weight_paging="none").start_bytes
+    sizes = LARGE | {"max_position_embeddings": 1 << 16}
+    given = {"device": "cpu", "num_threads": 1, "hf_overrides": sizes}
+    whole = plan_for(folder, **given, weight_paging="none").start_bytes + 100 * MIB
     args = EngineArgs.create(model=str(folder), memory_budget=whole, **given)
     wanted = plan_for(folder, **given, memory_budget=whole).max_model_len + 500
-    assert plan_for(folder, **given, memory_budget=whole // 2).max_model_len > wanted
+    assert plan_for(folder, **given, memory_budget=whole - 200 * MIB).max_model_len > wanted
     advised = int(re.search(r"\d+", budget_for_context(args, load_model_config(args), wanted))[0])
     assert advised * MIB > whole
     assert plan_for(folder, **given, memory_budget=advised * MIB).max_model_len >= wanted

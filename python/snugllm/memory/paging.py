@@ -28,6 +28,8 @@ from snugllm.weights.packed.keys import model_key
 LARGE_TABLE_BYTES = 32 << 20
 # What the sizes that were left unset may take of the room. The rest holds weights.
 _CONTEXT_SHARE = 1 / 4
+# Weights that would fit are paged too, if an unset context would be shorter than this beside them.
+USEFUL_CONTEXT_TOKENS = 4096
 # Each step of a prompt reads nearly all that is on disk, so steps may take this share of the room.
 _STEP_SHARE = 1 / 8
 # A request that arrives waits for the step in hand.
@@ -55,6 +57,8 @@ class PagingFitter(Fitter):
         self._must_page = self._needed(self.least()) > costs.target.limit_bytes
         if self._must_page and not self._obstacle:
             costs.paging = self._least_paging
+        self._resident_length = 0
+        """The context that was left beside every weight, if they are paged to lengthen it."""
 
     def start_bytes(self) -> int:
         """The smallest budget that runs, with whatever paging is allowed."""
@@ -62,9 +66,22 @@ class PagingFitter(Fitter):
             return self._needed(self.least())
 
     def fit(self) -> Sizes:
+        if self.costs.paging and not self.problem(self.least()):
+            return self._fit_paged()
+        sizes = super().fit()
+        if self._is_cramped(sizes) and self._least_paging and not self._obstacle:
+            if (paged := self._fit_paged()).max_model_len > sizes.max_model_len:
+                self._resident_length = sizes.max_model_len
+                return paged
+            self.costs.paging = None
+        return sizes
+
+    def _is_cramped(self, sizes: Sizes) -> bool:
+        longest = self.preferred.max_model_len if self.preferred else 0
+        return sizes.max_model_len < min(USEFUL_CONTEXT_TOKENS, longest) and not self.problem(sizes)
+
+    def _fit_paged(self) -> Sizes:
         costs, least = self.costs, self.least()
-        if costs.paging is None or self.problem(least):
-            return super().fit()
         target, costs.paging = costs.target, self._least_paging
         room = target.limit_bytes - self._needed(least)
         useful = sum(each.num_bytes for each in self._groups if each.use != "table")
@@ -122,6 +139,11 @@ class PagingFitter(Fitter):
             + f" Structured outputs take {format_size(paging.spare_bytes)} of slots while in use."
             * bool(paging.spare_bytes)
         )
+        if self._resident_length:
+            yield (
+                f"Every weight would fit beside a context of {self._resident_length:,} tokens. "
+                'For that, set weight_paging="none".'
+            )
         download, packed = self.disk_bytes()
         if packed:
             beside = f", beside a download of {format_size(download)}" * bool(download)
@@ -206,7 +228,7 @@ class PagingFitter(Fitter):
             if each.num_bytes + ALIGNMENT <= room_bytes:
                 kept.add(each.name)
                 room_bytes -= each.num_bytes + ALIGNMENT
-        # Something is always paged, since it does not all fit.
+        # A plan that pages has something to page.
         paged = [each for each in groups if each.name not in kept] or groups[-1:]
         fewest = least_slots(self.costs.model, groups)
         slot_bytes = max(each.slot_bytes for each in groups)

@@ -12,6 +12,7 @@ from snugllm.errors import ModelError
 from snugllm.weights.packed.cache import WeightCache
 from snugllm.weights.packed.writer import RankWriter
 from snugllm.weights.reader import CheckpointReader
+from tests.gguf.files import converted, with_random_blocks, write
 from tests.packing.asking import answers, answers_from, started
 
 START = """
@@ -146,6 +147,15 @@ def test_waking_never_takes_other_weights(model, tiny, weight_cache):
         else:
             with pytest.raises(ModelError, match="changed on disk"):
                 llm.wake_up()
+
+
+def test_a_quantized_file_is_not_listed_as_floats(model, cache, capsys, tmp_path):
+    keys, tensors = converted(model, "llama")
+    path = write(tmp_path / "model.gguf", "llama", keys, with_random_blocks(tensors, ["Q8_0"])[0])
+    answers_from(path), answers_from(model, dtype="float32")
+    assert main(["cache"]) == 0
+    listing = capsys.readouterr().out
+    assert f"{path} (quantized)" in listing and f"{model} (float32)" in listing
 
 
 def test_the_command_lists_and_clears_all_but_what_is_in_use(model, cache, capsys):

@@ -8,6 +8,7 @@ from snugllm.config.files import read_json
 from snugllm.config.sharded import PACKED
 from snugllm.config.sizes import format_size
 from snugllm.errors import ModelError
+from snugllm.graph.weights import CODINGS
 from snugllm.weights.packed.cache import Listed, WeightCache
 
 
@@ -35,8 +36,10 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _title(entry: Listed) -> str:
-    with suppress(ModelError, KeyError):
+    with suppress(ModelError, KeyError, TypeError):
         manifest = read_json(entry.path / PACKED)
-        title = f"{manifest['model']} ({manifest['quantization'] or manifest['dtype']})"
+        is_quantized = any(CODINGS[each["kind"]].quantized for each in manifest["formats"])
+        as_published = "quantized" if is_quantized else manifest["dtype"]
+        title = f"{manifest['model']} ({manifest['quantization'] or as_published})"
         return title if title.isprintable() else ascii(title)
     return "(unfinished)"

@@ -31,6 +31,10 @@ impl Weights {
         self.store.as_ref()?.pager.as_ref()
     }
 
+    pub fn recheck(&self) -> Result<()> {
+        Ok(self.store.as_ref().map_or(Ok(()), Store::recheck)?)
+    }
+
     /// With `stored`, its panels start at that byte of that extent of the store.
     pub fn add_matrix(
         &mut self,

@@ -80,7 +80,7 @@ impl PackedFile {
         let failed = |source| Error::Read { path: self.path.clone(), source };
         while done < buffer.len() {
             match read_at(file, &mut buffer[done..], offset + done as u64) {
-                Ok(0) => return Err(failed(io::Error::other("the file has been cut short"))),
+                Ok(0) => return Err(self.cut_short()),
                 Ok(count) => done += count,
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
                 Err(error) => return Err(failed(error)),
@@ -90,6 +90,11 @@ impl PackedFile {
             self.forget(offset, buffer.len());
         }
         Ok(())
+    }
+
+    pub fn cut_short(&self) -> Error {
+        let source = io::Error::other("the file has been cut short");
+        Error::Read { path: self.path.clone(), source }
     }
 
     pub fn verify(&self, piece: Piece, checksum: u32) -> Result<()> {

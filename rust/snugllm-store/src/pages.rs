@@ -8,7 +8,7 @@ use crate::{Error, Result};
 
 pub(crate) const HUGE_PAGE_BYTES: usize = 2 << 20;
 /// Kernels may read this far beyond either end, into lanes that they discard.
-const SLACK_BYTES: usize = 4096;
+pub(crate) const SLACK_BYTES: usize = 4096;
 
 /// Zeroed memory, aligned to a huge page. Dropping it returns every page to the OS.
 pub struct Pages {

@@ -8,6 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::background::Background;
 use crate::file::{ALIGNMENT, PackedFile, Piece};
+#[cfg(target_os = "linux")]
+use crate::mapping::{Mapping, populate};
 use crate::{Error, Extent, Pager, Pages, Result};
 
 /// A read of resident weights. Several at once keep a drive busy.
@@ -32,6 +34,8 @@ pub struct Store {
     pub extents: Vec<(Extent, Home)>,
     pub pager: Option<Pager>,
     mover: Option<Background>,
+    #[cfg(target_os = "linux")]
+    mapping: Option<Arc<Mapping>>,
 }
 
 impl Store {
@@ -50,7 +54,7 @@ impl Store {
         let is_paged = extents.iter().any(|extent| extent.is_paged);
         #[cfg(target_os = "linux")]
         if !is_paged {
-            return Self::map(&files, extents, num_threads, stay_shared);
+            return Self::map(files, extents, num_threads, stay_shared);
         }
         let _ = stay_shared;
         let resident = extents.iter().filter(|extent| !extent.is_paged);
@@ -85,19 +89,23 @@ impl Store {
         })?;
         verify(&files, &extents, num_threads, |_, _| Ok(()))?;
         let pager = is_paged.then(|| Pager::new(files, paged, pool_bytes)).transpose()?;
-        Ok(Self { extents, pager, mover: None })
+        Ok(Self {
+            extents,
+            pager,
+            mover: None,
+            #[cfg(target_os = "linux")]
+            mapping: None,
+        })
     }
 
     #[cfg(target_os = "linux")]
     fn map(
-        files: &[PackedFile],
+        files: Vec<PackedFile>,
         extents: Vec<Extent>,
         num_threads: usize,
         stay_shared: bool,
     ) -> Result<Self> {
-        use crate::mapping;
-        let maps = files.iter().map(|file| mapping::map(file).map(Arc::new));
-        let maps = maps.collect::<Result<Vec<_>>>()?;
+        let mapping = Arc::new(Mapping::new(files)?);
         let mut runs: Vec<(usize, Range<usize>)> = Vec::new();
         let mut homed = Vec::new();
         for extent in extents {
@@ -107,14 +115,22 @@ impl Store {
                 Some((file, run)) if (*file, run.end) == (extent.file, start) => run.end = end,
                 _ => runs.push((extent.file, start..end)),
             }
-            let pages = maps[extent.file].clone();
+            let pages = mapping.pages[extent.file].clone();
             homed.push((extent, Home::Memory { pages, start }));
         }
-        verify(files, &homed, num_threads, mapping::populate)?;
-        let runs = runs.into_iter().map(|(file, run)| (maps[file].clone(), run));
-        let moves = !stay_shared && mapping::has_huge_pages();
-        let mover = moves.then(|| mapping::move_behind(runs.collect())).flatten();
-        Ok(Self { extents: homed, pager: None, mover })
+        verify(&mapping.files, &homed, num_threads, populate)?;
+        let moves = !stay_shared && mapping.gains_by_moving();
+        let mover = moves.then(|| mapping.clone().move_behind(runs)).flatten();
+        Ok(Self { extents: homed, pager: None, mover, mapping: Some(mapping) })
+    }
+
+    /// Fails if a file has been written over while its bytes are still mapped. It is quick until then.
+    pub fn recheck(&self) -> Result<()> {
+        #[cfg(target_os = "linux")]
+        if let Some(mapping) = &self.mapping {
+            return mapping.recheck(|| verify(&mapping.files, &self.extents, 1, populate));
+        }
+        Ok(())
     }
 
     /// Whether the weights have finished moving to huge pages, or never will.

@@ -167,6 +167,42 @@ fn mapped_bytes_are_checked_and_never_change_as_they_move() {
     assert!(matches!(packed.open(0), Err(Error::Damaged { .. })));
 }
 
+#[cfg(target_os = "linux")]
+#[test]
+fn a_file_that_is_written_over_is_refused_or_no_longer_matters() {
+    for is_late in [false, true] {
+        let packed = Packed::new("written", 300_001, false);
+        let (bytes, store) = (std::fs::read(&packed.0).unwrap(), packed.open(0).unwrap());
+        let Home::Memory { pages, .. } = &store.extents[0].1 else { panic!("it is on disk") };
+        let is_right =
+            || (0..PIECES).all(|n| holds(pages.as_ptr().wrapping_add(n * 300_001), 300_001, n));
+        let settle = || {
+            while !store.is_settled() {
+                std::thread::sleep(std::time::Duration::from_millis(10));
+            }
+        };
+        if is_late {
+            settle();
+        }
+        for (age, other) in (1..).zip([vec![9; bytes.len()], vec![], bytes.clone()]) {
+            let mut file = std::fs::File::create(&packed.0).unwrap();
+            std::io::Write::write_all(&mut file, &other).unwrap();
+            file.set_modified(std::time::UNIX_EPOCH + std::time::Duration::from_secs(age)).unwrap();
+            settle();
+            match store.recheck() {
+                Ok(()) => assert!(is_right()),
+                Err(_) => assert!(other != bytes && !(is_late && has_huge_pages())),
+            }
+        }
+    }
+}
+
+#[cfg(target_os = "linux")]
+fn has_huge_pages() -> bool {
+    let setting = std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled");
+    setting.is_ok_and(|it| !it.contains("[never]"))
+}
+
 #[test]
 fn a_store_that_is_dropped_in_mid_move_keeps_no_pages() {
     let packed = Packed::new("dropped", 700_001, false);

@@ -187,6 +187,7 @@ impl Executor {
         hooks: &mut dyn Hooks,
     ) -> Result<()> {
         ensure!(program < self.programs.len(), "there is no program {program}");
+        self.weights.recheck()?;
         let program = &self.programs[program];
         let frame = Frame::lay_out(program, &inputs, out, self.pool.num_threads())?;
         let (arena, idle_arena_bytes) = self.arena.take(frame.bytes())?;
@@ -216,7 +217,7 @@ impl Executor {
                 hooks.observe(index, took, result.unwrap_or_default())?;
             }
         }
-        Ok(())
+        self.weights.recheck()
     }
 
     /// Gives the pages of KV blocks back to the OS. Their contents are lost.

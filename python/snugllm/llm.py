@@ -205,6 +205,7 @@ class LLM(PoolingMethods):
         from snugllm.engine.packing import pack_model
 
         engine = self._open_engine()
+        engine.require_same_source()
         pack_model(
             engine.args,
             engine.config,
@@ -212,6 +213,8 @@ class LLM(PoolingMethods):
             max_file_size=max_file_size,
             overwrite=overwrite,
             num_threads=engine.plan.num_threads,
+            held_bytes=engine.plan.held_bytes(self.memory_usage()),
+            before_ending=engine.require_same_source,
         )
 
     def close(self) -> None:

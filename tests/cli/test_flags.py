@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import pytest
 
 from snugllm.cli import command_parser
@@ -34,6 +36,18 @@ def test_keys_and_values_written_as_in_old_tutorials_are_spelt_out():
 def test_every_argument_is_a_flag():
     text = command_parser("plan").format_help()
     assert all(f"--{name.replace('_', '-')}" in text for name in ARGUMENTS)
+
+
+def test_every_argument_that_takes_a_dict_takes_json():
+    names = []
+    for name, argument in ARGUMENTS.items():
+        with suppress(ValueError, TypeError):
+            argument.kind({})
+            names.append(name)
+    assert "pooler_config" in names
+    options = command_parser("plan").parse_args(["m", *(f"--{it}={{}}" for it in names)])
+    assert [getattr(options, name) for name in names] == [{}] * len(names)
+    assert parse("m", "--pooler-config.pooling_type", "CLS").pooler_config.pooling_type == "CLS"
 
 
 def test_spellings():

@@ -3,6 +3,8 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -128,11 +130,14 @@ def test_the_oldest_entry_that_is_not_in_use_makes_room(tiny, cache, monkeypatch
     from_the_cache(first), from_the_cache(third)
 
 
-def test_a_cache_in_ram_holds_the_only_copy(model, cache, monkeypatch):
-    monkeypatch.setattr(weight_keeper, "is_in_memory", lambda path: True)
-    with started(model) as llm, open("/proc/self/maps") as maps:
-        assert str(cache.entries()[0].path) in maps.read()
-        assert answers(llm) == answers_from(model, weight_cache=False)
+def test_a_cache_in_ram_holds_the_only_copy(model, monkeypatch):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        monkeypatch.setenv("SNUGLLM_CACHE", folder)
+        with started(model) as llm:
+            assert folder in Path("/proc/self/maps").read_text()
+            threads = [each.read_text() for each in Path("/proc/self/task").glob("*/comm")]
+            assert "snugllm-move\n" not in threads
+            assert answers(llm) == answers_from(model, weight_cache=False)
 
 
 @pytest.mark.parametrize("weight_cache", [True, False])
@@ -163,6 +168,8 @@ def test_the_command_lists_and_clears_all_but_what_is_in_use(model, cache, capsy
     (cache.folder / "my-notes").mkdir()
     assert main(["cache"]) == 0
     assert f"{model} (int8)" in capsys.readouterr().out
+    assert main(["cache", "int8"]) == 0 and capsys.readouterr().out.count(str(model)) == 1
+    assert main(["cache", "clean", "int8"]) == 2
     with started(model):
         assert main(["cache", "clear"]) == 0
     assert "kept, in use" in capsys.readouterr().out and len(cache.entries()) == 1

@@ -199,6 +199,8 @@ def test_without_a_place_to_pack_it_is_refused_with_the_cure(mixture, tmp_path, 
 def test_an_entry_that_is_paged_may_pass_the_cap(mixture, cache, monkeypatch):
     monkeypatch.setenv("SNUGLLM_CACHE_SIZE", "1MiB")
     answers_from(mixture, memory_budget=budget(mixture, 0.3))
+    again = snugllm.plan(str(mixture), **SMALL, memory_budget=budget(mixture, 0.3))
+    assert "An earlier start packed" in " ".join(again.notes)
     assert [each.num_bytes > 1 << 20 for each in cache.entries()] == [True]
 
 

@@ -13,8 +13,8 @@ from safetensors.numpy import load_file, save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Normalize
 
-from snugllm import PoolingParams
-from snugllm.errors import ModelError
+from snugllm import PoolingParams, plan
+from snugllm.errors import ModelError, StepError
 from snugllm.lora.request import LoRARequest
 from tests.pooling.texts import MIXED, TRUNCATE, embed, score, start, texts
 
@@ -146,6 +146,26 @@ def test_a_packed_embedder_keeps_its_stages(plain, embedder, tmp_path):
     shutil.rmtree(folder)
     with start(tmp_path / "packed") as llm:
         assert np.array_equal(embed(llm), expected)
+
+
+def test_a_packed_encoder_keeps_its_dtype(plain, tmp_path):
+    with start(plain("BertModel"), dtype="bfloat16") as llm:
+        expected = embed(llm)
+        llm.save_sharded_state(tmp_path / "packed")
+    with start(tmp_path / "packed", dtype="auto") as llm:
+        assert np.array_equal(embed(llm), expected)
+
+
+def test_damage_to_a_paged_encoder_names_its_cure(plain, tmp_path):
+    folder, paged = tmp_path / "packed", {"weight_paging": "all", "max_model_len": 256}
+    with start(plain("BertModel", hidden_size=512, intermediate_size=4096)) as llm:
+        llm.save_sharded_state(folder)
+    least = plan(str(folder), device="cpu", **paged).start_bytes
+    with start(folder, memory_budget=least, **paged) as llm:
+        path = folder / "rank-0-part-0.weights"
+        path.write_bytes(bytes(path.stat().st_size))
+        with pytest.raises(StepError, match=r"fails its checksum. Copy the folder again"):
+            llm.embed("cat")
 
 
 def test_two_ranks_give_the_scores_of_one(plain):

@@ -7,14 +7,14 @@ from contextlib import suppress
 from snugllm.config.files import read_json
 from snugllm.config.sharded import PACKED
 from snugllm.config.sizes import format_size
-from snugllm.errors import ModelError
+from snugllm.errors import ConfigError, ModelError
 from snugllm.graph.weights import CODINGS
 from snugllm.weights.packed.cache import Listed, WeightCache
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "action", nargs="?", choices=("list", "clear"), default="list", help="The default is list."
+        "action", nargs="?", default="list", metavar="{list,clear}", help="The default is list."
     )
     parser.add_argument(
         "text", nargs="?", default="", help="Only the models whose names hold this."
@@ -22,9 +22,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    cache = WeightCache()
+    cache, text = WeightCache(), options.text
+    if options.action not in ("list", "clear"):
+        if text:
+            raise ConfigError(f"{options.action!r} is no action. Give list or clear.")
+        text = options.action
     for entry in reversed(cache.entries()):
-        if options.text.lower() in (title := _title(entry)).lower():
+        if text.lower() in (title := _title(entry)).lower():
             state = "in use" * entry.is_in_use
             if options.action == "clear":
                 state = "removed" if cache.remove(entry) else f"kept, {state or 'not removable'}"

@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from snugllm.config import EngineArgs, load_model_config
     from snugllm.engine.packing import pack_model
+    from snugllm.heap import resident_bytes
     from snugllm.memory.probe.machine import probe_machine
     from snugllm.memory.probe.threads import assign_threads
 
@@ -36,6 +37,6 @@ def run(options: argparse.Namespace) -> int:
         max_file_size=options.max_file_size,
         overwrite=options.overwrite,
         num_threads=threads.count,
-        budget_bytes=args.memory_budget,
+        held_bytes=resident_bytes(),
     )
     return 0

@@ -13,6 +13,7 @@ from snugllm.config import kinds
 from snugllm.config.compilation import parse_compilation_config
 from snugllm.config.engine_args import ARGUMENTS, SECTIONS, Argument, EngineArgs
 from snugllm.config.flag_parser import read_value
+from snugllm.config.pooling import parse_pooler_config
 
 # vLLM's engine lacks the other two, so its scripts have their own flags by those names.
 SCRIPT_FLAGS = [name for name in ARGUMENTS if name not in ("backend", "chat_template")]
@@ -51,7 +52,7 @@ def _flag_options(argument: Argument) -> dict[str, Any]:
     kind = argument.kind
     if kind is kinds.boolean:
         return {"action": argparse.BooleanOptionalAction}
-    if kind is kinds.mapping:
+    if kind in (kinds.mapping, parse_pooler_config):
         return {"type": json_value, "metavar": "JSON"}
     if kind is parse_compilation_config:
         return {

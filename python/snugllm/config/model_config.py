@@ -83,8 +83,10 @@ class ModelConfig:
                 return GgufFile(self.files, VOCABULARY)
             return self.gguf.first if self.gguf else self.files
         name, open_files = args.tokenizer or args.model, _opener(args, args.tokenizer_revision)
-        named = locate.find_named(name, open_files)
-        return GgufFile(*named) if named else open_files(name)
+        if named := locate.find_named(name, open_files):
+            return GgufFile(*named)
+        files = open_files(name)
+        return GgufFile(files, VOCABULARY) if files.is_local and files.path(VOCABULARY) else files
 
 
 def load_model_config(args: EngineArgs) -> ModelConfig:
@@ -160,9 +162,8 @@ def _lacks_checkpoint(files: ModelFiles) -> bool:
     """GGUF files often come with a config.json, and with no other weights."""
     present = files.present_paths()
     if any(each.endswith(".gguf") for each in present):
-        return not any(
-            each.endswith((".safetensors", ".safetensors.index.json", PACKED)) for each in present
-        )
+        endings = (".safetensors", ".safetensors.index.json", PACKED)
+        return not any("/" not in each and each.endswith(endings) for each in present)
     return ("gguf" in files.name.lower() and not files.is_complete) or not files.first(
         "config.json"
     )

@@ -142,7 +142,8 @@ def for_pooling(args: EngineArgs, config: ModelConfig) -> ModelConfig:
     if pooling.family in ENCODERS:
         longest -= pooling.first_position
         # Their numbers are small, and float16 keeps three more bits of them.
-        dtype = "float16" if args.dtype == "auto" and dtype == "bfloat16" else dtype
+        if args.dtype == "auto" and dtype == "bfloat16" and not config.is_saved:
+            dtype = "float16"
     if (args.max_model_len or -1) < 0:
         longest = min(longest, pooling.max_length or longest)
     return dataclasses.replace(config, pooling=pooling, max_position=longest, dtype=dtype)

@@ -245,6 +245,10 @@ class Engine:
             **self.media.memory_usage(),
         }
 
+    def require_same_source(self) -> None:
+        """Raises if the weights' files have changed since loading. Safe from any thread."""
+        self._weights.require_same_source()
+
     def require_ready(self) -> None:
         """Raises what `add_request` would. Safe from any thread."""
         if self._refusal is not None:
@@ -331,6 +335,8 @@ class Engine:
     def _load_weights(self, backend: Backend) -> None:
         if self._is_distributed:
             backend.load(None)  # type: ignore[arg-type]  # Each rank opens its own.
+            if self.args.distributed_executor_backend != "ray":
+                self._weights.require_same_source()
         else:
             self._weights.load(cast(LocalBackend, backend))
         if self._draft:

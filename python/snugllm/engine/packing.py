@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -14,9 +15,10 @@ from snugllm.config.sizes import format_size, parse_size
 from snugllm.engine.programs import describe_text, write_programs
 from snugllm.errors import ConfigError, ModelError, RequestError
 from snugllm.graph.model import Shard
-from snugllm.heap import resident_bytes, trim_heap
+from snugllm.heap import trim_heap
 from snugllm.memory.pricing.tokenizer import reserve_for_tokenizer
 from snugllm.models import build_model
+from snugllm.text.chat_template import read_template
 from snugllm.text.tokenizer import load_tokenizer
 from snugllm.weights import find_source, open_weights
 from snugllm.weights.packed.folder import copy_small_files, staged
@@ -39,8 +41,10 @@ def pack_model(
     max_file_size: int | str | None = None,
     overwrite: bool = False,
     num_threads: int = 1,
-    budget_bytes: int | None = None,
+    held_bytes: int | None = None,
+    before_ending: Callable[[], None] = lambda: None,
 ) -> None:
+    """With the `held_bytes` that are in use already, it keeps to the arguments' memory budget."""
     max_file_bytes = _file_limit(max_file_size)
     if not os.fspath(path):
         raise ConfigError("The output path is empty. Give a new folder for the packed model.")
@@ -58,12 +62,9 @@ def pack_model(
     reserve = reserve_for_tokenizer(args, config, models[0].vocab_size)
     has_programs = size == 1 and not (config.pooling or config.hf.get("is_encoder_decoder"))
     parsing_bytes = STAGING_BYTES + reserve.loading_bytes * has_programs
-    needed_bytes = resident_bytes() + max(3 * STAGING_BYTES, parsing_bytes)
-    if budget_bytes is not None and budget_bytes < needed_bytes:
-        raise ConfigError(
-            f"Packing takes {format_size(needed_bytes)}, and memory_budget is "
-            f"{format_size(budget_bytes)}. Raise it, or leave it out."
-        )
+    if held_bytes is not None and args.memory_budget is not None:
+        _require_room(held_bytes, max(3 * STAGING_BYTES, parsing_bytes), args.memory_budget)
+    template = None if args.chat_template is None else read_template(args.chat_template)
     with staged(target, overwrite) as folder:
         ranks, text = [], _describe_text(folder, config, args) if has_programs else None
         trim_heap()
@@ -76,7 +77,7 @@ def pack_model(
                 writer.add_vectors(vectors_from(reader, model))
                 writer.add_matrices(model, reader.formats, panels_from(reader))
                 ranks.append(writer.finish())
-        copy_small_files(folder, config, args)
+        copy_small_files(folder, config, args, template)
         for name in config.pooling.files if config.pooling else ():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(config.files.fetch([name])[0], folder / name)
@@ -87,8 +88,18 @@ def pack_model(
             config.name, config.dtype, source.quantization, alignment, by_expert, ranks
         )
         manifest.write(folder / PACKED)
+        before_ending()
     num_bytes = sum(sum(rank.file_sizes.values()) for rank in ranks)
     logger.info("Wrote %s of weights to %s.", format_size(num_bytes), target)
+
+
+def _require_room(held_bytes: int, needed_bytes: int, budget_bytes: int) -> None:
+    if held_bytes + needed_bytes > budget_bytes:
+        raise ConfigError(
+            f"Packing takes {format_size(needed_bytes)} beside the {format_size(held_bytes)} in "
+            f"use, and memory_budget is {format_size(budget_bytes)}. Raise it, or leave it out. "
+            "An engine can also sleep() while it is saved."
+        )
 
 
 def _file_limit(max_file_size: int | str | None) -> int:

@@ -59,6 +59,11 @@ class WeightKeeper:
             else:
                 backend.load(reader)
 
+    def require_same_source(self) -> None:
+        """Raises if its files have changed since they were first opened."""
+        with open_weights(self._model, self._config, self._args, 1) as reader:
+            self._stamp = reader.require_stamp(self._stamp, self._config.name)
+
     def finish(self) -> None:
         """Completes an entry that is being filled, which until then keeps the weights in memory."""
         self._hurry.set()

@@ -147,8 +147,9 @@ class PagingFitter(Fitter):
         download, packed = self.disk_bytes()
         if packed:
             beside = f", beside a download of {format_size(download)}" * bool(download)
+            who = "An earlier start packed" if self._is_cached else "The first start packs"
             yield (
-                f"The first start packs {format_size(packed)} into {WeightCache().folder}{beside}. "
+                f"{who} {format_size(packed)} into {WeightCache().folder}{beside}. "
                 "To keep one copy, run `snugllm pack`, use its folder, and delete the original."
             )
 
@@ -254,6 +255,13 @@ class PagingFitter(Fitter):
         )
 
     @cached_property
+    def _is_cached(self) -> bool:
+        costs = self.costs
+        formats = costs.footprints[0].formats
+        key = model_key(costs.model, formats, costs.config, costs.args, "native")
+        return WeightCache().has_any(key)
+
+    @cached_property
     def _obstacle(self) -> str | None:
         """Why weights that could be paged cannot be on this machine."""
         if self._least_paging is None:
@@ -270,9 +278,7 @@ class PagingFitter(Fitter):
         cure = f"Set {FOLDER_SETTING} to another folder, or {cure}."
         if is_in_memory(cache.folder):
             return f"{cannot}, because the weight cache {cache.folder} is in RAM. {cure}"
-        if cache.has_any(
-            model_key(costs.model, costs.footprints[0].formats, costs.config, costs.args, "native")
-        ):
+        if self._is_cached:
             return None
         if not cache.is_writable():
             return f"{cannot}, because the weight cache {cache.folder} cannot be written. {cure}"

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from snugllm.config import EngineArgs, ModelConfig, ModelFiles
 from snugllm.config.gguf.model import GgufFile
+from snugllm.config.sharded import VOCABULARY
 from snugllm.errors import ModelError
 from snugllm.text.chat_template import ChatTemplate, find_templates, read_template
 from snugllm.text.control_tokens import GUARD, unguarded
@@ -260,6 +261,8 @@ def load_tokenizer(args: EngineArgs, config: ModelConfig) -> Tokenizer:
         from snugllm.text.gguf_vocabulary import load_vocabulary
 
         backend, special_tokens, templates = load_vocabulary(files)
+        if files.name == VOCABULARY:
+            templates = find_templates(files.files, {}) or templates
     else:
         own = args.chat_template is None
         backend, special_tokens, templates = load_other(files, own) or _load_files(files, own)

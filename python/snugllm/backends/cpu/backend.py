@@ -131,7 +131,11 @@ class CpuBackend:
             self._require_loaded()
         if self._runner and program not in self._runners:
             self._runners[program] = self._runner(program)
-        output = self._runners[program].run(inputs)
+        try:
+            output = self._runners[program].run(inputs)
+        except StoreError as error:
+            self._explain(error)
+            raise
         return output if program.output else None
 
     def step(

@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from snugllm.config.files import ModelFiles
 from snugllm.config.gguf.header import MAGIC
+from snugllm.config.sharded import VOCABULARY
 from snugllm.errors import ModelError
 
 _SPLIT = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<ending>\.gguf)", re.I)
@@ -48,7 +49,7 @@ def find_named(model: str, open_files: OpenFiles) -> tuple[ModelFiles, str] | No
 
 def find_within(files: ModelFiles) -> str | None:
     """The one model among a place's GGUF files."""
-    paths = files.paths()
+    paths = [each for each in files.paths() if PurePosixPath(each).name != VOCABULARY]
     names = _models(paths)
     if len(names) > 1:
         example = _label(_tagged(names, "Q4_K_M", twins=True) or names[0])

@@ -37,8 +37,12 @@ _TOKENIZER_FILES = (
     "chat_template.json",
 )
 _TEMPLATES = "additional_chat_templates"
-# A file of weights, or the folder of a pooling model's stage.
-_PART = re.compile(r"rank-\d+-part-\d+\.(weights|safetensors)|\d+_(Pooling|Dense|LogitScore)")
+_NAMED_TEMPLATES = (f"{_TEMPLATES}/default.jinja", f"{_TEMPLATES}/tool_use.jinja")
+# A file of weights, or a pooling model's stage.
+_PART = re.compile(
+    r"rank-\d+-part-\d+\.(weights|safetensors)"
+    r"|\d+_(Pooling|Dense|LogitScore)(/config\.json|/model\.safetensors)?"
+)
 _OURS = {
     PACKED,
     PROGRAMS,
@@ -51,6 +55,7 @@ _OURS = {
     *VOCABULARIES,
     "merges.txt",
     _TEMPLATES,
+    *_NAMED_TEMPLATES,
     *("modules.json", "config_sentence_transformers.json", "sentence_bert_config.json"),
 }
 
@@ -58,7 +63,8 @@ _OURS = {
 @contextmanager
 def staged(target: Path, overwrite: bool) -> Iterator[Path]:
     """An empty folder that becomes `target` if the block completes, and is removed if not."""
-    stem = f".{target.name[:100]}.{secrets.token_hex(4)}"
+    # A name has at most 255 bytes, and a character up to four.
+    stem = f".{target.name[:50]}.{secrets.token_hex(4)}"
     draft, old = target.parent / f"{stem}.partial", target.parent / f"{stem}.replaced"
     try:
         _require_replaceable(target, overwrite)
@@ -84,29 +90,39 @@ def staged(target: Path, overwrite: bool) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def copy_small_files(folder: Path, config: ModelConfig, args: EngineArgs) -> None:
-    """config.json is written as the engine saw it, with `hf_overrides` applied."""
+def copy_small_files(
+    folder: Path, config: ModelConfig, args: EngineArgs, template: str | None
+) -> None:
+    """config.json is written with `hf_overrides` applied, and a `template` replaces the model's."""
     tokenizer = config.tokenizer_files(args)
     paths = [] if config.gguf else [*map(config.files.path, _MODEL_FILES)]
     content = {**config.hf, "dtype": config.dtype, MARKER: True}
     if isinstance(tokenizer, GgufFile):
         (folder / VOCABULARY).write_bytes(tokenizer.without_tensors())
         content[MARKER] = VOCABULARY
+        if tokenizer.name == VOCABULARY:
+            paths.append(tokenizer.files.path("chat_template.jinja"))
     else:
         paths += [*map(tokenizer.path, _TOKENIZER_FILES), vocabulary := tokenizer.vocabulary()]
         if vocabulary and vocabulary.name == "vocab.json":
             paths += tokenizer.fetch(["merges.txt"])
-        for name in (f"{_TEMPLATES}/default.jinja", f"{_TEMPLATES}/tool_use.jinja"):
-            if template := tokenizer.path(name):
+        for name in _NAMED_TEMPLATES if template is None else ():
+            if named := tokenizer.path(name):
                 (folder / _TEMPLATES).mkdir(exist_ok=True)
-                shutil.copyfile(template, folder / name)
+                shutil.copyfile(named, folder / name)
     for path in filter(None, paths):
         shutil.copyfile(path, folder / path.name)
+    if template is not None:
+        (folder / "chat_template.jinja").write_bytes(template.encode())
     if config.gguf:
         (folder / "generation_config.json").write_text(json.dumps(config.generation))
     if "torch_dtype" in content:
         content["torch_dtype"] = config.dtype
     (folder / "config.json").write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def _is_ours(name: str) -> bool:
+    return name in _OURS or bool(_PART.fullmatch(name))
 
 
 def _require_replaceable(target: Path, overwrite: bool) -> None:
@@ -120,7 +136,9 @@ def _require_replaceable(target: Path, overwrite: bool) -> None:
             f"step. Give a folder inside it, such as {target / 'model'}."
         )
     names = sorted(os.listdir(target))
-    foreign = [name for name in names if name not in _OURS and not _PART.fullmatch(name)]
+    for each in filter(Path.is_dir, [target / name for name in names if _is_ours(name)]):
+        names += [f"{each.name}/{name}" for name in sorted(os.listdir(each))]
+    foreign = [name for name in names if not _is_ours(name)]
     if names and (foreign or not {PACKED, MANIFEST} & {*names}):
         raise ConfigError(
             f"{target} already exists and holds {(foreign or names)[0]}, which is not part of a "

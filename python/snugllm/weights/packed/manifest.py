@@ -95,9 +95,9 @@ class Manifest:
         if wrong:
             problem = "has another shape" if wrong[0] in nearest.weights else "is missing"
             raise ModelError(
-                f"The weights in {title} do not match its config.json: {wrong[0]} {problem}. "
-                "Remove any hf_overrides that change the model's sizes. "
-                f"{CURE}"
+                f"The weights in {title} do not suit these settings: {wrong[0]} {problem}. "
+                "Open it with the hf_overrides, runner and speculative_config that it was packed "
+                "with, or run `snugllm pack` on the original model with those that you need."
             )
         return nearest
 

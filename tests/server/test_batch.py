@@ -42,6 +42,18 @@ def batch(tmp_path, tiny, monkeypatch):
     return Batch(tmp_path, tiny("llama"))
 
 
+def test_unseeded_answers_depend_on_their_id_and_not_on_their_place(batch):
+    def texts(ids, *flags):
+        batch.write([line(each, prompt="Hi", temperature=1, max_tokens=12) for each in ids])
+        assert batch.run("--overwrite", *flags) == 0
+        return {
+            it["custom_id"]: it["response"]["body"]["choices"][0]["text"] for it in batch.results()
+        }
+
+    first = texts("abcd")
+    assert len(set(first.values())) == 4 and texts("dcba") == first != texts("abcd", "--seed=1")
+
+
 def test_a_bad_line_costs_only_that_line(batch, server):
     chat = line("chat", "/v1/chat/completions", messages=HELLO)
     batch.write(

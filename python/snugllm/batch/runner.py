@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import random
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -162,6 +163,10 @@ class _Batch:
             raise RequestError("method must be POST.", "method")
         if not isinstance(body, dict):
             raise RequestError("body must be a JSON object that holds the request.", "body")
+        engine = self._service.engine
+        if body.get("seed") is None and not engine.config.pooling:
+            # The engine would draw one in the order of arrival, which is a race.
+            body["seed"] = random.Random(ascii((engine.args.seed, custom_id))).getrandbits(62)
         try:
             request = _ROUTES[url].kind.model_validate(body)
         except ValidationError as error:

@@ -130,6 +130,18 @@ def test_a_config_file_and_what_overrides_it(tmp_path, encoding):
     )
 
 
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("speculative-config: {method: ngram, num_speculative_tokens: 5}", ["--spec-tokens=3"]),
+        ("spec-tokens: 5", ["-sc.method=ngram", "-sc.num_speculative_tokens=3"]),
+    ],
+)
+def test_the_command_line_wins_under_either_name(tmp_path, line, words):
+    (tmp_path / "options.yaml").write_text(line)
+    assert parse("m", f"--config={tmp_path / 'options.yaml'}", *words).speculation.most_tokens == 3
+
+
 def test_a_config_file_that_is_not_unicode_is_refused(tmp_path):
     (path := tmp_path / "options.yaml").write_bytes(YAML.encode("cp1252"))
     with pytest.raises(ConfigError, match=r"options.yaml is not UTF-8 text. Save it as UTF-8"):

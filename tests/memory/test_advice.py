@@ -45,6 +45,19 @@ CASES = {
         {"memory_budget": "16GiB", "serving": True, "max_queued_bytes": "2GiB"},
         [{"max_queued_bytes"}],
     ),
+    "a large draft": (
+        {"memory_budget": "24GiB", "speculative_config": {"model": str(LLAMA)}},
+        [{"speculative_config"}],
+    ),
+    "a draft's cache": (
+        {
+            "memory_budget": "33GiB",
+            "max_model_len": 16384,
+            "spec_model": str(LLAMA),
+            "weight_paging": "none",
+        },
+        [{"kv_cache_dtype"}],
+    ),
     "a small GPU": (
         {**CUDA, "memory_budget": "12GiB"},
         [{"tensor_parallel_size"}, {"quantization"}, {"cpu_offload_gb"}],
@@ -54,6 +67,12 @@ CASES = {
         [{"compilation_config"}, {"max_num_seqs"}],
     ),
 }
+
+
+def test_a_small_cache_is_offered_neither_less_memory_nor_smaller_weights():
+    plan = plan_for(LLAMA, kv_cache_memory_bytes="50MiB", max_model_len=4096, memory_budget="30GiB")
+    assert plan.advice
+    assert not any({"memory_budget", "quantization"} & each.args.keys() for each in plan.advice)
 
 
 @pytest.mark.parametrize(("given", "expected"), CASES.values(), ids=CASES)

@@ -66,7 +66,9 @@ def test_every_way_to_end_within_a_step(start, prompts, foresee, metric):
     params = [dataclasses.replace(GREEDY, **each) for each in changes]
     # The last prompt meets the end of the context.
     work = [prompts[5]] * len(params) + [prompts[7]], [*params, GREEDY]
+    before = metric(plain, "generation_tokens")
     assert answers(llm.generate(*work)) == answers(plain.generate(*work))
+    assert metric(llm, "generation_tokens") == metric(plain, "generation_tokens") - before
     assert accepted_share(llm, metric) > 0.3
 
 
@@ -78,7 +80,7 @@ def test_long_rope_changes_at_the_same_token(start, tiny, foresee):
     assert answers(llm.generate(prompts, GREEDY)) == expected
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3_vl"])
 def test_a_draft_model(start, tiny, prompts, metric, family):
     expected = answers(start(tiny(family)).generate(*varied(prompts)))
     config = {"model": tiny(family), "quantization": "int4", "num_speculative_tokens": 4}

@@ -6,6 +6,7 @@ from contextlib import closing
 import pytest
 
 import snugllm
+from snugllm.cli import main
 from snugllm.errors import ConfigError, ModelError
 from tests.checkpoints.tokenizer import CHATML_TOKENS, write_tokenizer
 from tests.server.servers import MODEL, ThreadServer, events_of
@@ -41,8 +42,26 @@ def test_unusable_drafts_are_refused(start, tiny, tmp_path):
         snugllm.plan(tiny("llama"), spec_model=tiny("llama"), tensor_parallel_size=2)
     with pytest.raises(ConfigError, match="Remove speculative_config"):
         snugllm.plan(tiny("whisper"), spec_method="ngram")
-    with pytest.raises(ModelError, match=r"lacks .* mtp\.layers\.0"):
+    with pytest.raises(ModelError, match=r"lacks .* mtp\.layers\.0.* no prediction head"):
         start(tiny("qwen3_5_text"), spec_method="mtp")
+    with pytest.raises(ConfigError, match="Choose another draft"):
+        snugllm.plan(tiny("llama"), spec_model=tiny("whisper"))
+    assert main(["pack", str(tiny("llama")), "-tp=2", f"--output={tmp_path / 'two'}"]) == 0
+    with pytest.raises(ConfigError, match="packed for 2 ranks"):
+        snugllm.plan(tiny("llama"), spec_model=tmp_path / "two")
+
+
+def test_a_packed_draft_keeps_its_own_dtype(tiny, tmp_path):
+    assert main(["pack", str(tiny("llama")), "--dtype=float16", f"--output={tmp_path / 'p'}"]) == 0
+    plan = snugllm.plan(tiny("llama"), dtype="float32", spec_model=tmp_path / "p")
+    assert plan.draft().config.dtype == "float16"
+
+
+def test_a_draft_is_planned_without_the_targets_overrides(tiny):
+    plan = snugllm.plan(
+        tiny("llama"), hf_overrides={"num_hidden_layers": 9}, spec_model=tiny("llama")
+    )
+    assert plan.draft_bytes == snugllm.plan(tiny("llama")).weights_bytes
 
 
 def test_the_draft_is_in_the_plan_and_gives_its_memory_back(start, tiny, prompts, eager):

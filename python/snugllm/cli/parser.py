@@ -38,7 +38,7 @@ class CommandParser(FlexibleArgumentParser):
         from_file = [word for dest, flags in groups if dest not in given for word in flags]
         end = words.index("--") if "--" in words else len(words)
         options = super().parse_args([*words[:end], *from_file, *words[end:]], namespace)
-        options.model_from_file = "model" not in given
+        options.from_file = {dest for dest, _ in groups} - given
         return options
 
     def _unknown(self, flag: str) -> None:

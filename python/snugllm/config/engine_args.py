@@ -17,7 +17,7 @@ from snugllm.config.kinds import Choice, Count, Number, Several, Size, boolean, 
 from snugllm.config.multimodal import parse_cache_bytes, parse_limits
 from snugllm.config.pooling import PoolerConfig, parse_pooler_config
 from snugllm.config.sharded import saved_rank_count
-from snugllm.config.speculation import Speculation, parse_speculation
+from snugllm.config.speculation import SHORTHANDS, Speculation, parse_speculation
 from snugllm.config.spelling import did_you_mean
 from snugllm.config.unsupported import UNSUPPORTED, refusal
 from snugllm.errors import ConfigError
@@ -321,8 +321,7 @@ class EngineArgs:
         return parse_speculation(self.speculative_config)
 
     def _fold_speculation_shorthands(self) -> None:
-        keys = {"spec_method": "method", "spec_model": "model"}
-        for name, key in (keys | {"spec_tokens": "num_speculative_tokens"}).items():
+        for name, key in SHORTHANDS.items():
             if (value := getattr(self, name)) is not None:
                 config = self.speculative_config or {}
                 if config.get(key, value) != value:

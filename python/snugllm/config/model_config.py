@@ -72,6 +72,10 @@ class ModelConfig:
         return tuple(i for i in listed if isinstance(i, int))
 
     @property
+    def continues_text(self) -> bool:
+        return not (self.pooling or self.hf.get("is_encoder_decoder"))
+
+    @property
     def is_saved(self) -> bool:
         """Whether it is a folder that snugllm wrote."""
         has_manifest = self.files.is_local and any(map(self.files.path, (PACKED, MANIFEST)))
@@ -114,13 +118,14 @@ def load_model_config(args: EngineArgs) -> ModelConfig:
         or {},
         gguf=gguf,
     )
-    return _with_speculation(args, for_pooling(args, config))
+    return with_speculation(args, for_pooling(args, config))
 
 
-def _with_speculation(args: EngineArgs, config: ModelConfig) -> ModelConfig:
+def with_speculation(args: EngineArgs, config: ModelConfig) -> ModelConfig:
+    """Follows `args` in all that concerns drafts. A draft's config that it has read is kept."""
     if (speculation := args.speculation) is None:
-        return config
-    if config.pooling or config.hf.get("is_encoder_decoder"):
+        return replace(config, predicts_ahead=False, draft=None)
+    if not config.continues_text:
         raise ConfigError(
             f"{config.name} does not continue a text, so nothing can be guessed for it. Remove "
             "speculative_config."
@@ -130,7 +135,18 @@ def _with_speculation(args: EngineArgs, config: ModelConfig) -> ModelConfig:
     shared = {name: getattr(args, name) for name in _SHARED_WITH_DRAFT}
     shared["load_format"] = "dummy" if args.load_format == "dummy" else "auto"
     draft = EngineArgs(**shared | dict(speculation.draft), language_model_only=True)
-    return replace(config, draft=(draft, load_model_config(draft)))
+    own = config.draft[1] if config.draft else load_model_config(draft)
+    if own.is_saved:
+        draft = draft.replace(dtype="auto")
+        own = own if config.draft else load_model_config(draft)
+    if not own.continues_text:
+        raise ConfigError(f"{own.name} does not continue a text. Choose another draft model.")
+    if draft.tensor_parallel_size > 1:
+        raise ConfigError(
+            f"The draft model {own.name} was packed for {draft.tensor_parallel_size} ranks. "
+            "Pack it for one, or give the original."
+        )
+    return replace(config, draft=(draft, own))
 
 
 def _opener(args: EngineArgs, revision: str | None) -> locate.OpenFiles:

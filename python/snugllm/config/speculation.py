@@ -9,6 +9,13 @@ from snugllm.config.spelling import did_you_mean
 from snugllm.errors import ConfigError
 from snugllm.record import record
 
+SHORTHANDS = {
+    "spec_method": "method",
+    "spec_model": "model",
+    "spec_tokens": "num_speculative_tokens",
+}
+"""Engine arguments that each stand for one key."""
+
 _METHODS = Choice(
     ("ngram", "draft_model", "mtp"),
     {"[ngram]": "ngram", "ngram_gpu": "ngram", "qwen3_5_mtp": "mtp", "qwen3_next_mtp": "mtp"},

@@ -224,7 +224,9 @@ class Engine:
             used_blocks=sum(scheduler.used_blocks),
             step_tokens=self._loop.step_tokens,
             prompt_tokens=(pooling or scheduler).prompt_tokens,
-            generation_tokens=scheduler.generation_tokens,
+            generation_tokens=self._loop.generation_tokens
+            if isinstance(self._loop, StepLoop)
+            else 0,
             num_preemptions=scheduler.num_preemptions,
             prefix_cache_queries=scheduler.prefix_cache_queries,
             prefix_cache_hits=scheduler.prefix_cache_hits,

@@ -60,7 +60,7 @@ def pack_model(
     models = [build_model(config, shard, _MODALITIES) for shard in shards]
     # Beside the staging buffer are the manifest, and the hub's client.
     reserve = reserve_for_tokenizer(args, config, models[0].vocab_size)
-    has_programs = size == 1 and not (config.pooling or config.hf.get("is_encoder_decoder"))
+    has_programs = size == 1 and config.continues_text
     parsing_bytes = STAGING_BYTES + reserve.loading_bytes * has_programs
     if held_bytes is not None and args.memory_budget is not None:
         _require_room(held_bytes, max(3 * STAGING_BYTES, parsing_bytes), args.memory_budget)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from snugllm.config import load_model_config
+from snugllm.config.model_config import with_speculation
 from snugllm.errors import SnugError
 from snugllm.media.footprint import media_savings
 from snugllm.memory.fitting import Fitter
@@ -38,6 +39,8 @@ _PRICES = {
     "kv_cache_dtype=fp8": "an fp8 cache loses a little quality",
     "kv_cache_dtype": "slightly other logprobs",
     "dtype": "slightly other logprobs",
+    "speculative_config=None": "answers come more slowly without drafts",
+    "speculative_config": "a 4-bit draft model is right a little less often",
     "max_loras": "requests for other adapters wait",
     "max_num_seqs": "fewer requests at once",
     "max_num_batched_tokens": "long prompts are read more slowly",
@@ -108,7 +111,8 @@ class _Adviser:
 
     def _costs_with(self, change: Mapping[str, Any]) -> Costs:
         before, args = self._costs, self._args.replace(**change)
-        config = load_model_config(args) if "dtype" in change else before.config
+        is_new = "dtype" in change
+        config = load_model_config(args) if is_new else with_speculation(args, before.config)
         return Costs(args, config, before.site, before.serving, before.traces)
 
     def _try(self, change: Change) -> Advice | None:
@@ -134,7 +138,8 @@ class _Adviser:
         for change in ladder:
             # A trade that the lossless limits make needless is not worth offering beside them.
             if (advice := self._combine(change, limits)) and len(advice.args) > len(change):
-                return advice
+                rest = {name: value for name, value in advice.args.items() if name not in change}
+                return None if self._try(rest) else advice
         return None
 
     def _combine(self, fixed: Change, ladders: list[Ladder]) -> Advice | None:
@@ -157,11 +162,8 @@ class _Adviser:
         return best
 
     def _valid(self, change: Change) -> bool:
-        costs = self._costs
         try:
-            Costs(
-                self._args.replace(**change), costs.config, costs.site, costs.serving, costs.traces
-            )
+            self._costs_with(change)
         except SnugError:
             return False
         return True
@@ -184,6 +186,10 @@ class _Adviser:
             yield [{"max_num_batched_tokens": each} for each in steps]
         if not args.enable_chunked_prefill:
             yield [{"enable_chunked_prefill": True}]
+        if speculation := args.speculation:
+            kept = {**speculation.draft, "num_speculative_tokens": speculation.most_tokens}
+            smaller_draft = [kept | {"quantization": "int4"}] if speculation.draft else []
+            yield [{"speculative_config": each} for each in (*smaller_draft, None)]
         if args.enable_lora:
             yield [{"max_loras": each} for each in _falling(args.max_loras, 1)]
         if args.max_queued_bytes:
@@ -248,8 +254,8 @@ class _Adviser:
         if ceiling.num_bytes is not None and kv_bytes > ceiling.num_bytes:
             more = {"kv_cache_memory_bytes": math.ceil(kv_bytes / MIB) * MIB}
             yield [more]
-        if costs.target.budget_bytes is not None:
-            needed = max(self._needed, ceiling.num_bytes or 0)
+        needed = max(self._needed, ceiling.num_bytes or 0)
+        if costs.target.budget_bytes is not None and needed > costs.target.budget_bytes:
             more = {**more, "memory_budget": f"{math.ceil(needed / (16 * MIB)) * 16}MiB"}
             if self._args.gpu_memory_utilization is None:
                 yield [more]

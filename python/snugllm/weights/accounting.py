@@ -155,6 +155,8 @@ def _check_names(
     if extra:
         problems.append(f"has the unexpected {_listed(map(checkpoint.stored_name, extra))}")
     cure = "Fetch it again, and check that config.json and hf_overrides describe these weights."
+    if missing and model.drafter and all(name.startswith("mtp.") for name in missing):
+        cure = "It has no prediction head. Use the speculative method 'ngram', or a draft model."
     if not quantized and any(map(_QUANTIZED.search, extra)):
         cure = (
             "It looks quantized, but config.json has no quantization_config. Add one, or pass "

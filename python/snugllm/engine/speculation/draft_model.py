@@ -45,6 +45,7 @@ class DraftModel:
             max_num_seqs=settings.max_num_seqs,
             max_num_batched_tokens=settings.max_num_batched_tokens,
             enable_prefix_caching=args.enable_prefix_caching,
+            num_position_axes=model.num_position_axes,
             long_after=model.long_after,
         )
         self._weights = WeightKeeper(model, config, args, settings)

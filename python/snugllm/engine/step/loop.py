@@ -62,6 +62,8 @@ class StepLoop:
         self._in_flight: _Launched | None = None
         self._deltas: list[Delta] = []
         self.step_tokens = 0
+        self.generation_tokens = 0
+        """Unlike the scheduler's count, it leaves out drafts that followed a stop string."""
 
     def has_work(self) -> bool:
         return bool(self._requests or self._deltas) or self._in_flight is not None
@@ -228,6 +230,7 @@ class StepLoop:
                 is_last = row == own[-1]
                 if not is_last and token_ids[row] not in stop_ids:
                     ending = None
+            self.generation_tokens += 1
             try:
                 delta = completion.advance(token_ids[row], logprobs.get(row), ending)
             except Exception as error:

@@ -227,7 +227,8 @@ class Costs:
         backend = self.target.backend
         shape = (size, args.enable_expert_parallel, modalities, args.quantization, config.dtype)
         adapters = (args.max_loras, args.max_lora_rank) if args.enable_lora else None
-        key = (config.name, *shape, adapters, backend, self.offload_bytes)
+        source_key = (config.name, args.revision, repr(args.hf_overrides), config.predicts_ahead)
+        key = (*source_key, *shape, adapters, backend, self.offload_bytes)
         if key not in self.traces:
             source = find_source(config, args)
             cuts = (source.column_alignment, args.enable_expert_parallel or source.expert_parallel)

@@ -40,7 +40,7 @@ def require_usable(draft: Costs, target: Costs) -> None:
             f"{sizes[0]:,} tokens, not {sizes[1]:,}. Choose a draft of the same family, "
             "or the method 'ngram'."
         )
-    if draft.model.state_floats or draft.model.encoders or draft.model.pools:
+    if draft.model.state_floats or draft.model.encoders:
         raise ConfigError(
             f"{name} cannot be a draft model, which needs to be a text decoder with no recurrent "
             "state. Choose another, or the method 'ngram' or 'mtp'."

@@ -3,11 +3,11 @@
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use crate::background::Background;
 use crate::file::PackedFile;
@@ -21,8 +21,8 @@ const MOVE_DELAY: Duration = Duration::from_secs(1);
 /// How `statfs` names tmpfs and ramfs.
 const IN_MEMORY_TYPES: [u32; 2] = [0x0102_1994, 0x8584_58F6];
 
-/// A file's length, and when it was last written.
-type Stamp = (u64, SystemTime);
+/// A file's length, and the time of its last change, which unlike that of writing cannot be set.
+type Stamp = (u64, i64, i64);
 
 /// Read-only pages that other processes with the same files share. They change if a file does.
 pub(crate) struct Mapping {
@@ -108,7 +108,7 @@ fn parts(bytes: Range<usize>, file_len: usize) -> impl Iterator<Item = Range<usi
 }
 
 fn stamp(file: &PackedFile) -> Result<Stamp> {
-    let found = file.plain.metadata().and_then(|it| Ok((it.len(), it.modified()?)));
+    let found = file.plain.metadata().map(|it| (it.len(), it.ctime(), it.ctime_nsec()));
     found.map_err(|source| Error::Read { path: file.path.clone(), source })
 }
 

@@ -63,6 +63,8 @@ pub(crate) struct State {
     pub guesses: Vec<usize>,
     pub traffic: Traffic,
     pub pace: Pace,
+    /// A piece has failed during the op in hand, so others that were read beside it may too.
+    pub has_failed: bool,
     /// Dropped before the memory that it writes to.
     queue: Box<dyn Queue>,
     /// The pool's own slots, and then any that it may borrow.
@@ -101,6 +103,7 @@ impl Pager {
             guesses: Vec::new(),
             traffic: Traffic::default(),
             pace: Pace::new(Instant::now()),
+            has_failed: false,
             queue: queue::open(&files)?,
             memory: vec![Region { pages, num_slots, num_filled: 0 }],
             idle_bytes: 0,
@@ -156,9 +159,7 @@ impl State {
         let count = (usable / self.slot_bytes).min(self.pieces.len() - own.num_slots);
         let (total, before) = (own.num_slots + count, borrowed.num_slots);
         if count < before {
-            while !self.in_flight.is_empty() {
-                self.end_reads(true).expect("nothing is pinned between ops");
-            }
+            self.drain();
             let end = (count * self.slot_bytes).next_multiple_of(HUGE_PAGE_BYTES);
             self.memory[1].pages.release(end..usize::MAX);
         }
@@ -167,6 +168,22 @@ impl State {
         }
         let borrowed = &mut self.memory[1];
         (borrowed.num_slots, borrowed.num_filled) = (count, borrowed.num_filled.min(count));
+    }
+
+    fn drain(&mut self) {
+        while !self.in_flight.is_empty() {
+            self.end_reads(true).expect("nothing is pinned between ops");
+        }
+    }
+
+    /// Call it between ops.
+    pub fn forget_unchecked(&mut self) {
+        self.drain();
+        for piece in 0..self.pieces.len() {
+            if self.statuses[piece].stage == Stage::Unchecked {
+                self.forget(piece);
+            }
+        }
     }
 
     /// The region of a piece's slot, and the slot's number there.
@@ -235,7 +252,7 @@ impl State {
             if outcome.is_err() {
                 self.forget(piece);
                 if self.statuses[piece].is_pinned {
-                    result = outcome;
+                    (result, self.has_failed) = (outcome, true);
                 }
             }
         }
@@ -252,6 +269,9 @@ impl State {
         let bytes = unsafe { std::slice::from_raw_parts(self.address(index), piece.len) };
         let sum = checksum(bytes);
         self.statuses[index].stage = Stage::Ready;
-        self.files[piece.file].verify(piece, sum).inspect_err(|_| self.forget(index))
+        self.files[piece.file].verify(piece, sum).inspect_err(|_| {
+            self.forget(index);
+            self.has_failed = true;
+        })
     }
 }

@@ -254,5 +254,8 @@ impl Drop for Reading<'_> {
             let status = &mut self.state.statuses[piece];
             (status.is_pinned, status.is_wanted) = (false, false);
         }
+        if std::mem::take(&mut self.state.has_failed) {
+            self.state.forget_unchecked();
+        }
     }
 }

@@ -152,6 +152,20 @@ fn a_piece_that_is_checked_in_parts_is_refused_wherever_it_is_damaged() {
 }
 
 #[test]
+fn what_was_read_beside_a_damaged_piece_is_read_again() {
+    let packed = Packed::new("mended", PIECE_BYTES, true);
+    let (bytes, pager) =
+        (std::fs::read(&packed.0).unwrap(), packed.open(PIECES).unwrap().pager.unwrap());
+    (0..PIECES).for_each(|piece| packed.spoil(piece));
+    assert!(pager.read_passing(vec![0, 1, 2, 3], &[]).one(0, &mut Alone).is_err());
+    std::fs::write(&packed.0, bytes).unwrap();
+    for piece in 0..4 {
+        let at = pager.read_passing(vec![piece], &[]).one(0, &mut Alone).unwrap();
+        assert!(holds(at, PIECE_BYTES, piece));
+    }
+}
+
+#[test]
 fn mapped_bytes_are_checked_and_never_change_as_they_move() {
     let packed = Packed::new("mapped", 700_001, false);
     let store = packed.open(0).unwrap();
@@ -184,10 +198,12 @@ fn a_file_that_is_written_over_is_refused_or_no_longer_matters() {
         if is_late {
             settle();
         }
-        for (age, other) in (1..).zip([vec![9; bytes.len()], vec![], bytes.clone()]) {
-            let mut file = std::fs::File::create(&packed.0).unwrap();
-            std::io::Write::write_all(&mut file, &other).unwrap();
-            file.set_modified(std::time::UNIX_EPOCH + std::time::Duration::from_secs(age)).unwrap();
+        for other in [vec![9; bytes.len()], vec![], bytes.clone()] {
+            // A file's times move by the kernel's ticks.
+            std::thread::sleep(std::time::Duration::from_millis(20));
+            let written = std::fs::metadata(&packed.0).unwrap().modified().unwrap();
+            std::fs::write(&packed.0, &other).unwrap();
+            std::fs::File::open(&packed.0).unwrap().set_modified(written).unwrap();
             settle();
             match store.recheck() {
                 Ok(()) => assert!(is_right()),

@@ -62,6 +62,16 @@ def test_every_text_family(examples, tiny, tmp_path, family):
     assert_same(examples, folder, ["Hello, wörld", "the moon " * 40, *[CHAT] * bool(has_template)])
 
 
+@pytest.mark.parametrize(
+    "line", ["\r\n{{m.role}}: {{m.content}}\r\n", "{{m|tojson}}{{[1, m.role]|tojson(indent=2)}}"]
+)
+def test_templates_are_read_as_in_python(examples, tiny, tmp_path, line):
+    template = "{% for m in messages %}" + line + "{% endfor %}A:"
+    folder = packed(tiny("llama"), tmp_path / "packed", "--chat-template", template)
+    chat = [{"role": "developer", "content": "Be brief"}, {"role": "user", "content": "1<2 & é's"}]
+    assert_same(examples, folder, [chat])
+
+
 def test_a_published_checkpoint_with_reordered_columns(examples, tiny, tmp_path):
     source = ROOT / "tests/weights/published/gptq-desc-act"
     folder = packed(source, tmp_path / "packed", "--tokenizer", str(tiny("llama")))

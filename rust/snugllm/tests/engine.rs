@@ -92,6 +92,20 @@ fn a_paged_model_with_room_reads_prompts_in_long_steps() {
 }
 
 #[test]
+fn more_memory_never_leaves_a_cramped_context() {
+    let (folder, mut content) = (copy("cramped"), programs());
+    for name in ["weights", "pageable"] {
+        content["costs"][name] = (content["costs"][name].as_u64().unwrap() + (64 << 20)).into();
+    }
+    write_programs(&folder, &content);
+    let sizes =
+        |mib: usize| open(&folder, Some(least_budget() + (mib << 20))).unwrap().sizes().clone();
+    let longest = sizes(60).max_model_len.min(4096);
+    assert!((61..72).all(|mib| sizes(mib).max_model_len >= longest));
+    assert_eq!(sizes(128).paged_bytes, 0);
+}
+
+#[test]
 fn a_dropped_stream_is_cancelled_and_other_requests_lose_nothing() {
     let mut engine = open(TINY, None).unwrap();
     let other = engine.submit("one", &sampling(5)).unwrap();

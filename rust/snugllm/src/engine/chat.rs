@@ -2,8 +2,12 @@
 
 use std::collections::HashMap;
 use std::fmt::Write;
+use std::io;
 
+use minijinja::value::Kwargs;
 use minijinja::{Environment, ErrorKind, Value, context};
+use serde::Serialize;
+use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
 
 use super::description::Chat;
 use super::vocabulary::GUARD;
@@ -16,6 +20,7 @@ const BRACKETS: [char; 4] = ['<', '[', '>', ']'];
 pub(super) struct Template {
     environment: Environment<'static>,
     chat: Chat,
+    knows_developer: bool,
 }
 
 impl Template {
@@ -36,10 +41,13 @@ impl Template {
                 .map_err(|_| fail(format.clone()))?;
             Ok::<_, minijinja::Error>(text)
         });
-        let source = std::mem::take(&mut chat.template);
+        environment.add_filter("tojson", to_json);
+        // Python's Jinja reads every kind of line end alike.
+        let source = std::mem::take(&mut chat.template).replace("\r\n", "\n").replace('\r', "\n");
+        let knows_developer = ["'developer'", "\"developer\""].iter().any(|it| source.contains(it));
         environment.set_loader(move |_| Ok(Some(source.clone())));
         chat.control_tokens.retain(|token| token.chars().count() > 1);
-        Self { environment, chat }
+        Self { environment, chat, knows_developer }
     }
 
     pub fn render(&self, messages: &[Message]) -> Result<String> {
@@ -96,7 +104,9 @@ impl Template {
     ) -> Result<String> {
         let mut shaped = Vec::new();
         for (index, message) in messages.iter().enumerate() {
-            let (role, text) = (&message.role, text(index, message));
+            let is_renamed = message.role == "developer" && !self.knows_developer;
+            let role = if is_renamed { "system" } else { &message.role };
+            let text = text(index, message);
             if !role.chars().all(|letter| letter.is_alphanumeric() || letter == '_') {
                 return Err(Error::Chat(format!("the role {role:?} is not a plain word")));
             }
@@ -114,5 +124,44 @@ impl Template {
         let text =
             self.environment.get_template("chat").and_then(|template| template.render(values));
         text.map_err(|error| Error::Chat(error.to_string()))
+    }
+}
+
+/// As Python's `json.dumps` writes it, where the usual filter escapes HTML and leaves out spaces.
+fn to_json(value: &Value, options: Kwargs) -> std::result::Result<String, minijinja::Error> {
+    let mut text = Vec::new();
+    let written = match options.get::<Option<usize>>("indent")? {
+        Some(width) => {
+            let indent = vec![b' '; width.min(64)];
+            let pretty = PrettyFormatter::with_indent(&indent);
+            value.serialize(&mut Serializer::with_formatter(&mut text, pretty))
+        }
+        None => value.serialize(&mut Serializer::with_formatter(&mut text, Spaced)),
+    };
+    written.map_err(|it| minijinja::Error::new(ErrorKind::BadSerialization, it.to_string()))?;
+    Ok(String::from_utf8_lossy(&text).into_owned())
+}
+
+struct Spaced;
+
+impl Formatter for Spaced {
+    fn begin_array_value<W: io::Write + ?Sized>(
+        &mut self,
+        out: &mut W,
+        first: bool,
+    ) -> io::Result<()> {
+        out.write_all(if first { b"" } else { b", " })
+    }
+
+    fn begin_object_key<W: io::Write + ?Sized>(
+        &mut self,
+        out: &mut W,
+        first: bool,
+    ) -> io::Result<()> {
+        self.begin_array_value(out, first)
+    }
+
+    fn begin_object_value<W: io::Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
+        out.write_all(b": ")
     }
 }

@@ -11,6 +11,8 @@ const RUNTIME_BYTES: usize = 12 << 20;
 const DEFAULT_CACHE_BYTES: usize = 4 << 30;
 /// A context below this would only refuse ordinary prompts.
 const SHORTEST_LENGTH: usize = 128;
+/// Weights that would fit are paged too, if an unset context would be shorter than this beside them.
+const USEFUL_LENGTH: usize = 4096;
 /// Slots are numbered in 32 bits.
 const LONGEST_LENGTH: usize = 1 << 24;
 const BLOCK_BYTES: usize = 256;
@@ -100,6 +102,23 @@ impl Shape<'_> {
 
 impl Sizes {
     pub(super) fn fit(model: &Description, options: &Options, num_threads: usize) -> Result<Self> {
+        let sizes = Self::share_out(model, options, num_threads, false)?;
+        if sizes.is_fitted && sizes.max_model_len < USEFUL_LENGTH && options.memory_budget.is_some()
+        {
+            let paged = Self::share_out(model, options, num_threads, true)?;
+            if paged.max_model_len > sizes.max_model_len {
+                return Ok(paged);
+            }
+        }
+        Ok(sizes)
+    }
+
+    fn share_out(
+        model: &Description,
+        options: &Options,
+        num_threads: usize,
+        prefers_paging: bool,
+    ) -> Result<Self> {
         let (costs, longest) = (&model.costs, model.max_position.clamp(2, LONGEST_LENGTH));
         let invalid = |text: String| Err(Error::Invalid(text));
         if options.max_model_len.is_some_and(|length| !(2..=longest).contains(&length)) {
@@ -119,7 +138,7 @@ impl Sizes {
         let whole = total([RUNTIME_BYTES, costs.runtime, threads, costs.weights, shape.bytes()]);
         let paged = whole.saturating_sub(costs.pageable).saturating_add(costs.least_pool);
         let budget = options.memory_budget.unwrap_or(whole.saturating_add(DEFAULT_CACHE_BYTES));
-        let is_paged = whole > budget && paged < whole;
+        let is_paged = (prefers_paging || whole > budget) && paged < whole;
         let least = if is_paged { paged } else { whole };
         let opening = RUNTIME_BYTES.saturating_add(costs.opening);
         let mut claim = pool(budget);

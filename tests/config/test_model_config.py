@@ -3,8 +3,10 @@ import json
 import pytest
 
 from snugllm.config import EngineArgs, ModelFiles, load_model_config
+from snugllm.config.section import Section
 from snugllm.config.sharded import MARKER
 from snugllm.errors import ConfigError, ModelError
+from snugllm.layers.rotary import rope_settings
 from tests.checkpoints import FULL_SIZE
 
 BASE = {"architectures": ["LlamaForCausalLM"], "max_position_embeddings": 100}
@@ -75,6 +77,40 @@ def test_overrides_merge_sections_and_replace_other_values(tmp_path):
     config = load(tmp_path, stored, hf_overrides=overrides)
     assert (config.text["a"], config.text["b"]) == (1, 3)
     assert config.hf["rope_scaling"] == {"rope_type": "default"}
+
+
+YARN = {"rope_type": "yarn", "factor": 4}
+LINEAR = {"rope_type": "linear", "factor": 2}
+
+
+@pytest.mark.parametrize("section", [None, "text_config"])
+@pytest.mark.parametrize(
+    "stored",
+    [
+        {"rope_theta": 500, "rope_scaling": LINEAR},
+        {"rope_parameters": LINEAR | {"rope_theta": 500}},
+    ],
+    ids=["old", "new"],
+)
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"rope_theta": 9}, (9, "linear")),
+        ({"rope_scaling": YARN}, (500, "yarn")),
+        ({"rope_parameters": YARN}, (500, "yarn")),
+        ({"rope_scaling": YARN, "rope_theta": 9}, (9, "yarn")),
+        ({"rope_parameters": YARN | {"rope_theta": 9}}, (9, "yarn")),
+        ({"rope_scaling": None}, (500, None)),
+    ],
+    ids=str,
+)
+def test_rope_is_overridden_however_either_side_spells_it(
+    tmp_path, section, stored, given, expected
+):
+    for overrides in (given, {section: given} if section else given):
+        hf = load(tmp_path, {section: stored} if section else stored, hf_overrides=overrides).hf
+        rope = rope_settings(Section(hf[section] if section else hf))
+        assert (rope.get("rope_theta"), rope.get("rope_type")) == expected
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])

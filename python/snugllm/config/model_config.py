@@ -12,6 +12,7 @@ from snugllm.config.engine_args import EngineArgs
 from snugllm.config.files import ModelFiles, read_json
 from snugllm.config.gguf import locate, settings
 from snugllm.config.gguf.model import GgufFile, GgufModel, read_model
+from snugllm.config.overrides import TEXT_SECTIONS, merged, overridden
 from snugllm.config.pooling import Pooling, for_pooling
 from snugllm.config.sharded import MANIFEST, MARKER, PACKED, VOCABULARY
 from snugllm.errors import ConfigError, ModelError
@@ -19,7 +20,6 @@ from snugllm.errors import ConfigError, ModelError
 if TYPE_CHECKING:
     from snugllm.graph.weights import FloatType
 
-_TEXT_SECTIONS = ("text_config", "llm_config")
 _LENGTH_KEYS = (
     "max_position_embeddings",
     "n_positions",
@@ -101,10 +101,10 @@ def load_model_config(args: EngineArgs) -> ModelConfig:
     else:
         hf = settings.model_settings(gguf) if gguf else _read_config(files)
     if gguf:
-        hf = _override(hf, found := settings.tensor_settings(gguf))
-        hf = _override(hf, {key: found for key in _TEXT_SECTIONS if isinstance(hf.get(key), dict)})
-    hf = _override(hf, args.hf_overrides or {})
-    sections = [hf[key] for key in _TEXT_SECTIONS if isinstance(hf.get(key), dict)]
+        hf = merged(hf, found := settings.tensor_settings(gguf))
+        hf = merged(hf, {key: found for key in TEXT_SECTIONS if isinstance(hf.get(key), dict)})
+    hf = overridden(hf, args.hf_overrides or {})
+    sections = [hf[key] for key in TEXT_SECTIONS if isinstance(hf.get(key), dict)]
     text = {**hf, **sections[0]} if sections else hf
     config = ModelConfig(
         name=args.model,
@@ -204,7 +204,7 @@ def read_generation_config(files: ModelFiles) -> dict[str, Any] | None:
 def untying_overrides(config: ModelConfig, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """`overrides`, with the head untied wherever config.json could tie it."""
     untied = dict.fromkeys(_TIE_KEYS, False)
-    sections = (key for key in _TEXT_SECTIONS if isinstance(config.hf.get(key), dict))
+    sections = (key for key in TEXT_SECTIONS if isinstance(config.hf.get(key), dict))
     return {
         **overrides,
         **untied,
@@ -220,17 +220,6 @@ def overflows_float16(text: Mapping[str, Any]) -> bool:
 def _as_int(value: Any) -> Any:
     """Some tools write every number with a point."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def _override(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Sections such as `text_config` are merged. Any other value is replaced whole."""
-    merged = dict(config)
-    for key, value in overrides.items():
-        section = key.endswith("_config") and key != "quantization_config"
-        if section and isinstance(value, Mapping) and isinstance(config.get(key), dict):
-            value = _override(config[key], value)
-        merged[key] = value
-    return merged
 
 
 def _architecture(name: str, hf: Mapping[str, Any]) -> str:

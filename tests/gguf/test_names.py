@@ -101,3 +101,11 @@ def test_the_hub_sends_a_header_for_a_plan_and_one_file_for_a_run(hub, llama, tm
     read_weights("org/tiny:UD-Q4_K_M")
     assert hub.requests == []
     assert chosen("org/tiny:Q4_K_M") == "m-Q4_K_M.gguf"
+
+
+def test_a_tag_that_two_models_share_is_refused(llama, tmp_path):
+    for name in ("small-Q4_0.gguf", "large-it-Q4_0.gguf"):
+        write(tmp_path / name, "llama", *llama)
+    for model in (tmp_path, f"{tmp_path}:Q4_0"):
+        with pytest.raises(ModelError, match=r"large-it-Q4_0\.gguf, small-Q4_0\.gguf"):
+            chosen(model)

@@ -5,12 +5,15 @@ import gguf
 import numpy as np
 import pytest
 
+import snugllm
 from snugllm import LLM, SamplingParams
 from snugllm._native import matrix_bytes
 from snugllm.backends.torch.footprint import ELEMENT_BYTES
 from snugllm.config.gguf.header import TYPES
+from snugllm.config.section import Section
 from snugllm.errors import ConfigError, ModelError
 from snugllm.weights.gguf.blocks import LAYOUTS
+from snugllm.weights.gguf.names import Names
 from snugllm.weights.gguf.widened import WIDENED
 from tests.gguf.files import converted, with_random_blocks, write
 from tests.weights.decoding import assert_ranks_hold_slices, read_weights
@@ -107,6 +110,19 @@ def test_a_float_file_is_its_checkpoint(family, architecture, changes, tiny, tmp
     folder = tiny(family, **changes)
     path = write(tmp_path / "model.gguf", architecture, *converted(folder, architecture))
     assert_same(scored(path, dtype="float32"), scored(folder, dtype="float32"))
+
+
+def test_a_prediction_head_lies_after_the_last_layer(tiny):
+    plan = snugllm.plan(tiny("qwen3_5_text", mtp_num_hidden_layers=1), spec_method="mtp")
+    specs = [each for each in plan.model().weights.values() if each.tensor.startswith("mtp.")]
+    names = Names(
+        "qwen35", Section({"num_hidden_layers": 4, "hidden_size": 8, "num_attention_heads": 1}), ()
+    )
+    places = {each.tensor: names.place(each).name for each in specs}
+    assert len(set(places.values())) == len(places) == 15
+    known = {each.format(bid=4) + ".weight" for each in gguf.TENSOR_NAMES.values()}
+    assert all(each in known and each.startswith("blk.4.") for each in places.values())
+    assert places["mtp.pre_fc_norm_hidden.weight"] == "blk.4.nextn.hnorm.weight"
 
 
 def test_fused_tensors_and_quantized_experts(tiny, tmp_path):

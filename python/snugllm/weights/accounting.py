@@ -16,6 +16,7 @@ from snugllm.weights.tensor_file import StoredTensor
 
 # Activations and the KV cache are scaled at run time, so their calibrated scales go unused.
 _CALIBRATION = re.compile(r"\.(input|output|activation|prob|[qkv]|kv)_(scale|zero_point)$")
+NO_HEAD = "It has no prediction head. Use the speculative method 'ngram', or a draft model."
 _QUANTIZED = re.compile(
     r"\.(qweight|qzeros|scales|g_idx|weight_(packed|shape|scale|scale_inv|zero_point|g_idx))$"
 )
@@ -156,7 +157,7 @@ def _check_names(
         problems.append(f"has the unexpected {_listed(map(checkpoint.stored_name, extra))}")
     cure = "Fetch it again, and check that config.json and hf_overrides describe these weights."
     if missing and model.drafter and all(name.startswith("mtp.") for name in missing):
-        cure = "It has no prediction head. Use the speculative method 'ngram', or a draft model."
+        cure = NO_HEAD
     if not quantized and any(map(_QUANTIZED.search, extra)):
         cure = (
             "It looks quantized, but config.json has no quantization_config. Add one, or pass "

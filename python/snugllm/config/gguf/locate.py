@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
@@ -39,10 +40,16 @@ def find_named(model: str, open_files: OpenFiles) -> tuple[ModelFiles, str] | No
         return None
     files, tag = open_files(match["place"]), match["tag"]
     # What is in the cache starts without the network, unless it may be a twin of what was asked.
-    name = _tagged(_models(files.present_paths()), tag, twins=files.is_local)
-    names = [] if name else _models(files.paths())
-    if name := name or _tagged(names, tag, twins=True):
-        return files, name
+    found = _tagged(_models(files.present_paths()), tag, twins=files.is_local)
+    names = [] if found else _models(files.paths())
+    if found := found or _tagged(names, tag, twins=True):
+        stems = [PurePosixPath(each).name.lower().rpartition(tag.lower())[0] for each in found]
+        if not all(each.startswith(stems[0]) for each in stems):
+            raise ModelError(
+                f"{files.name} has several models with the tag {tag!r}: {_listed(sorted(found))}. "
+                f"Choose one, as in {files.name}/{found[0]}."
+            )
+        return files, found[0]
     choices = f"It has {_choices(names)}." if names else files.missing_file_advice()
     raise ModelError(f"{files.name} has no GGUF file with the tag {tag!r}. {choices}")
 
@@ -52,7 +59,7 @@ def find_within(files: ModelFiles) -> str | None:
     paths = [each for each in files.paths() if PurePosixPath(each).name != VOCABULARY]
     names = _models(paths)
     if len(names) > 1:
-        example = _label(_tagged(names, "Q4_K_M", twins=True) or names[0])
+        example = _labels(names)[(_tagged(names, "Q4_K_M", twins=True) or names)[0]]
         raise ModelError(
             f"{files.name} holds several GGUF files: {_choices(names)}. Choose one, as in "
             f"{files.name}{'/' if example.lower().endswith('.gguf') else ':'}{example}."
@@ -93,12 +100,12 @@ def _models(paths: list[str]) -> list[str]:
     )
 
 
-def _tagged(names: list[str], tag: str, twins: bool) -> str | None:
-    """Of those that carry the tag, the one with the fewest hyphens. A twin has `UD-` before it."""
+def _tagged(names: list[str], tag: str, twins: bool) -> list[str]:
+    """Those that carry the tag, the fewest hyphens first. A twin has `UD-` before it."""
     before = r"(?<![^-./])" + ("" if twins else "(?<!UD-)")
     pattern = re.compile(rf"{before}{re.escape(tag)}(-\d{{5}}-of-\d{{5}})?(\.gguf)?$", re.I)
     found = [name for name in names if pattern.search(name)]
-    return min(found, key=lambda name: _SPLIT.sub(r"\g<stem>", name).count("-"), default=None)
+    return sorted(found, key=lambda name: _SPLIT.sub(r"\g<stem>", name).count("-"))
 
 
 def _label(name: str) -> str:
@@ -106,6 +113,15 @@ def _label(name: str) -> str:
     return str(tags[-1]) if tags and _tagged([name], tags[-1], twins=True) else name
 
 
+def _labels(names: list[str]) -> dict[str, str]:
+    """Each one's tag, or its name if it shares that."""
+    counts = Counter(map(_label, names))
+    return {name: name if counts[_label(name)] > 1 else _label(name) for name in names}
+
+
 def _choices(names: list[str]) -> str:
-    labels = list(dict.fromkeys(map(_label, names)))
+    return _listed(list(_labels(names).values()))
+
+
+def _listed(labels: list[str]) -> str:
     return ", ".join(labels[:_NAMES_SHOWN]) + " and more" * (len(labels) > _NAMES_SHOWN)

@@ -60,6 +60,13 @@ _INSIDE = {
     "linear_attn.norm": "ssm_norm",
     "linear_attn.out_proj": "ssm_out",
 }
+# What a prediction head has beside its layer, which follows the model's own.
+_PREDICTING = {
+    "fc": "eh_proj",
+    "pre_fc_norm_embedding": "enorm",
+    "pre_fc_norm_hidden": "hnorm",
+    "norm": "shared_head_norm",
+}
 _PAIRED_ROPE = ("llama", "granite", "granitemoe", "smollm3", "mistral3")
 _TENSOR = re.compile(
     r"(?:.*\blayers\.(?P<layer>\d+)\.|(?:\w+\.)*?(?=\w+\.weight$))"
@@ -128,11 +135,14 @@ class Names:
         if not (match := _TENSOR.fullmatch(spec.tensor)):
             return
         module, ending = _BLOCK.sub("mlp.", match["module"]), match["ending"] or ""
+        predicts = spec.tensor.startswith("mtp.")
+        layer = f"blk.{self._config.count('num_hidden_layers') if predicts else match['layer']}."
         if match["layer"] is None:
-            if module in _OUTSIDE:
+            if predicts:
+                yield Place(f"{layer}nextn.{_PREDICTING[module]}{ending}")
+            elif module in _OUTSIDE:
                 yield Place(_OUTSIDE[module] + ending)
             return
-        layer = f"blk.{match['layer']}."
         if member := _EXPERT.fullmatch(module):
             name, expert = _INSIDE[f"mlp.{member['module']}"], int(member["expert"])
             yield Place(f"{layer}{name}_exps{ending}", expert)

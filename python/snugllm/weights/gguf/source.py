@@ -21,6 +21,7 @@ from snugllm.graph.footprint import weight_bytes
 from snugllm.graph.model import Model
 from snugllm.graph.weights import FloatType, WeightFormat, WeightSpec
 from snugllm.record import record
+from snugllm.weights.accounting import NO_HEAD
 from snugllm.weights.gguf.blocks import LAYOUTS, Blocks
 from snugllm.weights.gguf.names import Names, Place
 from snugllm.weights.gguf.widened import WIDENED
@@ -106,7 +107,8 @@ class GgufSource(Source):
         places = {name: self._names.place(spec) for name, spec in model.weights.items()}
         for name, place in places.items():
             if place.name not in gguf.tensors:
-                raise ModelError(f"{title} lacks the tensor {place.name}. {_CURE}")
+                cure = NO_HEAD if model.weights[name].tensor.startswith("mtp.") else _CURE
+                raise ModelError(f"{title} lacks the tensor {place.name}. {cure}")
             _check_shape(model.weights[name], place, self._entry(place), title)
         used = {place.name for place in places.values()}
         num_layers = Section(self._config.text).count("num_hidden_layers")

@@ -107,3 +107,11 @@ def test_stopping_a_stream_leaves_no_traceback(tiny, how, status):
         process.stdout.close()
         assert b"Traceback" not in process.stderr.read()
     assert process.returncode == status
+
+
+def test_a_full_disk_under_stdout_is_one_message():
+    environment = {key: it for key, it in os.environ.items() if key != "PYTHONUNBUFFERED"}
+    with open("/dev/full", "w") as full:
+        command = [sys.executable, "-m", "snugllm", "cache"]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, env=environment)
+    assert done.returncode == 2 and done.stderr.count(b"\n") == 1

@@ -142,6 +142,21 @@ def test_the_command_line_wins_under_either_name(tmp_path, line, words):
     assert parse("m", f"--config={tmp_path / 'options.yaml'}", *words).speculation.most_tokens == 3
 
 
+def test_a_config_files_values_are_taken_as_written(tmp_path):
+    def read(command, text, *words):
+        (tmp_path / "options.yaml").write_text(text)
+        return command_parser(command).parse_args([f"--config={tmp_path / 'options.yaml'}", *words])
+
+    text = "api-key: [0123, 1.50]\nmax-model-len: 0512\nenforce-eager: yes\nhf-overrides: {a: no}\n"
+    found = read("serve", text + "disable-access-log-for-endpoints: [/health, /load]")
+    assert (found.api_key, found.max_model_len) == (["0123", "1.50"], "0512")
+    assert (found.enforce_eager, found.hf_overrides) == (True, {"a": False})
+    assert found.disable_access_log_for_endpoints == ["/health", "/load"]
+    assert read("generate", "prompt: 12:30").prompt == "12:30"
+    found = read("transcribe", "language: no", "m", "a.wav", "--task=translate", "b.wav")
+    assert (found.language, found.model_tag, found.files) == ("no", "m", ["a.wav", "b.wav"])
+
+
 def test_a_config_file_that_is_not_unicode_is_refused(tmp_path):
     (path := tmp_path / "options.yaml").write_bytes(YAML.encode("cp1252"))
     with pytest.raises(ConfigError, match=r"options.yaml is not UTF-8 text. Save it as UTF-8"):

@@ -199,4 +199,4 @@ class ProcessServer(Client):
 
     def _port(self):
         assert self.process.poll() is None, self.log
-        return re.search(r"Serving .* on http://127.0.0.1:(\d+)\n", self.log)
+        return re.search(r"Serving .* on https?://127.0.0.1:(\d+)\n", self.log)

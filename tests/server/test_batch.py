@@ -52,6 +52,17 @@ def test_unseeded_answers_depend_on_their_id_and_not_on_their_place(batch):
 
     first = texts("abcd")
     assert len(set(first.values())) == 4 and texts("dcba") == first != texts("abcd", "--seed=1")
+    batch.write([line("a", prompt=["Hi"] * 3, temperature=1, max_tokens=12)])
+    assert batch.run("--overwrite") == 0
+    assert len({each["text"] for each in batch.results()[0]["response"]["body"]["choices"]}) == 3
+
+
+def test_a_file_on_stdin_is_not_overwritten_by_its_results(batch):
+    batch.write([line("a", prompt="Hi")])
+    words = [*batch.command, "-i", "-", "-o", batch.input, "--overwrite"]
+    with batch.input.open() as stdin:
+        done = subprocess.run(words, stdin=stdin, capture_output=True, text=True)
+    assert "is the input file" in done.stderr and batch.input.read_text() == line("a", prompt="Hi")
 
 
 def test_a_bad_line_costs_only_that_line(batch, server):

@@ -3,13 +3,18 @@
 import os
 import signal
 import socket
+import ssl
 from contextlib import closing
+from http.client import HTTPSConnection
 
 import psutil
 import pytest
+import trustme
 
-from snugllm.cli import main
+from snugllm.cli import command_parser, main
+from snugllm.errors import ConfigError
 from snugllm.server.http import launch
+from snugllm.server.settings import HttpSettings
 from tests.server.servers import (
     HELLO,
     ProcessServer,
@@ -54,6 +59,41 @@ def test_a_client_goes_ahead_of_others_only_if_the_operator_says_so(tiny, monkey
             assert flags or "--scheduling-policy priority" in response.text
 
 
+def test_https_logs_no_error_and_an_idle_client_does_not_outlast_the_drain(tiny, tmp_path):
+    authority, context = trustme.CA(), ssl.create_default_context()
+    authority.configure_trust(context)
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "pem")
+    flags = (f"--ssl-certfile={tmp_path / 'pem'}", "--shutdown-timeout=5")
+    with closing(ProcessServer(tiny("llama"), tmp_path / "log", *flags)) as server:
+        with closing(HTTPSConnection("127.0.0.1", server.port, context=context)) as client:
+            client.request("GET", "/health")
+            assert client.getresponse().status == 200
+            server.process.send_signal(signal.SIGTERM)
+            assert server.process.wait(120) == 0
+        assert "Traceback" not in server.log and "ERROR" not in server.log
+
+
+@pytest.mark.parametrize("is_unix", [False, True])
+def test_an_address_is_held_while_the_model_loads(tmp_path, monkeypatch, is_unix):
+    monkeypatch.chdir(tmp_path)
+    with launch._bound_socket(HttpSettings(port=0, uds="s" if is_unix else None)) as first:
+        same = HttpSettings(uds="s") if is_unix else HttpSettings(port=first.getsockname()[1])
+        with pytest.raises(ConfigError, match="Cannot listen"), launch._bound_socket(same):
+            pass
+    with socket.socket(socket.AF_UNIX) as killed:
+        killed.bind("s")
+    with launch._bound_socket(same):
+        pass
+
+
+@pytest.mark.parametrize(("value", "is_on"), [("1", True), ("0", False), ("false", False)])
+def test_the_operational_routes_need_a_yes(tmp_path, monkeypatch, value, is_on):
+    monkeypatch.setenv("VLLM_SERVER_DEV_MODE", value)
+    assert command_parser("serve").parse_args(["m"]).dev_mode == is_on
+    (tmp_path / "off.yaml").write_text("dev-mode: false")
+    assert not command_parser("serve").parse_args([f"--config={tmp_path / 'off.yaml'}"]).dev_mode
+
+
 def test_public_metrics_opens_nothing_else(tiny):
     http = {"api_key": ("secret",), "public_metrics": True}
     with closing(ThreadServer(tiny("llama"), http=http)) as server:
@@ -83,6 +123,8 @@ def test_a_drain_takes_no_new_work_and_ends_on_a_second_signal(tiny, impatient):
         (["--port=70000"], "65535"),
         (["--api-key", ""], "empty"),
         (["--ssl-certfile=missing.pem"], "certificate"),
+        (["--fingerprint-value=mine"], "need each other"),
+        (["--h11-max-incomplete-event-size=-1"], "above 0"),
         (["--tool-call-parser=nonesuch"], "hermes"),
     ],
 )

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import os
 import random
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -82,14 +83,21 @@ def _check_files(source: str, encoding: str | None, target: str) -> int | None:
         if name.startswith(("http://", "https://")):
             raise ConfigError(f"{name} is a URL. Use a local file, or - and a pipe.")
     path, output = Path(source).expanduser(), Path(target).expanduser()
+    if _is_input(output, source):
+        raise ConfigError(f"{target} is the input file. Write the results to another.")
     if source == "-" or (path.exists() and not path.is_file() and not path.is_dir()):
         return None
     total = sum(1 for _ in read_entries(source, encoding, max_bytes=1 << 16))
-    if output.exists() and output.samefile(path):
-        raise ConfigError(f"{target} is the input file. Write the results to another.")
     if total == 0:
         logger.warning("%s holds no requests.", source)
     return total
+
+
+def _is_input(output: Path, source: str) -> bool:
+    with suppress(OSError):
+        found = os.stat(0 if source == "-" else os.path.expanduser(source))
+        return output.is_file() and os.path.samestat(found, output.stat())
+    return False
 
 
 class _Batch:
@@ -163,10 +171,7 @@ class _Batch:
             raise RequestError("method must be POST.", "method")
         if not isinstance(body, dict):
             raise RequestError("body must be a JSON object that holds the request.", "body")
-        engine = self._service.engine
-        if body.get("seed") is None and not engine.config.pooling:
-            # The engine would draw one in the order of arrival, which is a race.
-            body["seed"] = random.Random(ascii((engine.args.seed, custom_id))).getrandbits(62)
+        ticket.seeds = random.Random(ascii((self._service.engine.args.seed, custom_id)))
         try:
             request = _ROUTES[url].kind.model_validate(body)
         except ValidationError as error:

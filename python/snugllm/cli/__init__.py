@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import errno
 import importlib
 import os
 import sys
@@ -30,17 +31,26 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Nothing here uses numpy's BLAS, whose threads would spin on our cores while it is imported.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
-        return _run(list(sys.argv[1:] if argv is None else argv))
+        try:
+            return _run(list(sys.argv[1:] if argv is None else argv))
+        finally:
+            if sys.stdout:
+                sys.stdout.flush()
     except SnugError as error:
         print(f"snugllm: error: {error}", file=sys.stderr)
         return _USAGE_ERROR
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return _INTERRUPTED
-    except BrokenPipeError:
-        # The reader has gone, as `head` does. Python would complain again when it flushes at exit.
+    except OSError as error:
+        if error.errno != errno.ENOSPC and not isinstance(error, BrokenPipeError):
+            raise
+        # Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _BROKEN_PIPE
+        if isinstance(error, BrokenPipeError):  # The reader has gone, as `head` does.
+            return _BROKEN_PIPE
+        print("snugllm: error: The output's disk is full. Make room there.", file=sys.stderr)
+        return _USAGE_ERROR
 
 
 def command_parser(name: str) -> argparse.ArgumentParser:

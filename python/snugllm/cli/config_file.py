@@ -16,6 +16,7 @@ from snugllm.config.text_files import NOT_UNICODE
 from snugllm.config.unsupported import UNSUPPORTED, refusal
 from snugllm.errors import ConfigError
 
+_ON = ("true", "yes", "on")
 _FORM = "Write lines such as `max-model-len: 4096`, with plain spaces: no tabs or no-break spaces."
 
 
@@ -24,14 +25,14 @@ def config_file_flags(
 ) -> list[tuple[str, list[str]]]:
     """For each setting in the file: its destination, and the words that set it."""
     groups = []
-    for key, value in _load(path).items():
+    for key, (typed, value) in _load(path).items():
         name = str(key).lstrip("-").replace("_", "-")
         flag = f"--{name}" if f"--{name}" in actions else f"-{name}"
         argument = name.removeprefix("no-").replace("-", "_")
         if flag not in actions and argument in HARMLESS:
             note_harmless(argument)
         elif flag not in actions and (argument := name.replace("-", "_")) in UNSUPPORTED:
-            if message := refusal(argument, value):
+            if message := refusal(argument, typed):
                 raise ConfigError(f"{path}: {message}")
         elif flag not in actions or name in ("config", "help", "h"):
             known = [each[2:] for each in actions if each.startswith("--") and each != flag]
@@ -45,10 +46,10 @@ def config_file_flags(
 def _words(path: str, flag: str, value: Any, actions: Mapping[str, argparse.Action]) -> list[str]:
     action = actions[flag]
     if action.nargs == 0:
-        if str(value).lower() not in ("true", "false"):
+        if str(value).lower() not in (*_ON, "false", "no", "off"):
             raise ConfigError(f"In {path}, {flag[2:]} must be true or false, not {value!r}.")
         opposite = f"--{flag[5:]}" if flag.startswith("--no-") else f"--no-{flag[2:]}"
-        if str(value).lower() == "true":
+        if str(value).lower() in _ON:
             return [flag]
         return [opposite] if opposite in actions else []
     if isinstance(value, list) and action.nargs in ("+", "*"):
@@ -62,9 +63,11 @@ def _text(value: Any) -> str:
     return json.dumps(value, default=str) if isinstance(value, dict | list | bool) else str(value)
 
 
-def _load(path: str) -> dict[Any, Any]:
+def _load(path: str) -> dict[Any, tuple[Any, Any]]:
+    """Each value as YAML reads it, and as a flag should."""
     try:
-        settings = yaml.safe_load(Path(path).expanduser().read_bytes())
+        settings = yaml.safe_load(data := Path(path).expanduser().read_bytes())
+        written = yaml.load(data, yaml.BaseLoader)
     except OSError as error:
         raise ConfigError(f"Cannot read the config file {path}: {error.strerror}.") from None
     except yaml.reader.ReaderError:
@@ -76,4 +79,12 @@ def _load(path: str) -> dict[Any, Any]:
         raise ConfigError(f"{path} is not valid YAML{line}: {problem}. {_FORM}") from None
     if not isinstance(settings, dict | None):
         raise ConfigError(f"{path} must map options to values. {_FORM}")
-    return settings or {}
+    return {key: (it, _as_written(it, written.get(key))) for key, it in (settings or {}).items()}
+
+
+def _as_written(value: Any, written: Any) -> Any:
+    """YAML reads 0123 as 83, 12:30 as 750 and no as false. A flag's value is its text."""
+    if isinstance(value, list) and isinstance(written, list):
+        return [_as_written(*pair) for pair in zip(value, written, strict=True)]
+    is_changed = isinstance(written, str) and _text(value) != written.lower()
+    return written if is_changed and value is not None else value

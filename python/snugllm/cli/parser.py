@@ -41,6 +41,13 @@ class CommandParser(FlexibleArgumentParser):
         options.from_file = {dest for dest, _ in groups} - given
         return options
 
+    def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
+        """Files may come after flags as well as before them."""
+        options, rest = super().parse_known_args(args, namespace)
+        if hasattr(options, "files"):
+            options.files, rest = [*options.files, *(it for it in rest if it != "--")], []
+        return options, rest
+
     def _unknown(self, flag: str) -> None:
         self.error(f"Unknown option {flag}.{did_you_mean(flag, self._option_string_actions)}")
 

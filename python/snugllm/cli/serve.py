@@ -65,8 +65,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--disable-fastapi-docs", action="store_true", help="Serve no /docs and /openapi.json.")
     add(
         "--dev-mode",
-        action="store_true",
-        default=os.environ.get("VLLM_SERVER_DEV_MODE", "0") not in ("", "0"),
+        action=argparse.BooleanOptionalAction,
+        default=os.environ.get("VLLM_SERVER_DEV_MODE", "").strip().lower() in ("1", "true"),
         help="Add /sleep, /wake_up, /reset_prefix_cache and the like, which any client may then "
         "use. So does VLLM_SERVER_DEV_MODE=1.",
     )
@@ -79,7 +79,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--disable-uvicorn-access-log", action="store_true", help="Log no line for each request.")
     add(
         "--disable-access-log-for-endpoints",
-        type=lambda text: [each.strip() for each in text.split(",")],
+        type=lambda text: [each.strip(' "[]') for each in text.split(",")],
         metavar="PATH,...",
         help="Log these paths only when they fail.",
     )
@@ -123,6 +123,8 @@ def _http_settings(options: argparse.Namespace) -> HttpSettings:
     settings = settings_from(HttpSettings, options)
     if not 0 <= settings.port < 2**16:
         raise ConfigError(f"--port must be from 0 to 65535, not {settings.port}.")
+    if (size := settings.h11_max_incomplete_event_size) is not None and size <= 0:
+        raise ConfigError(f"--h11-max-incomplete-event-size must be above 0, not {size}.")
     if not 0 <= settings.shutdown_timeout < math.inf:
         raise ConfigError("--shutdown-timeout must be a number of seconds, 0 or more.")
     return settings

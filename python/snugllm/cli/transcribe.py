@@ -121,9 +121,8 @@ def run(options: argparse.Namespace) -> int:
 def _take_sources(options: argparse.Namespace) -> list[Path | str]:
     """The first word is the model only if it is no recording, and a recording follows it."""
     first, names = options.model_tag, options.files
-    if first is not None and (
-        options.model is not None or not names or "://" in first or Path(first).is_file()
-    ):
+    is_named = options.model is not None and "model" not in getattr(options, "from_file", ())
+    if first is not None and (is_named or not names or "://" in first or Path(first).is_file()):
         options.model_tag, names = None, [first, *names]
     if options.model_tag is None and options.model is None:
         options.model = DEFAULT_MODEL

@@ -56,6 +56,8 @@ class Request:
     """Given by the engine, once the adapter is in memory."""
     cut_reason: str | None = None
     """The stop reason at `max_tokens`, if a context that was fitted to memory is what set that."""
+    spare_seed: int | None = None
+    """Used if `params` have none. Without either, the engine draws one."""
 
     @property
     def params(self) -> SamplingParams:

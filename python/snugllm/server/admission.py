@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import random
 import sys
 import threading
 import time
@@ -129,6 +130,8 @@ class Ticket:
         self.arrival_time = time.monotonic()
         self.adapter: Adapter | None = None
         """The one that the request named as its model."""
+        self.seeds: random.Random | None = None
+        """In place of the engine's, which go to prompts in the order of their arrival."""
         self._claim = queue._ledger.claim("queue")
         self._result_bytes = 0
         self._is_placed = False

@@ -11,8 +11,8 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Any, TypeVar
 
 from snugllm import __version__
-from snugllm.config import EngineArgs
 from snugllm.engine.async_llm import AsyncLLM, async_engine_of
+from snugllm.engine.engine import Engine
 from snugllm.engine.request import Delta, Request
 from snugllm.errors import EngineError
 from snugllm.heap import keep_heap_tight
@@ -52,7 +52,7 @@ class Service:
         self.background: dict[str, asyncio.Future[dict[str, Any]]] = {}
         """The responses that are being made with no client waiting, by their ids."""
         self.metrics = Metrics(self.async_engine, self.queue, self.names[0])
-        self.fingerprint = _fingerprint(settings, self.engine.args)
+        self.fingerprint = _fingerprint(settings, self.engine)
         self._engine_memory: dict[str, int] = {}
         self._memory_readers = asyncio.Semaphore(_MEMORY_READERS)
 
@@ -104,6 +104,10 @@ class Service:
             )
         if ticket.adapter:
             requests = [dataclasses.replace(each, adapter=ticket.adapter) for each in requests]
+        if seeds := ticket.seeds:
+            requests = [
+                dataclasses.replace(it, spare_seed=seeds.getrandbits(64)) for it in requests
+            ]
         timers = [RequestTimer(self.metrics, each, ticket.arrival_time) for each in requests]
         unfinished_reason = "abort"
         try:
@@ -135,9 +139,10 @@ class Service:
         return self._engine_memory | held
 
 
-def _fingerprint(settings: ApiSettings, args: EngineArgs) -> str | None:
-    """It changes with whatever may change the answer to a seeded request."""
-    values = [__version__, *(getattr(args, each) for each in _SHAPING)]
+def _fingerprint(settings: ApiSettings, engine: Engine) -> str | None:
+    """It changes with the settings that may change the answer to a seeded request."""
+    values = [__version__, *(getattr(engine.args, each) for each in _SHAPING)]
+    values += [engine.plan.active_weights_bytes, sorted(engine.defaults.values.items())]
     digest = f"{zlib.crc32(repr(values).encode()):08x}"
     forms = {"full": f"snugllm-{__version__}-{digest}", "hash": digest}
     return (forms | {"custom": settings.fingerprint_value}).get(settings.fingerprint_mode)

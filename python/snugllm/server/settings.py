@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from snugllm.errors import ConfigError
+
 
 @dataclass(frozen=True, kw_only=True)
 class ApiSettings:
@@ -27,6 +29,10 @@ class ApiSettings:
     sse_keep_alive_interval: float = 0
     fingerprint_mode: str = "full"
     fingerprint_value: str | None = None
+
+    def __post_init__(self) -> None:
+        if (self.fingerprint_mode == "custom") != (self.fingerprint_value is not None):
+            raise ConfigError("--fingerprint-value and --fingerprint-mode custom need each other.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -71,7 +71,7 @@ class StepLoop:
     def add(self, request_id: str, request: Request) -> None:
         if request_id in self._requests:
             raise RequestError(f"The request id {request_id!r} is in use. Give each its own.")
-        seed = request.params.seed
+        seed = request.spare_seed if request.params.seed is None else request.params.seed
         seed = self._seeds.getrandbits(64) if seed is None else seed
         self._requests[request_id] = opened = OpenRequest(request_id, request, seed)
         self._backlog.add(opened)

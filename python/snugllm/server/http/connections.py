@@ -188,13 +188,19 @@ class _Connection(H11Protocol):
     flow: _Flow
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        # Any byte that the kernel will not take starts the deadline in `pause_writing`.
-        transport.set_write_buffer_limits(high=1, low=0)
         super().connection_made(transport)
         self.flow = _Flow(transport, self.conn)
         self._number: int = transport.get_extra_info("socket").fileno()
         self._all._protocols[self._number] = self
         self._await_headers()
+        # Any byte that the kernel will not take starts the deadline in `pause_writing`.
+        transport.set_write_buffer_limits(high=1, low=0)
+
+    def shutdown(self) -> None:
+        is_done = self._is_idle() and not self.flow.write_paused
+        super().shutdown()
+        if is_done:  # Under TLS, closing waits for an answer that an idle client will not send.
+            self.transport.abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
         for deadline in (self._write_deadline, self._header_deadline):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import errno
 import gc
 import ipaddress
 import logging
@@ -45,6 +46,7 @@ def serve(args: EngineArgs, api: ApiSettings, http: HttpSettings) -> int:
         try:
             server = HttpServer(Service(llm, api), http)
             gc.freeze()  # The queue's sweeps then pass over all that start-up has made.
+            _allow_reuse(listener)
             server.run([listener])
             return int(server.engine_failed)
         finally:
@@ -140,21 +142,29 @@ def _tcp_socket(host: str, port: int) -> socket.socket:
     family, kind, protocol, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
     listener = socket.socket(family, kind, protocol)
     try:
-        # On Windows this option would let two servers share the port.
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name == "posix")
-        listener.bind(address)
+        try:
+            listener.bind(address)  # Without reuse, no other server can take it during the load.
+        except OSError:
+            _allow_reuse(listener)
+            listener.bind(address)
     except OSError:
         listener.close()
         raise
     return listener
 
 
+def _allow_reuse(listener: socket.socket) -> None:
+    """Closing connections then keep no server from the port. On Windows, two could share it."""
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name == "posix")
+
+
 def _unix_socket(path: Path) -> socket.socket:
     if sys.platform == "win32":
         raise ConfigError("--uds needs Unix domain sockets. On Windows, use --port.")
     if path.is_socket():
-        with socket.socket(socket.AF_UNIX) as probe:
-            if probe.connect_ex(str(path)):  # Left behind by a server that was killed.
+        # A socket in use has the wrong type for this probe, even if it does not listen yet.
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
+            if probe.connect_ex(str(path)) == errno.ECONNREFUSED:  # Its server was killed.
                 path.unlink()
     listener = socket.socket(socket.AF_UNIX)
     try:

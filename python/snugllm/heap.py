@@ -39,8 +39,11 @@ def trim_heap() -> None:
 
 
 def keep_heap_tight() -> None:
-    """For a process that is ours. Once a large block has been freed, glibc would otherwise leave up
-    to twice its size at the end of each thread's heap, which `trim_heap` does not reach."""
+    """For a process that is ours, or in which torch must keep to a budget.
+
+    Once a large block has been freed, glibc would otherwise leave up to twice its size at the end
+    of each thread's heap, which `trim_heap` does not reach.
+    """
     if sys.platform == "linux" and (tune := getattr(ctypes.CDLL(None), "mallopt", None)):
         for setting in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
             tune(setting, _LARGE_BLOCK_BYTES)

@@ -202,7 +202,7 @@ class LLM(PoolingMethods):
 
         The weights are streamed from the checkpoint again, so the engine serves meanwhile.
         """
-        from snugllm.engine.packing import pack_model
+        from snugllm.engine.packing import bytes_in_use, pack_model
 
         engine = self._open_engine()
         engine.require_same_source()
@@ -213,7 +213,7 @@ class LLM(PoolingMethods):
             max_file_size=max_file_size,
             overwrite=overwrite,
             num_threads=engine.plan.num_threads,
-            held_bytes=engine.plan.held_bytes(self.memory_usage()),
+            held_bytes=bytes_in_use(engine.plan, self.memory_usage()),
             before_ending=engine.require_same_source,
         )
 

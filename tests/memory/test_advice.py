@@ -49,6 +49,10 @@ CASES = {
         {"memory_budget": "24GiB", "speculative_config": {"model": str(LLAMA)}},
         [{"speculative_config"}],
     ),
+    "no room for a draft": (
+        {"memory_budget": "17GiB", "spec_model": str(LLAMA), "spec_tokens": 3},
+        [{"speculative_config", "spec_method", "spec_model", "spec_tokens"}],
+    ),
     "a draft's cache": (
         {
             "memory_budget": "33GiB",
@@ -67,6 +71,18 @@ CASES = {
         [{"compilation_config"}, {"max_num_seqs"}],
     ),
 }
+
+
+def test_a_vision_model_starts_in_what_a_smaller_budget_says():
+    model, given = FULL_SIZE / "Qwen2.5-VL-3B-Instruct", {"max_model_len": 16384}
+    plan = plan_for(model, memory_budget="1GiB", **given)
+    assert plan_for(model, memory_budget=plan.start_bytes, **given).fits
+    assert {"memory_budget"} in [each.args.keys() for each in plan.advice]
+
+
+def test_streaming_is_offered_with_the_changes_that_allow_it():
+    plan = plan_for(LLAMA, memory_budget="900MiB", tensor_parallel_size=2)
+    assert plan.advice[0].args == {"weight_paging": "all", "tensor_parallel_size": 1}
 
 
 def test_a_small_cache_is_offered_neither_less_memory_nor_smaller_weights():

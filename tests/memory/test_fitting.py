@@ -1,3 +1,4 @@
+import itertools
 import random
 import re
 
@@ -212,3 +213,25 @@ def test_structured_outputs_have_room_or_are_refused_with_a_cure():
         plan_for(LLAMA, memory_budget=least + 30 * MIB).require_structured_outputs()
     more = int(re.search(r"(\d+) MiB more", str(refusal.value))[1])
     plan_for(LLAMA, memory_budget=least + (30 + more) * MIB).require_structured_outputs()
+
+
+@pytest.mark.parametrize(
+    ("name", "given"), [("Qwen3.5-0.8B", {}), ("Llama-3.1-8B-Instruct", {"max_num_seqs": 1})]
+)
+def test_a_lone_sequences_context_comes_before_a_long_step(name, given):
+    given = given | {
+        "weight_paging": "none",
+        "skip_tokenizer_init": True,
+        "language_model_only": True,
+    }
+    least = plan_for(FULL_SIZE / name, **given).start_bytes
+    budgets = range(least, least + 300 * MIB, 10 * MIB)
+    lengths = [
+        plan_for(FULL_SIZE / name, memory_budget=it, **given).max_model_len for it in budgets
+    ]
+    assert all(after > 0.75 * before for before, after in itertools.pairwise(lengths))
+
+
+def test_the_plan_refuses_a_block_size_that_the_kernels_would():
+    with pytest.raises(ConfigError, match="multiple of 16"):
+        plan_for(LLAMA, block_size=7)

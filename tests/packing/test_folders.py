@@ -5,8 +5,10 @@ import shutil
 
 import pytest
 
+import snugllm
 from snugllm import SamplingParams
 from snugllm.cli import main
+from snugllm.engine.packing import bytes_in_use
 from snugllm.errors import ConfigError, ModelError, StepError
 from tests.gguf.files import converted, write
 from tests.packing.asking import answers, answers_from, budget, started
@@ -87,6 +89,16 @@ def test_an_engine_never_saves_weights_that_it_does_not_run(tiny, tmp_path, size
         with pytest.raises(ModelError, match="changed on disk"):
             llm.save_sharded_state(tmp_path / "saved")
     assert not (tmp_path / "saved").exists()
+
+
+def test_slots_that_experts_have_borrowed_leave_no_room_to_save(tiny):
+    plan = snugllm.plan(str(tiny("llama")), device="cpu")
+    full = {
+        name: getattr(plan, name)
+        for name in ("weights_bytes", "kv_cache_bytes", "activation_bytes")
+    }
+    lent = full | {"weights_bytes": plan.weights_bytes + plan.kv_cache_bytes, "kv_cache_bytes": 0}
+    assert bytes_in_use(plan, lent) == bytes_in_use(plan, full)
 
 
 def test_an_engine_with_no_room_to_save_can_sleep_for_it(tiny, tmp_path):

@@ -121,7 +121,9 @@ def test_an_unset_context_takes_a_quarter_of_the_room(mixture):
 
 
 @pytest.mark.parametrize("serving", [False, True])
-def test_more_memory_never_leaves_a_cramped_context(serving):
+def test_more_memory_never_leaves_a_cramped_context(serving, monkeypatch):
+    monkeypatch.setenv("SNUGLLM_CACHE_SIZE", "32GiB")
+
     def planned(**arguments):
         return plan_for(THIRTY, quantization="int4", serving=serving, **arguments)
 
@@ -196,6 +198,27 @@ def test_without_a_place_to_pack_it_is_refused_with_the_cure(mixture, tmp_path, 
     assert found == answers_from(mixture, weight_cache=False)
 
 
+def test_dense_layers_that_fit_are_not_streamed_for_a_longer_context(monkeypatch):
+    monkeypatch.setenv("SNUGLLM_CACHE_SIZE", "32GiB")
+    model, given = FULL_SIZE / "Llama-3.1-8B-Instruct", {"quantization": "int4"}
+    given["memory_budget"] = plan_for(model, **given, weight_paging="none").start_bytes
+    auto, streaming = (plan_for(model, **given, weight_paging=it) for it in ("auto", "all"))
+    assert 0 < auto.paged_bytes == streaming.paged_bytes
+
+
+def test_weights_that_fit_never_depend_on_the_cache(tiny, monkeypatch):
+    model = tiny("mixtral", hidden_size=512, intermediate_size=512, num_local_experts=32)
+    whole = snugllm.plan(str(model), device="cpu", weight_paging="none").start_bytes
+    given = {"device": "cpu", "memory_budget": whole}
+    with snugllm.LLM(str(model), **given) as llm:
+        assert llm.memory_plan.paged_bytes
+    with monkeypatch.context() as patch:
+        patch.setattr(cache_module.WeightCache, "is_writable", lambda self: False)
+        assert not snugllm.plan(str(model), **given).paged_bytes
+    monkeypatch.setenv("SNUGLLM_CACHE_SIZE", "1MiB")
+    assert not snugllm.plan(str(model), **given).paged_bytes
+
+
 def test_an_entry_that_is_paged_may_pass_the_cap(mixture, cache, monkeypatch):
     monkeypatch.setenv("SNUGLLM_CACHE_SIZE", "1MiB")
     answers_from(mixture, memory_budget=budget(mixture, 0.3))
@@ -229,6 +252,16 @@ def test_a_damaged_entry_that_is_paged_is_made_anew(mixture, cache):
     with pytest.raises(StepError, match="removed from the weight cache"):
         answers_from(mixture, memory_budget=tight)
     assert answers_from(mixture, memory_budget=tight) == expected
+
+
+def test_an_engine_packs_its_damaged_entry_again(mixture, cache):
+    with started(mixture, memory_budget=budget(mixture, 0)) as llm:
+        expected = answers(llm)
+        (path,) = cache.entries()[0].path.glob("*.weights")
+        path.write_bytes(bytes(path.stat().st_size))
+        with pytest.raises(StepError, match="fails its checksum"):
+            answers(llm)
+        assert answers(llm) == expected and [it.is_in_use for it in cache.entries()] == [True]
 
 
 def test_a_prediction_heads_experts_are_paged_too(tiny):

@@ -27,13 +27,16 @@ def run(options: argparse.Namespace) -> int:
         if text:
             raise ConfigError(f"{options.action!r} is no action. Give list or clear.")
         text = options.action
-    for entry in reversed(cache.entries()):
-        if text.lower() in (title := _title(entry)).lower():
-            state = "in use" * entry.is_in_use
-            if options.action == "clear":
-                state = "removed" if cache.remove(entry) else f"kept, {state or 'not removable'}"
-            used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used))
-            print(f"{format_size(entry.num_bytes):>9}  {used}  {title}  {state}".rstrip())
+    titled = [(each, _title(each)) for each in reversed(cache.entries())]
+    found = [(entry, title) for entry, title in titled if text.lower() in title.lower()]
+    for entry, title in found:
+        state = "in use" * entry.is_in_use
+        if options.action == "clear":
+            state = "removed" if cache.remove(entry) else f"kept, {state or 'not removable'}"
+        used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used))
+        print(f"{format_size(entry.num_bytes):>9}  {used}  {title}  {state}".rstrip())
+    if text and not found:
+        print(f"No entry's name holds {text!r}.")
     total = sum(each.num_bytes for each in cache.entries())
     print(f"{cache.folder} holds {format_size(total)}, of at most {format_size(cache.max_bytes)}.")
     return 0

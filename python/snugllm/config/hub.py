@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import logging
 import os
@@ -18,6 +19,7 @@ from snugllm.errors import ConfigError, ModelError
 
 logger = logging.getLogger(__name__)
 
+_FULL = (errno.ENOSPC, errno.EDQUOT)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _READ_BYTES = 4 << 20
 _TIMEOUT = "SNUGLLM_HUB_TIMEOUT"
@@ -239,7 +241,7 @@ class Repository:
         if isinstance(error, errors.EntryNotFoundError) and _status(error) == 404:
             return f"{self._name} has no {what}. Check the name."
         cause = error.__cause__ or error
-        if isinstance(error, OSError) and error.errno and error.filename:
+        if isinstance(error, OSError) and error.errno and (error.filename or error.errno in _FULL):
             return (
                 f"Cannot save {what} of {self._name} in {self.cache}: {error.strerror}. "
                 "Make room there, or choose another folder with download_dir."

@@ -26,7 +26,7 @@ from snugllm.engine.step.completion import Completion
 from snugllm.engine.step.loop import StepLoop
 from snugllm.engine.weight_keeper import WeightKeeper
 from snugllm.errors import ConfigError, EngineError, RequestError
-from snugllm.heap import resident_bytes, trim_heap
+from snugllm.heap import keep_heap_tight, resident_bytes, trim_heap
 from snugllm.logs import configure_logging
 from snugllm.media.pipeline import Media
 from snugllm.memory import MemoryPlan, make_plan
@@ -76,6 +76,8 @@ class Engine:
             )
             plan = _fitting_plan(args, config, serving)
         self.args, self.config, self.plan = args, config, plan
+        if args.memory_budget and (plan.backend, plan.device) == ("torch", "cpu"):
+            keep_heap_tight()
         self.media = Media(args, config, plan, self.tokenizer, serving=serving)
         defaults = self.media.sampling_defaults | self.defaults.values
         self.defaults = dataclasses.replace(self.defaults, values=defaults)
@@ -148,6 +150,10 @@ class Engine:
     def step(self) -> list[Delta]:
         if self._stats_log is not None:
             self._stats_log.tick(self.stats)
+        if self._weights.has_lost_entry and not self.is_sleeping:
+            logger.warning("The weights are loaded again, since their cache entry was damaged.")
+            self._put_away()
+            self._take_up()
         self._set_busy(True)
         deltas = self._slots.admit() + self._loop.step()
         self._slots.remove(*(delta.request_id for delta in deltas if delta.finished))
@@ -194,21 +200,12 @@ class Engine:
         if not self.is_sleeping:
             self._loop.drain()
             self.is_sleeping = True
-            self._scheduler.restart()
             self.preparer.release()
-            self.media.release()
-            self._weights.finish()
-            self._unload()
-            trim_heap()
+            self._put_away()
 
     def wake_up(self) -> None:
         if self.is_sleeping:
-            try:
-                self._load_weights(self._backend)
-            except BaseException:
-                self._unload()
-                raise
-            self.abort(*self._slots.reload())
+            self._take_up()
             self.is_sleeping = False
 
     def stats(self) -> EngineStats:
@@ -224,9 +221,7 @@ class Engine:
             used_blocks=sum(scheduler.used_blocks),
             step_tokens=self._loop.step_tokens,
             prompt_tokens=(pooling or scheduler).prompt_tokens,
-            generation_tokens=self._loop.generation_tokens
-            if isinstance(self._loop, StepLoop)
-            else 0,
+            generation_tokens=self._loop.generation_tokens,
             num_preemptions=scheduler.num_preemptions,
             prefix_cache_queries=scheduler.prefix_cache_queries,
             prefix_cache_hits=scheduler.prefix_cache_hits,
@@ -344,6 +339,22 @@ class Engine:
         if self._draft:
             self._draft.load()
         trim_heap()
+
+    def _put_away(self) -> None:
+        self._loop.drain()
+        self._scheduler.restart()
+        self.media.release()
+        self._weights.finish()
+        self._unload()
+        trim_heap()
+
+    def _take_up(self) -> None:
+        try:
+            self._load_weights(self._backend)
+        except BaseException:
+            self._unload()
+            raise
+        self.abort(*self._slots.reload())
 
     def _unload(self) -> None:
         self._backend.unload()

@@ -3,7 +3,7 @@
 import logging
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +16,7 @@ from snugllm.engine.programs import describe_text, write_programs
 from snugllm.errors import ConfigError, ModelError, RequestError
 from snugllm.graph.model import Shard
 from snugllm.heap import trim_heap
+from snugllm.memory.memory_plan import MemoryPlan
 from snugllm.memory.pricing.tokenizer import reserve_for_tokenizer
 from snugllm.models import build_model
 from snugllm.text.chat_template import read_template
@@ -31,6 +32,7 @@ logger = logging.getLogger(__name__)
 
 # Every encoder is saved, whatever the limits of the engine that saves it.
 _MODALITIES = frozenset({"image", "video", "audio"})
+_COMMITTED_ON_USE = ("weights_bytes", "kv_cache_bytes", "activation_bytes")
 
 
 def pack_model(
@@ -93,12 +95,21 @@ def pack_model(
     logger.info("Wrote %s of weights to %s.", format_size(num_bytes), target)
 
 
+def bytes_in_use(plan: MemoryPlan, usage: Mapping[str, int]) -> int | None:
+    """The RAM that counts against a running engine's limit, by its `memory_usage`."""
+    if plan.device != "cpu":
+        return None
+    # Experts that borrow make the weights' part negative.
+    idle: int = sum(getattr(plan, name) - usage[name] for name in _COMMITTED_ON_USE)
+    return plan.needed_bytes - idle - plan.loading_bytes
+
+
 def _require_room(held_bytes: int, needed_bytes: int, budget_bytes: int) -> None:
     if held_bytes + needed_bytes > budget_bytes:
         raise ConfigError(
             f"Packing takes {format_size(needed_bytes)} beside the {format_size(held_bytes)} in "
             f"use, and memory_budget is {format_size(budget_bytes)}. Raise it, or leave it out. "
-            "An engine can also sleep() while it is saved."
+            "In Python, an engine can also sleep() while it is saved."
         )
 
 

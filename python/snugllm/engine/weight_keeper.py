@@ -50,6 +50,7 @@ class WeightKeeper:
     def load(self, backend: LocalBackend) -> None:
         if self._entry and self._entry.is_held and self._load_entry(backend):
             return
+        self._entry = None
         with open_weights(
             self._model, self._config, self._args, self._settings.num_threads
         ) as reader:
@@ -58,6 +59,11 @@ class WeightKeeper:
                 self._load_through_cache(backend, reader)
             else:
                 backend.load(reader)
+
+    @property
+    def has_lost_entry(self) -> bool:
+        """The entry in use has proved damaged, so the next load takes the source."""
+        return self._entry is not None and not self._entry.is_held
 
     def require_same_source(self) -> None:
         """Raises if its files have changed since they were first opened."""
@@ -126,7 +132,7 @@ class WeightKeeper:
                     self._model, rank, entry.path.joinpath, str(entry.path), stack
                 )
                 assert reader.stored is not None
-                cure = "It is removed from the weight cache, and the next start packs it again."
+                cure = "It is removed from the weight cache, and will be packed again."
                 reader.stored = reader.stored._replace(cure=cure, on_damage=entry.discard)
                 backend.load(stack.enter_context(closing(reader)))
         except ModelError as error:

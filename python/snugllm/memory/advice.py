@@ -9,9 +9,9 @@ from typing import Any
 
 from snugllm.config import load_model_config
 from snugllm.config.model_config import with_speculation
+from snugllm.config.speculation import SHORTHANDS
 from snugllm.errors import SnugError
 from snugllm.media.footprint import media_savings
-from snugllm.memory.fitting import Fitter
 from snugllm.memory.paging import PagingFitter
 from snugllm.memory.pricing.costs import Costs
 from snugllm.memory.pricing.runtime import MIB
@@ -39,7 +39,7 @@ _PRICES = {
     "kv_cache_dtype=fp8": "an fp8 cache loses a little quality",
     "kv_cache_dtype": "slightly other logprobs",
     "dtype": "slightly other logprobs",
-    "speculative_config=None": "answers come more slowly without drafts",
+    "speculative_config=None": "with no speculation of any kind, answers come more slowly",
     "speculative_config": "a 4-bit draft model is right a little less often",
     "max_loras": "requests for other adapters wait",
     "max_num_seqs": "fewer requests at once",
@@ -73,12 +73,12 @@ class Advice:
         return vars(self)[key]
 
 
-def find_advice(fitter: Fitter) -> tuple[Advice, ...]:
+def find_advice(fitter: PagingFitter) -> tuple[Advice, ...]:
     return _Adviser(fitter).advise()
 
 
 class _Adviser:
-    def __init__(self, fitter: Fitter) -> None:
+    def __init__(self, fitter: PagingFitter) -> None:
         self._fitter, self._costs, self._args = fitter, fitter.costs, fitter.costs.args
         self._least = fitter.least()
         self._needed = self._costs.target.needed_bytes(self._costs.estimates(self._least))
@@ -97,6 +97,7 @@ class _Adviser:
             found.append(
                 self._first_combined([{"weight_paging": "all"}], limits)
                 or self._try({"weight_paging": "all"})
+                or self._combine({"weight_paging": "all"}, [*limits, *trades])
             )
         found += [self._first(ladder) for ladder in self._allowances()]
         distinct = (each for i, each in enumerate(found) if each and each not in found[:i])
@@ -188,8 +189,9 @@ class _Adviser:
             yield [{"enable_chunked_prefill": True}]
         if speculation := args.speculation:
             kept = {**speculation.draft, "num_speculative_tokens": speculation.most_tokens}
-            smaller_draft = [kept | {"quantization": "int4"}] if speculation.draft else []
-            yield [{"speculative_config": each} for each in (*smaller_draft, None)]
+            rounded = {"speculative_config": kept | {"quantization": "int4"}}
+            without = dict.fromkeys(("speculative_config", *SHORTHANDS))
+            yield [rounded, without] if speculation.draft else [without]
         if args.enable_lora:
             yield [{"max_loras": each} for each in _falling(args.max_loras, 1)]
         if args.max_queued_bytes:
@@ -254,7 +256,7 @@ class _Adviser:
         if ceiling.num_bytes is not None and kv_bytes > ceiling.num_bytes:
             more = {"kv_cache_memory_bytes": math.ceil(kv_bytes / MIB) * MIB}
             yield [more]
-        needed = max(self._needed, ceiling.num_bytes or 0)
+        needed = max(self._needed, self._fitter.start_bytes(), ceiling.num_bytes or 0)
         if costs.target.budget_bytes is not None and needed > costs.target.budget_bytes:
             more = {**more, "memory_budget": f"{math.ceil(needed / (16 * MIB)) * 16}MiB"}
             if self._args.gpu_memory_utilization is None:

@@ -157,10 +157,9 @@ class Fitter:
         estimate = self.costs.estimates(sizes)[0]
         smallest = replace(smallest, num_blocks=sizes.num_blocks, state_slots=sizes.state_slots)
         floor = self.costs.estimates(smallest)[0]
-        return (
-            estimate.peak_bytes - floor.peak_bytes <= estimate.kv_cache_bytes * _STEP_SHARE
-            or Pools(self.costs, sizes).is_full()
-        )
+        if estimate.peak_bytes - floor.peak_bytes <= estimate.kv_cache_bytes * _STEP_SHARE:
+            return True
+        return sizes.max_model_len == self._lengths[-1] and Pools(self.costs, sizes).is_full()
 
     def _keeping_cache(self, preferred: Sizes) -> list[Sizes]:
         """Smaller and smaller steps, with enough sequences to use the cache that was asked for."""

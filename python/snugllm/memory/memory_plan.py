@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,8 +21,6 @@ if TYPE_CHECKING:
     from snugllm.memory.estimate import Estimate
     from snugllm.memory.pricing.draft import DraftPlan
     from snugllm.memory.pricing.footprints import EncoderRows, Footprint
-
-_COMMITTED_ON_USE = ("weights_bytes", "kv_cache_bytes", "activation_bytes")
 
 
 @dataclass(frozen=True, repr=False)
@@ -181,13 +178,6 @@ class MemoryPlan:
                 f"{-(-(self.limit_bytes + self._grammar_shortfall) >> 20)}MiB.",
                 "structured_outputs",
             )
-
-    def held_bytes(self, usage: Mapping[str, int]) -> int | None:
-        """For the engine: the RAM that counts against the limit, by its `memory_usage`."""
-        if self.device != "cpu":
-            return None
-        idle = (max(getattr(self, name) - usage[name], 0) for name in _COMMITTED_ON_USE)
-        return self.needed_bytes - sum(idle) - self.loading_bytes
 
     def ledger(self) -> Ledger:
         """For the engine: the pools that work reserves from while it runs."""

@@ -62,23 +62,45 @@ class PagingFitter(Fitter):
 
     def start_bytes(self) -> int:
         """The smallest budget that runs, with whatever paging is allowed."""
+        least = self.least()
         with self._supposing(None if self._obstacle else self._least_paging):
-            return self._needed(self.least())
+            needed = self._needed(least)
+        # The encoders' cache grows with the budget.
+        if self.costs.media(least.max_model_len) and needed > (self._args.memory_budget or needed):
+            return max(needed, self._under(memory_budget=needed).start_bytes())
+        return needed
 
     def fit(self) -> Sizes:
         if self.costs.paging and not self.problem(self.least()):
             return self._fit_paged()
         sizes = super().fit()
-        if self._is_cramped(sizes) and self._least_paging and not self._obstacle:
-            if (paged := self._fit_paged()).max_model_len > sizes.max_model_len:
-                self._resident_length = sizes.max_model_len
+        if not self._is_cramped(sizes):
+            return sizes
+        # No context is worth the streaming of dense layers.
+        other = self._under(weight_paging="auto") if self._args.weight_paging == "all" else self
+        if other._pages_freely():
+            if (paged := other._fit_paged()).max_model_len > sizes.max_model_len:
+                self.costs.paging, self._resident_length = other.costs.paging, sizes.max_model_len
                 return paged
             self.costs.paging = None
         return sizes
 
+    def _under(self, **changes: object) -> PagingFitter:
+        costs, args = self.costs, self._args.replace(**changes)
+        return PagingFitter(Costs(args, costs.config, costs.site, costs.serving, costs.traces))
+
     def _is_cramped(self, sizes: Sizes) -> bool:
         longest = self.preferred.max_model_len if self.preferred else 0
         return sizes.max_model_len < min(USEFUL_CONTEXT_TOKENS, longest) and not self.problem(sizes)
+
+    def _pages_freely(self) -> bool:
+        """Paging that is not needed never passes the cache's cap, nor counts on an old entry."""
+        if self._least_paging is None or self._obstacle:
+            return False
+        if self._is_packed or self.costs.target.available_bytes is None:
+            return True
+        cache, packed = WeightCache(), self.disk_bytes()[1]
+        return cache.is_writable() and packed <= min(cache.max_bytes, cache.room_bytes())
 
     def _fit_paged(self) -> Sizes:
         costs, least = self.costs, self.least()
@@ -145,12 +167,15 @@ class PagingFitter(Fitter):
                 'For that, set weight_paging="none".'
             )
         download, packed = self.disk_bytes()
+        if download and not packed:
+            yield f"The first start downloads {format_size(download)}."
         if packed:
             beside = f", beside a download of {format_size(download)}" * bool(download)
             who = "An earlier start packed" if self._is_cached else "The first start packs"
             yield (
                 f"{who} {format_size(packed)} into {WeightCache().folder}{beside}. "
-                "To keep one copy, run `snugllm pack`, use its folder, and delete the original."
+                "To keep one copy, run `snugllm pack` and use its folder. Then delete the "
+                "original, and run `snugllm cache clear`."
             )
 
     def sample_file(self) -> Path | None:
@@ -272,6 +297,11 @@ class PagingFitter(Fitter):
             return f"{cannot} with weight_cache=False. Turn that on, or {cure}."
         if costs.target.available_bytes is None:
             return None  # The plan is for another machine.
+        (download, packed), hub = self.disk_bytes(), nearest_folder(files.home)
+        if download > shutil.disk_usage(hub).free:
+            return (
+                f"Its download of {format_size(download)} does not fit in {hub}. Set download_dir."
+            )
         if self._is_packed:
             in_memory = is_in_memory(Path(files.fetch([PACKED])[0]))
             return f"{cannot} from a folder in RAM. Move it to a disk." if in_memory else None
@@ -282,17 +312,12 @@ class PagingFitter(Fitter):
             return None
         if not cache.is_writable():
             return f"{cannot}, because the weight cache {cache.folder} cannot be written. {cure}"
-        (download, packed), room = self.disk_bytes(), cache.room_bytes()
-        hub, own = nearest_folder(files.home), nearest_folder(cache.folder)
-        if os.stat(hub).st_dev == os.stat(own).st_dev:
+        if os.stat(hub).st_dev == os.stat(nearest_folder(cache.folder)).st_dev:
             packed += download
-        elif download > shutil.disk_usage(hub).free:
-            return (
-                f"Its download of {format_size(download)} does not fit in {hub}. Set download_dir."
-            )
-        if packed > room:
+        if packed > (room := cache.room_bytes()):
             return (
                 f"{cannot}: that takes {format_size(packed)} of disk, and {cache.folder} has room "
-                f"for {format_size(max(room, 0))}. {cure}"
+                f"for {format_size(max(room, 0))}. Make room, or set {FOLDER_SETTING} to a folder "
+                "on another disk."
             )
         return None

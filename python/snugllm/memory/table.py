@@ -7,6 +7,7 @@ import shlex
 from typing import TYPE_CHECKING
 
 from snugllm.config.sizes import format_size
+from snugllm.config.speculation import SHORTHANDS
 
 if TYPE_CHECKING:
     from snugllm.memory.memory_plan import MemoryPlan
@@ -64,10 +65,11 @@ def explain_misfit(plan: MemoryPlan, *, flags: bool = False) -> str:
         return f"{plan.problem}\nNo engine argument makes up the difference."
     lines = [f"{plan.problem}", "Any one of these makes it fit:"]
     for advice in plan.advice:
+        shown = [(name, value) for name, value in advice.args.items() if name not in SHORTHANDS]
         if flags:
-            change = " ".join(_flag(name, value) for name, value in advice.args.items())
+            change = " ".join(_flag(name, value) for name, value in shown)
         else:
-            change = ", ".join(f"{name}={value!r}" for name, value in advice.args.items())
+            change = ", ".join(f"{name}={value!r}" for name, value in shown)
         saving = format_size(advice.saves_bytes) if advice.saves_bytes else "nothing"
         lines.append(f"  {change}  (saves {saving})  {advice.cost}")
     return "\n".join(lines)

@@ -39,7 +39,7 @@ class PoolingLoop:
         self._backend, self._pooler = backend, pooler
         self._max_tokens, self._max_inputs = max_tokens, max_inputs
         self._open: dict[str, _Open] = {}
-        self.step_tokens = self.prompt_tokens = 0
+        self.step_tokens = self.prompt_tokens = self.generation_tokens = 0
 
     @property
     def num_open(self) -> int:

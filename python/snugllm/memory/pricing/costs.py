@@ -9,6 +9,7 @@ from typing import cast
 from snugllm.backends.interface import BackendSettings
 from snugllm.config import EngineArgs, ModelConfig
 from snugllm.config.compilation import resolve_compilation
+from snugllm.errors import ConfigError
 from snugllm.graph.adapters import with_adapters
 from snugllm.graph.extents import Paging
 from snugllm.graph.footprint import KVType, kv_bytes_per_token
@@ -41,6 +42,10 @@ class Costs:
         self.args, self.config, self.site, self.serving = args, config, site, serving
         self.target = choose_target(args, site)
         self.block_size = args.block_size or _BLOCK_SIZE
+        if self.target.backend == "native" and self.block_size % _BLOCK_SIZE:
+            raise ConfigError(
+                f"block_size is {self.block_size}, but the CPU backend needs a multiple of 16."
+            )
         self.kv_type = self._choose_kv_type()
         self.offload_bytes = int(args.cpu_offload_gb * (1 << 30)) if self.target.on_cuda else 0
         self.threads = assign_threads(site.machine, args, self.target.on_cuda)

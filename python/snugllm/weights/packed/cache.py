@@ -95,12 +95,11 @@ class WeightCache:
         home = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "snugllm")
         self.folder = Path(os.path.expanduser(os.environ.get(FOLDER_SETTING) or home)).absolute()
         size = os.environ.get(SIZE_SETTING) or _DEFAULT_SIZE
-        try:
+        self.max_bytes = -1
+        with suppress(ValueError):
             self.max_bytes = parse_size(size)
-        except ValueError:
-            raise ConfigError(
-                f"{SIZE_SETTING}={size} is no size. Give one such as 50GiB."
-            ) from None
+        if self.max_bytes < 0:
+            raise ConfigError(f"{SIZE_SETTING}={size} is no size. Give one such as 50GiB.")
 
     def entries(self) -> list[Listed]:
         """The least recently used come first."""
@@ -117,7 +116,8 @@ class WeightCache:
         return any(path.suffix != _PARTIAL for path in self.folder.glob(f"{model_key}-*"))
 
     def is_writable(self) -> bool:
-        return os.name == "posix" and os.access(nearest_folder(self.folder), os.W_OK | os.X_OK)
+        nearest = nearest_folder(self.folder)
+        return os.name == "posix" and nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
 
     def room_bytes(self) -> int:
         """What the disk can take, once every entry that is not in use has gone."""

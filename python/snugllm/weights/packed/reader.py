@@ -21,6 +21,7 @@ from snugllm.weights.tensor_file import RawFile
 
 _NUMPY_TYPES = {"bfloat16": "uint16"}
 _BATCH_BYTES = 2 << 20
+_REOPENING = "A running engine takes a new folder only when it wakes or restarts."
 
 
 class PackedSource(Source):
@@ -55,7 +56,7 @@ class PackedReader(Reader):
         paths = [_checked(find(name), name, size, title) for name, size in rank.file_sizes.items()]
         self._files = [stack.enter_context(closing(RawFile(path))) for path in paths]
         places = {name: rank.weights[name][:2] for name in self.formats}
-        self.stored = Stored(paths, rank.extents, places, CURE)
+        self.stored = Stored(paths, rank.extents, places, f"{CURE} {_REOPENING}")
 
     @property
     def files(self) -> list[RawFile]:

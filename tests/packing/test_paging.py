@@ -9,7 +9,7 @@ from snugllm.cli import main
 from snugllm.engine.mixed_steps import mixed_prefill_tokens
 from snugllm.errors import ConfigError, StepError
 from snugllm.graph import extents
-from snugllm.memory import paging
+from snugllm.memory import disk, paging
 from snugllm.memory.speed import TYPICAL_DISK_BANDWIDTH
 from snugllm.weights.packed import cache as cache_module
 from tests.checkpoints import FULL_SIZE
@@ -190,7 +190,7 @@ def test_without_a_place_to_pack_it_is_refused_with_the_cure(mixture, tmp_path, 
         with pytest.raises(ConfigError, match=r"of disk.*SNUGLLM_CACHE"):
             started(mixture, memory_budget=tight)
     with monkeypatch.context() as patch:
-        patch.setattr(paging, "is_in_memory", lambda path: True)
+        patch.setattr(disk, "is_in_memory", lambda path: True)
         with pytest.raises(ConfigError, match="is in RAM"):
             started(mixture, memory_budget=tight)
     assert main(["pack", str(mixture), "--output", str(tmp_path / "packed")]) == 0

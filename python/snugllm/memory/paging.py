@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
-import math
-import os
-import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 
-from snugllm.config.sharded import PACKED
 from snugllm.config.sizes import format_size
 from snugllm.graph.extents import ALIGNMENT, Group, Paging
 from snugllm.graph.model import Model
+from snugllm.memory.disk import Disk
 from snugllm.memory.estimate import Sizes
 from snugllm.memory.fitting import Fitter
 from snugllm.memory.pricing.costs import Costs
 from snugllm.memory.pricing.footprints import NativeFootprint
 from snugllm.memory.pricing.kv_pools import Pools
 from snugllm.memory.pricing.runtime import MIB
-from snugllm.weights.packed.cache import FOLDER_SETTING, WeightCache, is_in_memory, nearest_folder
-from snugllm.weights.packed.keys import model_key
 
 LARGE_TABLE_BYTES = 32 << 20
 # What the sizes that were left unset may take of the room. The rest holds weights.
@@ -36,7 +30,6 @@ _STEP_SHARE = 1 / 8
 LONGEST_STEP_TOKENS = 2048
 # Enough that reads run ahead of the products.
 _STREAMING_SLOTS = 8
-_WEIGHT_FILES = (".weights", ".safetensors", ".gguf")
 
 
 def may_be_paged(group: Group, streams: bool = False) -> bool:
@@ -54,6 +47,7 @@ class PagingFitter(Fitter):
 
     def __init__(self, costs: Costs) -> None:
         super().__init__(costs)
+        self.disk = Disk(costs)
         self._must_page = self._needed(self.least()) > costs.target.limit_bytes
         if self._must_page and not self._obstacle:
             costs.paging = self._least_paging
@@ -78,7 +72,7 @@ class PagingFitter(Fitter):
             return sizes
         # No context is worth the streaming of dense layers.
         other = self._under(weight_paging="auto") if self._args.weight_paging == "all" else self
-        if other._pages_freely():
+        if other._least_paging and self.disk.pages_freely():
             if (paged := other._fit_paged()).max_model_len > sizes.max_model_len:
                 self.costs.paging, self._resident_length = other.costs.paging, sizes.max_model_len
                 return paged
@@ -92,15 +86,6 @@ class PagingFitter(Fitter):
     def _is_cramped(self, sizes: Sizes) -> bool:
         longest = self.preferred.max_model_len if self.preferred else 0
         return sizes.max_model_len < min(USEFUL_CONTEXT_TOKENS, longest) and not self.problem(sizes)
-
-    def _pages_freely(self) -> bool:
-        """Paging that is not needed never passes the cache's cap, nor counts on an old entry."""
-        if self._least_paging is None or self._obstacle:
-            return False
-        if self._is_packed or self.costs.target.available_bytes is None:
-            return True
-        cache, packed = WeightCache(), self.disk_bytes()[1]
-        return cache.is_writable() and packed <= min(cache.max_bytes, cache.room_bytes())
 
     def _fit_paged(self) -> Sizes:
         costs, least = self.costs, self.least()
@@ -132,22 +117,6 @@ class PagingFitter(Fitter):
             else problem
         )
 
-    def disk_bytes(self) -> tuple[int, int]:
-        """What is yet to be downloaded, and the packed copy that paging reads."""
-        config, footprint = self.costs.config, self.costs.footprints[0]
-        packed = footprint.weights_bytes if self._least_paging and not self._is_packed else 0
-        if config.files.is_complete or self.costs.args.load_format == "dummy":
-            return 0, packed
-        if config.gguf:
-            return sum(config.gguf.file_sizes.values()), packed
-        if self._is_packed or "quantization_config" in config.hf:
-            return sum(each.weights_bytes for each in self.costs.footprints), packed
-        specs = (spec for each in self.costs.footprints for spec in each.model.weights.values())
-        stored = config.text.get("dtype") or config.text.get("torch_dtype")
-        return sum(math.prod(spec.shape) for spec in specs) * (
-            2 + 2 * (stored == "float32")
-        ), packed
-
     def notes(self) -> Iterator[str]:
         if (paging := self.costs.paging) is None:
             return
@@ -166,26 +135,7 @@ class PagingFitter(Fitter):
                 f"Every weight would fit beside a context of {self._resident_length:,} tokens. "
                 'For that, set weight_paging="none".'
             )
-        download, packed = self.disk_bytes()
-        if download and not packed:
-            yield f"The first start downloads {format_size(download)}."
-        if packed:
-            beside = f", beside a download of {format_size(download)}" * bool(download)
-            who = "An earlier start packed" if self._is_cached else "The first start packs"
-            yield (
-                f"{who} {format_size(packed)} into {WeightCache().folder}{beside}. "
-                "To keep one copy, run `snugllm pack` and use its folder. Then delete the "
-                "original, and run `snugllm cache clear`."
-            )
-
-    def sample_file(self) -> Path | None:
-        """A large file on the disk that paging will read, if one is there already."""
-        if self.costs.paging is None or self.costs.target.available_bytes is None:
-            return None
-        files = self.costs.config.files
-        own = [files.first(name) for name in files.present_paths() if name.endswith(_WEIGHT_FILES)]
-        cached = [] if self._is_packed else WeightCache().folder.glob("*/*.weights")
-        return next(iter([*cached, *own]), None)
+        yield from self.disk.notes()
 
     def _needed(self, sizes: Sizes) -> int:
         return self.costs.target.needed_bytes(self.costs.estimates(sizes))
@@ -270,54 +220,6 @@ class PagingFitter(Fitter):
         swept_bytes = max(sum(it.num_bytes for it in paged if it.name in stepped) - pool_bytes, 0)
         return Paging(names, disk_bytes, pool_bytes, swept_bytes, borrows, spare_bytes=spare_bytes)
 
-    @cached_property
-    def _is_packed(self) -> bool:
-        costs = self.costs
-        return (
-            costs.config.is_saved
-            and costs.args.load_format != "dummy"
-            and bool(costs.config.files.path(PACKED))
-        )
-
-    @cached_property
-    def _is_cached(self) -> bool:
-        costs = self.costs
-        formats = costs.footprints[0].formats
-        key = model_key(costs.model, formats, costs.config, costs.args, "native")
-        return WeightCache().has_any(key)
-
-    @cached_property
+    @property
     def _obstacle(self) -> str | None:
-        """Why weights that could be paged cannot be on this machine."""
-        if self._least_paging is None:
-            return None
-        costs, cache, cannot = self.costs, WeightCache(), "Its weights cannot be paged"
-        files, cure = costs.config.files, "run `snugllm pack` and load that folder"
-        if not costs.args.weight_cache and not self._is_packed:
-            return f"{cannot} with weight_cache=False. Turn that on, or {cure}."
-        if costs.target.available_bytes is None:
-            return None  # The plan is for another machine.
-        (download, packed), hub = self.disk_bytes(), nearest_folder(files.home)
-        if download > shutil.disk_usage(hub).free:
-            return (
-                f"Its download of {format_size(download)} does not fit in {hub}. Set download_dir."
-            )
-        if self._is_packed:
-            in_memory = is_in_memory(Path(files.fetch([PACKED])[0]))
-            return f"{cannot} from a folder in RAM. Move it to a disk." if in_memory else None
-        cure = f"Set {FOLDER_SETTING} to another folder, or {cure}."
-        if is_in_memory(cache.folder):
-            return f"{cannot}, because the weight cache {cache.folder} is in RAM. {cure}"
-        if self._is_cached:
-            return None
-        if not cache.is_writable():
-            return f"{cannot}, because the weight cache {cache.folder} cannot be written. {cure}"
-        if os.stat(hub).st_dev == os.stat(nearest_folder(cache.folder)).st_dev:
-            packed += download
-        if packed > (room := cache.room_bytes()):
-            return (
-                f"{cannot}: that takes {format_size(packed)} of disk, and {cache.folder} has room "
-                f"for {format_size(max(room, 0))}. Make room, or set {FOLDER_SETTING} to a folder "
-                "on another disk."
-            )
-        return None
+        return self.disk.obstacle if self._least_paging else None

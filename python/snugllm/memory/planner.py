@@ -66,7 +66,6 @@ def make_plan(
     queued = args.max_queued_requests
     chat_tokens = min(CHAT_TOKENS, sizes.max_model_len)
     reads = Reads.of(costs, largest, _borrowed_bytes(costs, sizes, 0))
-    download_bytes, packed_bytes = fitter.disk_bytes()
     footprint = costs.footprints[largest]
     adapters = adapter_bytes(footprint.model, settings[largest])
     return MemoryPlan(
@@ -83,8 +82,8 @@ def make_plan(
         peak_bytes=ranks[largest].peak_bytes,
         **asdict(ranks[largest]),
         paged_bytes=costs.paging.disk_bytes if costs.paging else 0,
-        download_bytes=download_bytes,
-        packed_bytes=packed_bytes if costs.paging else 0,
+        download_bytes=fitter.disk.download_bytes,
+        packed_bytes=fitter.disk.packed_bytes if costs.paging else 0,
         active_weights_bytes=footprint.weights_bytes + adapters - footprint.idle_bytes,
         adapter_bytes=adapters,
         draft_bytes=costs.draft.footprints[0].weights_bytes if costs.draft else 0,
@@ -124,7 +123,7 @@ def make_plan(
         _context_is_fitted=_context_is_fitted(costs, sizes),
         _grammar_shortfall=fitter.grammar_shortfall(sizes),
         _reads=reads,
-        _paged_file=fitter.sample_file(),
+        _paged_file=fitter.disk.sample_file() if costs.paging else None,
         _footprints=tuple(costs.footprints),
         _settings=settings,
         _draft=costs.draft_plan(sizes),

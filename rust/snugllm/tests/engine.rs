@@ -36,6 +36,15 @@ fn write_programs(folder: &Path, content: &Value) {
     std::fs::write(folder.join("programs.json"), text).unwrap();
 }
 
+fn with_heavier_experts(name: &str, added_bytes: u64) -> PathBuf {
+    let (folder, mut content) = (copy(name), programs());
+    for cost in ["weights", "pageable"] {
+        content["costs"][cost] = (content["costs"][cost].as_u64().unwrap() + added_bytes).into();
+    }
+    write_programs(&folder, &content);
+    folder
+}
+
 fn least_budget() -> usize {
     match open(TINY, Some(1)) {
         Err(Error::Budget { needed_bytes, .. }) => needed_bytes,
@@ -65,11 +74,7 @@ fn batched_streamed_and_paged_answers_are_the_same() {
 #[test]
 fn a_paged_model_with_room_reads_prompts_in_long_steps() {
     // Its experts are priced as too many for any of these budgets.
-    let (folder, mut content) = (copy("heavy"), programs());
-    for name in ["weights", "pageable"] {
-        content["costs"][name] = (content["costs"][name].as_u64().unwrap() + (1 << 30)).into();
-    }
-    write_programs(&folder, &content);
+    let folder = with_heavier_experts("heavy", 1 << 30);
     let mut steps = Vec::new();
     for room_mib in [0, 16, 32, 64] {
         let budget = least_budget() + (room_mib << 20);
@@ -93,11 +98,7 @@ fn a_paged_model_with_room_reads_prompts_in_long_steps() {
 
 #[test]
 fn more_memory_never_leaves_a_cramped_context() {
-    let (folder, mut content) = (copy("cramped"), programs());
-    for name in ["weights", "pageable"] {
-        content["costs"][name] = (content["costs"][name].as_u64().unwrap() + (64 << 20)).into();
-    }
-    write_programs(&folder, &content);
+    let folder = with_heavier_experts("cramped", 64 << 20);
     let sizes =
         |mib: usize| open(&folder, Some(least_budget() + (mib << 20))).unwrap().sizes().clone();
     let longest = sizes(60).max_model_len.min(4096);

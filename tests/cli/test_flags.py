@@ -152,6 +152,7 @@ def test_a_config_files_values_are_taken_as_written(tmp_path):
     assert (found.api_key, found.max_model_len) == (["0123", "1.50"], "0512")
     assert (found.enforce_eager, found.hf_overrides) == (True, {"a": False})
     assert found.disable_access_log_for_endpoints == ["/health", "/load"]
+    assert read("serve", "<<: {api-key: 0123}").api_key == ["0123"]
     assert read("generate", "prompt: 12:30").prompt == "12:30"
     found = read("transcribe", "language: no", "m", "a.wav", "--task=translate", "b.wav")
     assert (found.language, found.model_tag, found.files) == ("no", "m", ["a.wav", "b.wav"])

@@ -100,7 +100,8 @@ LINEAR = {"rope_type": "linear", "factor": 2}
         ({"rope_parameters": YARN}, (500, "yarn")),
         ({"rope_scaling": YARN, "rope_theta": 9}, (9, "yarn")),
         ({"rope_parameters": YARN | {"rope_theta": 9}}, (9, "yarn")),
-        ({"rope_scaling": None}, (500, None)),
+        ({"rope_scaling": None}, (500, "default")),
+        ({"rope_parameters": {"rope_theta": 9}}, (9, "linear")),
     ],
     ids=str,
 )
@@ -111,6 +112,18 @@ def test_rope_is_overridden_however_either_side_spells_it(
         hf = load(tmp_path, {section: stored} if section else stored, hf_overrides=overrides).hf
         rope = rope_settings(Section(hf[section] if section else hf))
         assert (rope.get("rope_theta"), rope.get("rope_type")) == expected
+
+
+def test_an_override_of_rope_keeps_what_is_no_part_of_it(tmp_path):
+    near, overrides = {"rope_theta": 10}, {"rope_scaling": YARN}
+    layers = {"sliding_attention": near, "full_attention": LINEAR | {"rope_theta": 500}}
+    found = load(tmp_path, {"rope_parameters": layers}, hf_overrides=overrides).hf[
+        "rope_parameters"
+    ]
+    assert found == {"sliding_attention": near, "full_attention": YARN | {"rope_theta": 500}}
+    queries = {"llama_4_scaling_beta": 0.1, "original_max_position_embeddings": 50}
+    found = load(tmp_path, {"rope_parameters": LINEAR | queries}, hf_overrides=overrides).hf
+    assert found["rope_parameters"] == YARN | queries
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])

@@ -1,6 +1,7 @@
 """How a GGUF model is named, in a folder and on the hub."""
 
 import shutil
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -101,6 +102,23 @@ def test_the_hub_sends_a_header_for_a_plan_and_one_file_for_a_run(hub, llama, tm
     read_weights("org/tiny:UD-Q4_K_M")
     assert hub.requests == []
     assert chosen("org/tiny:Q4_K_M") == "m-Q4_K_M.gguf"
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_clear"),
+    [
+        ("m-Q8_0.gguf", "eagle3-m-Q8_0.gguf", True),
+        ("m-Q8_0.gguf", "UD-Q8_0/m-UD-Q8_0.gguf", True),
+        ("m-Q8_0.gguf", "m-Base-Q8_0.gguf", False),
+        ("4b/m-Q8_0.gguf", "8b/m-Q8_0.gguf", False),
+    ],
+)
+def test_a_models_parts_and_twins_may_share_its_tag(llama, tmp_path, first, second, is_clear):
+    for path in (tmp_path / first, tmp_path / second):
+        path.parent.mkdir(exist_ok=True)
+        write(path, "llama", *llama)
+    with nullcontext() if is_clear else pytest.raises(ModelError, match="several models"):
+        assert chosen(f"{tmp_path}:Q8_0") == first
 
 
 def test_a_tag_that_two_models_share_is_refused(llama, tmp_path):

@@ -1,5 +1,6 @@
 """`snugllm serve` as a process: its flags, its log and its signals."""
 
+import json
 import os
 import signal
 import socket
@@ -59,7 +60,7 @@ def test_a_client_goes_ahead_of_others_only_if_the_operator_says_so(tiny, monkey
             assert flags or "--scheduling-policy priority" in response.text
 
 
-def test_https_logs_no_error_and_an_idle_client_does_not_outlast_the_drain(tiny, tmp_path):
+def test_https_drains_whole_answers_and_waits_for_no_idle_client(tiny, tmp_path):
     authority, context = trustme.CA(), ssl.create_default_context()
     authority.configure_trust(context)
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "pem")
@@ -68,7 +69,19 @@ def test_https_logs_no_error_and_an_idle_client_does_not_outlast_the_drain(tiny,
         with closing(HTTPSConnection("127.0.0.1", server.port, context=context)) as client:
             client.request("GET", "/health")
             assert client.getresponse().status == 200
+            # Most of this one's answer is still in the server's buffers.
+            slow, raw = HTTPSConnection("127.0.0.1"), socket.socket()
+            raw.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+            raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 1400)
+            raw.connect(("127.0.0.1", server.port))
+            slow.sock = context.wrap_socket(raw, server_hostname="127.0.0.1")
+            body = json.dumps({"prompt": [*range(5, 75)], "max_tokens": 1, "prompt_logprobs": 20})
+            slow.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
+            wait_until(lambda: "POST /v1/completions" in server.log)
             server.process.send_signal(signal.SIGTERM)
+            wait_until(lambda: "Stopping" in server.log)
+            with closing(slow):
+                assert json.load(slow.getresponse())["usage"]["prompt_tokens"] == 70
             assert server.process.wait(120) == 0
         assert "Traceback" not in server.log and "ERROR" not in server.log
 

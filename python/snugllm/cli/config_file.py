@@ -20,6 +20,14 @@ _ON = ("true", "yes", "on")
 _FORM = "Write lines such as `max-model-len: 4096`, with plain spaces: no tabs or no-break spaces."
 
 
+class _TextLoader(yaml.SafeLoader):
+    """Leaves every scalar as its text."""
+
+
+for _kind in ("bool", "int", "float", "timestamp"):
+    _TextLoader.add_constructor(f"tag:yaml.org,2002:{_kind}", lambda _, node: node.value)
+
+
 def config_file_flags(
     path: str, actions: Mapping[str, argparse.Action]
 ) -> list[tuple[str, list[str]]]:
@@ -67,7 +75,7 @@ def _load(path: str) -> dict[Any, tuple[Any, Any]]:
     """Each value as YAML reads it, and as a flag should."""
     try:
         settings = yaml.safe_load(data := Path(path).expanduser().read_bytes())
-        written = yaml.load(data, yaml.BaseLoader)
+        written = yaml.load(data, _TextLoader)
     except OSError as error:
         raise ConfigError(f"Cannot read the config file {path}: {error.strerror}.") from None
     except yaml.reader.ReaderError:

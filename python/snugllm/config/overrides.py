@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 TEXT_SECTIONS = ("text_config", "llm_config")
-_ROPE_OBJECTS = ("rope_parameters", "rope_scaling")
+_ROPE_KEYS = ("rope_theta", "rope_parameters", "rope_scaling")
+_FULL = "full_attention"
 # These may lie in such an object, but are no part of the scaling that an override replaces.
 _UNSCALED = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
+_QUERY_SCALING = ("llama_4_scaling_beta", "original_max_position_embeddings")
 
 
 def merged(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -25,31 +27,31 @@ def overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[
     result = merged(config, overrides)
     name = next((key for key in TEXT_SECTIONS if isinstance(config.get(key), dict)), "")
     given = {**overrides, **_mapping(overrides, name)}
-    given = {key: given[key] for key in ("rope_theta", *_ROPE_OBJECTS) if key in given}
+    given = {key: given[key] for key in _ROPE_KEYS if key in given}
     rope = _rope({**config, **_mapping(config, name)}, given)
     return merged(result, {name: rope} if name and rope else rope)
 
 
 def _rope(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    found = {**_mapping(stored, "rope_parameters"), **_mapping(stored, "rope_scaling")}
-    kept = {key: found[key] for key in _UNSCALED if key in found}
-    base = {key: given[key] for key in given.keys() & {"rope_theta"}}
-    is_replaced = any(key in given for key in _ROPE_OBJECTS)
-    changes = dict(given)
-    for key in _ROPE_OBJECTS if given else ():
-        own, old = _mapping(given, key), _mapping(stored, key)
-        if own:
-            changes[key] = own if "full_attention" in own else {**kept, **base, **own}
-        elif key in given and given[key] is not None:
-            continue
-        elif "full_attention" in old:
-            changes[key] = {**old, "full_attention": {**_mapping(old, "full_attention"), **base}}
-        elif old and not is_replaced:
-            changes[key] = {**old, **base}
-        elif old:
-            is_superseded = key == "rope_scaling" and _mapping(given, "rope_parameters")
-            changes[key] = None if is_superseded else kept | base or None
-    return changes
+    """Where each kind of layer has settings of its own, those that attend to all are meant."""
+    by_layer = _mapping(stored, "rope_parameters")
+    is_layered = _FULL in by_layer
+    old = {
+        **(_mapping(by_layer, _FULL) if is_layered else by_layer),
+        **_mapping(stored, "rope_scaling"),
+    }
+    own = {**_mapping(given, "rope_parameters"), **_mapping(given, "rope_scaling")}
+    if not own and given.get("rope_scaling", True) is None:
+        own = {"rope_type": "default"}
+    if not given or not (old or own) or _FULL in own:
+        return dict(given)
+    if own.keys() & {"rope_type", "type"}:
+        kept = (*_UNSCALED, *_QUERY_SCALING) if _QUERY_SCALING[0] in old else _UNSCALED
+        old = {key: old[key] for key in kept if key in old}
+    new = {**old, **{key: given[key] for key in given.keys() & {"rope_theta"}}, **own}
+    if is_layered:
+        return {**given, "rope_parameters": {**by_layer, _FULL: new}, "rope_scaling": None}
+    return {**given, "rope_parameters": new if by_layer else None, "rope_scaling": new}
 
 
 def _mapping(config: Mapping[str, Any], key: str) -> Mapping[str, Any]:

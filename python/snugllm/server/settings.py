@@ -31,7 +31,7 @@ class ApiSettings:
     fingerprint_value: str | None = None
 
     def __post_init__(self) -> None:
-        if (self.fingerprint_mode == "custom") != (self.fingerprint_value is not None):
+        if self.fingerprint_mode == ("custom" if self.fingerprint_value is None else "full"):
             raise ConfigError("--fingerprint-value and --fingerprint-mode custom need each other.")
 
 

@@ -43,8 +43,8 @@ def find_named(model: str, open_files: OpenFiles) -> tuple[ModelFiles, str] | No
     found = _tagged(_models(files.present_paths()), tag, twins=files.is_local)
     names = [] if found else _models(files.paths())
     if found := found or _tagged(names, tag, twins=True):
-        stems = [PurePosixPath(each).name.lower().rpartition(tag.lower())[0] for each in found]
-        if not all(each.startswith(stems[0]) for each in stems):
+        # A model's other parts, such as a draft head, put a word before its name.
+        if not all(_stem(each, tag).endswith(_stem(found[0], tag)) for each in found):
             raise ModelError(
                 f"{files.name} has several models with the tag {tag!r}: {_listed(sorted(found))}. "
                 f"Choose one, as in {files.name}/{found[0]}."
@@ -106,6 +106,12 @@ def _tagged(names: list[str], tag: str, twins: bool) -> list[str]:
     pattern = re.compile(rf"{before}{re.escape(tag)}(-\d{{5}}-of-\d{{5}})?(\.gguf)?$", re.I)
     found = [name for name in names if pattern.search(name)]
     return sorted(found, key=lambda name: _SPLIT.sub(r"\g<stem>", name).count("-"))
+
+
+def _stem(name: str, tag: str) -> str:
+    """What names the model in a path: the letters and digits before its last tag."""
+    before = name.lower().rpartition(tag.lower())[0]
+    return re.sub(rf"{re.escape(tag.lower())}|\bud-|[^a-z0-9]", "", before)
 
 
 def _label(name: str) -> str:

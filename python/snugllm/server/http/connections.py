@@ -197,10 +197,13 @@ class _Connection(H11Protocol):
         transport.set_write_buffer_limits(high=1, low=0)
 
     def shutdown(self) -> None:
+        """Under TLS, closing would wait for an answer that an idle client does not send."""
+        raw = self.transport.get_extra_info("socket")
         is_done = self._is_idle() and not self.flow.write_paused
         super().shutdown()
-        if is_done:  # Under TLS, closing waits for an answer that an idle client will not send.
-            self.transport.abort()
+        if is_done and raw:
+            with contextlib.suppress(OSError):
+                raw.shutdown(socket.SHUT_RD)  # What is yet to be sent still goes.
 
     def connection_lost(self, exc: Exception | None) -> None:
         for deadline in (self._write_deadline, self._header_deadline):

@@ -39,11 +39,14 @@ def trim_heap() -> None:
 
 
 def keep_heap_tight() -> None:
-    """For a process that is ours, or in which torch must keep to a budget.
-
-    Once a large block has been freed, glibc would otherwise leave up to twice its size at the end
-    of each thread's heap, which `trim_heap` does not reach.
-    """
+    """For the whole process. Once a large block has been freed, glibc would otherwise leave up to
+    twice its size at the end of each thread's heap, which `trim_heap` does not reach."""
     if sys.platform == "linux" and (tune := getattr(ctypes.CDLL(None), "mallopt", None)):
         for setting in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
             tune(setting, _LARGE_BLOCK_BYTES)
+
+
+def keep_torch_tight(budget_bytes: int | None, backend: str, device: str) -> None:
+    """On a CPU, torch's freed temporaries would take a process past its budget."""
+    if budget_bytes and (backend, device) == ("torch", "cpu"):
+        keep_heap_tight()

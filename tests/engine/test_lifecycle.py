@@ -171,6 +171,6 @@ def test_long_work_shows_progress_and_logs_throughput(start, slow, capsys, caplo
 @pytest.mark.parametrize("budget", [None, "4GiB"])
 def test_torch_keeps_no_freed_blocks_under_a_budget(start, monkeypatch, budget):
     calls = []
-    monkeypatch.setattr("snugllm.engine.engine.keep_heap_tight", lambda: calls.append(None))
+    monkeypatch.setattr("snugllm.heap.keep_heap_tight", lambda: calls.append(None))
     start(backend="torch", memory_budget=budget)
     assert len(calls) == bool(budget)

@@ -1,5 +1,6 @@
 import snugllm
 from snugllm import LLM, SamplingParams
+from snugllm.cli import main
 
 SMALL = {"max_model_len": 400, "max_num_seqs": 3, "max_num_batched_tokens": 320, "device": "cpu"}
 PROMPTS = [list(range(5, 305)), [7, 8, 9], list(range(400, 100, -7))]
@@ -21,6 +22,11 @@ def answers(llm, prompts=PROMPTS):
 
 def started(model, **arguments):
     return LLM(str(model), **{**SMALL, "enable_prefix_caching": False, **arguments})
+
+
+def packed(model, folder, *flags):
+    assert main(["pack", str(model), "--output", str(folder), *flags]) == 0
+    return folder
 
 
 def answers_from(model, **arguments):

@@ -11,12 +11,7 @@ from snugllm.cli import main
 from snugllm.engine.packing import bytes_in_use
 from snugllm.errors import ConfigError, ModelError, StepError
 from tests.gguf.files import converted, write
-from tests.packing.asking import answers, answers_from, budget, started
-
-
-def pack(model, folder, *flags):
-    assert main(["pack", str(model), "--output", str(folder), *flags]) == 0
-    return folder
+from tests.packing.asking import answers, answers_from, budget, packed, started
 
 
 def chat_prompt(model, **arguments):
@@ -34,21 +29,23 @@ def gguf_folder(tiny, tmp_path):
 
 def test_a_given_chat_template_is_kept_through_every_packing(tiny, gguf_folder, tmp_path):
     for index, source in enumerate((tiny("llama"), gguf_folder)):
-        first = pack(source, tmp_path / f"a{index}", "--chat-template", "Q {{messages[0].content}}")
-        assert chat_prompt(first) == chat_prompt(pack(first, tmp_path / f"b{index}")) == "Q hi"
+        first = packed(
+            source, tmp_path / f"a{index}", "--chat-template", "Q {{messages[0].content}}"
+        )
+        assert chat_prompt(first) == chat_prompt(packed(first, tmp_path / f"b{index}")) == "Q hi"
 
 
 def test_a_folder_inside_its_gguf_source_leaves_that_whole_and_lends_its_tokenizer(gguf_folder):
     expected = answers_from(gguf_folder)
-    packed = pack(gguf_folder, gguf_folder / "packed")
+    inside = packed(gguf_folder, gguf_folder / "packed")
     assert answers_from(gguf_folder) == answers_from(gguf_folder, load_format="gguf") == expected
-    assert answers_from(packed, tokenizer=f"{packed}/") == expected
+    assert answers_from(inside, tokenizer=f"{inside}/") == expected
     with pytest.raises(ConfigError, match="holds no GGUF file"):
-        started(packed, load_format="gguf")
+        started(inside, load_format="gguf")
 
 
 def test_a_file_of_the_users_in_a_subfolder_is_never_overwritten(tiny, tmp_path, capsys):
-    folder = pack(tiny("llama"), tmp_path / ("模" * 80))
+    folder = packed(tiny("llama"), tmp_path / ("模" * 80))
     (folder / "2_Dense").mkdir()
     (folder / "2_Dense" / "notes.txt").write_text("mine")
     assert main(["pack", str(tiny("llama")), "--output", str(folder), "--overwrite"]) == 2
@@ -57,7 +54,7 @@ def test_a_file_of_the_users_in_a_subfolder_is_never_overwritten(tiny, tmp_path,
 
 
 def test_weights_that_were_left_out_are_asked_for_by_their_setting(tiny, tmp_path):
-    folder = pack(tiny("qwen3_5_text", mtp_num_hidden_layers=1), tmp_path / "packed")
+    folder = packed(tiny("qwen3_5_text", mtp_num_hidden_layers=1), tmp_path / "packed")
     with pytest.raises(ModelError, match=r"speculative_config.*snugllm pack"):
         started(folder, speculative_config={"method": "mtp"})
 
@@ -66,7 +63,7 @@ def test_copying_over_a_mapped_folder_fails_requests_until_it_is_mended(
     tiny, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("SNUGLLM_SHARE_WEIGHTS", "1")
-    own, other = (pack(tiny("llama", seed=seed), tmp_path / str(seed)) for seed in (0, 1))
+    own, other = (packed(tiny("llama", seed=seed), tmp_path / str(seed)) for seed in (0, 1))
     name = "rank-0-part-0.weights"
     live = shutil.copytree(own, tmp_path / "live") / name
     with started(live.parent) as llm:

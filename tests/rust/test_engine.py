@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from snugllm import LLM, SamplingParams
-from snugllm.cli import main
 from tests.checkpoints import FAMILIES
+from tests.packing.asking import packed
 
 ROOT = Path(__file__).parents[2]
 TINY = ROOT / "rust/snugllm/tests/tiny"
@@ -31,11 +31,6 @@ def examples():
     command = ["cargo", "build", "--workspace", "--examples", "--locked"]
     subprocess.run(command, cwd=ROOT, check=True)
     return ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "debug/examples"
-
-
-def packed(model, folder, *flags):
-    assert main(["pack", str(model), "--output", str(folder), *flags]) == 0
-    return folder
 
 
 def assert_same(examples, folder, prompts, **options):

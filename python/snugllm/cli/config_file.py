@@ -16,7 +16,6 @@ from snugllm.config.text_files import NOT_UNICODE
 from snugllm.config.unsupported import UNSUPPORTED, refusal
 from snugllm.errors import ConfigError
 
-_ON = ("true", "yes", "on")
 _FORM = "Write lines such as `max-model-len: 4096`, with plain spaces: no tabs or no-break spaces."
 
 
@@ -33,20 +32,23 @@ def config_file_flags(
 ) -> list[tuple[str, list[str]]]:
     """For each setting in the file: its destination, and the words that set it."""
     groups = []
-    for key, (typed, value) in _load(path).items():
+    settings, written = _load(path)
+    for key, value in settings.items():
         name = str(key).lstrip("-").replace("_", "-")
         flag = f"--{name}" if f"--{name}" in actions else f"-{name}"
         argument = name.removeprefix("no-").replace("-", "_")
         if flag not in actions and argument in HARMLESS:
             note_harmless(argument)
         elif flag not in actions and (argument := name.replace("-", "_")) in UNSUPPORTED:
-            if message := refusal(argument, typed):
+            if message := refusal(argument, value):
                 raise ConfigError(f"{path}: {message}")
         elif flag not in actions or name in ("config", "help", "h"):
             known = [each[2:] for each in actions if each.startswith("--") and each != flag]
             hint = did_you_mean(name, known)
             raise ConfigError(f"{path} sets {key!r}, which is not an option here.{hint}")
         elif value is not None:
+            if actions[flag].nargs != 0:
+                value = _as_written(value, written.get(key))
             groups.append((actions[flag].dest, _words(path, flag, value, actions)))
     return groups
 
@@ -54,10 +56,10 @@ def config_file_flags(
 def _words(path: str, flag: str, value: Any, actions: Mapping[str, argparse.Action]) -> list[str]:
     action = actions[flag]
     if action.nargs == 0:
-        if str(value).lower() not in (*_ON, "false", "no", "off"):
+        if str(value).lower() not in ("true", "false"):
             raise ConfigError(f"In {path}, {flag[2:]} must be true or false, not {value!r}.")
         opposite = f"--{flag[5:]}" if flag.startswith("--no-") else f"--no-{flag[2:]}"
-        if str(value).lower() in _ON:
+        if str(value).lower() == "true":
             return [flag]
         return [opposite] if opposite in actions else []
     if isinstance(value, list) and action.nargs in ("+", "*"):
@@ -71,8 +73,8 @@ def _text(value: Any) -> str:
     return json.dumps(value, default=str) if isinstance(value, dict | list | bool) else str(value)
 
 
-def _load(path: str) -> dict[Any, tuple[Any, Any]]:
-    """Each value as YAML reads it, and as a flag should."""
+def _load(path: str) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """The settings as YAML reads them, and with every scalar as its text."""
     try:
         settings = yaml.safe_load(data := Path(path).expanduser().read_bytes())
         written = yaml.load(data, _TextLoader)
@@ -87,7 +89,7 @@ def _load(path: str) -> dict[Any, tuple[Any, Any]]:
         raise ConfigError(f"{path} is not valid YAML{line}: {problem}. {_FORM}") from None
     if not isinstance(settings, dict | None):
         raise ConfigError(f"{path} must map options to values. {_FORM}")
-    return {key: (it, _as_written(it, written.get(key))) for key, it in (settings or {}).items()}
+    return settings or {}, written or {}
 
 
 def _as_written(value: Any, written: Any) -> Any:

@@ -12,7 +12,7 @@ from snugllm.config.engine_args import EngineArgs
 from snugllm.config.files import ModelFiles, read_json
 from snugllm.config.gguf import locate, settings
 from snugllm.config.gguf.model import GgufFile, GgufModel, read_model
-from snugllm.config.overrides import TEXT_SECTIONS, merged, overridden
+from snugllm.config.overrides import merged, overridden, text_sections
 from snugllm.config.pooling import Pooling, for_pooling
 from snugllm.config.sharded import MANIFEST, MARKER, PACKED, VOCABULARY
 from snugllm.errors import ConfigError, ModelError
@@ -102,10 +102,10 @@ def load_model_config(args: EngineArgs) -> ModelConfig:
         hf = settings.model_settings(gguf) if gguf else _read_config(files)
     if gguf:
         hf = merged(hf, found := settings.tensor_settings(gguf))
-        hf = merged(hf, {key: found for key in TEXT_SECTIONS if isinstance(hf.get(key), dict)})
+        hf = merged(hf, dict.fromkeys(text_sections(hf), found))
     hf = overridden(hf, args.hf_overrides or {})
-    sections = [hf[key] for key in TEXT_SECTIONS if isinstance(hf.get(key), dict)]
-    text = {**hf, **sections[0]} if sections else hf
+    sections = text_sections(hf)
+    text = {**hf, **hf[sections[0]]} if sections else hf
     config = ModelConfig(
         name=args.model,
         files=files,
@@ -204,7 +204,7 @@ def read_generation_config(files: ModelFiles) -> dict[str, Any] | None:
 def untying_overrides(config: ModelConfig, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """`overrides`, with the head untied wherever config.json could tie it."""
     untied = dict.fromkeys(_TIE_KEYS, False)
-    sections = (key for key in TEXT_SECTIONS if isinstance(config.hf.get(key), dict))
+    sections = text_sections(config.hf)
     return {
         **overrides,
         **untied,

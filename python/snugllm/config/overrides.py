@@ -3,12 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
-TEXT_SECTIONS = ("text_config", "llm_config")
+_TEXT_SECTIONS = ("text_config", "llm_config")
 _ROPE_KEYS = ("rope_theta", "rope_parameters", "rope_scaling")
 _FULL = "full_attention"
 # These may lie in such an object, but are no part of the scaling that an override replaces.
 _UNSCALED = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 _QUERY_SCALING = ("llama_4_scaling_beta", "original_max_position_embeddings")
+
+
+def text_sections(config: Mapping[str, Any]) -> list[str]:
+    """The keys under which it keeps a text model's settings. The first is the one that counts."""
+    return [key for key in _TEXT_SECTIONS if isinstance(config.get(key), dict)]
 
 
 def merged(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -25,7 +30,7 @@ def merged(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str,
 def overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Rope's settings reach the text model, under either of their spellings."""
     result = merged(config, overrides)
-    name = next((key for key in TEXT_SECTIONS if isinstance(config.get(key), dict)), "")
+    name = next(iter(text_sections(config)), "")
     given = {**overrides, **_mapping(overrides, name)}
     given = {key: given[key] for key in _ROPE_KEYS if key in given}
     rope = _rope({**config, **_mapping(config, name)}, given)

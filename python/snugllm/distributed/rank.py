@@ -16,7 +16,7 @@ from snugllm.distributed.messages import Job, Noticeboard
 from snugllm.distributed.shared_memory import share_memory
 from snugllm.errors import ModelError
 from snugllm.graph.adapters import AdapterSource
-from snugllm.heap import keep_heap_tight, resident_bytes, trim_heap
+from snugllm.heap import keep_torch_tight, resident_bytes, trim_heap
 from snugllm.weights import open_weights
 
 if TYPE_CHECKING:
@@ -45,11 +45,7 @@ class Rank:
         """All that can be done alone."""
         job = self._job
         self._config = load_model_config(job.args)
-        if job.args.memory_budget and (job.settings.backend, job.settings.device) == (
-            "torch",
-            "cpu",
-        ):
-            keep_heap_tight()
+        keep_torch_tight(job.args.memory_budget, job.settings.backend, job.settings.device)
         if job.args.tensor_parallel_size == 1:
             return
         from snugllm.distributed.rendezvous import Rendezvous

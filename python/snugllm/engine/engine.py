@@ -26,7 +26,7 @@ from snugllm.engine.step.completion import Completion
 from snugllm.engine.step.loop import StepLoop
 from snugllm.engine.weight_keeper import WeightKeeper
 from snugllm.errors import ConfigError, EngineError, RequestError
-from snugllm.heap import keep_heap_tight, resident_bytes, trim_heap
+from snugllm.heap import keep_torch_tight, resident_bytes, trim_heap
 from snugllm.logs import configure_logging
 from snugllm.media.pipeline import Media
 from snugllm.memory import MemoryPlan, make_plan
@@ -76,8 +76,7 @@ class Engine:
             )
             plan = _fitting_plan(args, config, serving)
         self.args, self.config, self.plan = args, config, plan
-        if args.memory_budget and (plan.backend, plan.device) == ("torch", "cpu"):
-            keep_heap_tight()
+        keep_torch_tight(args.memory_budget, plan.backend, plan.device)
         self.media = Media(args, config, plan, self.tokenizer, serving=serving)
         defaults = self.media.sampling_defaults | self.defaults.values
         self.defaults = dataclasses.replace(self.defaults, values=defaults)
@@ -152,6 +151,7 @@ class Engine:
             self._stats_log.tick(self.stats)
         if self._weights.has_lost_entry and not self.is_sleeping:
             logger.warning("The weights are loaded again, since their cache entry was damaged.")
+            self._loop.drain()
             self._put_away()
             self._take_up()
         self._set_busy(True)
@@ -341,7 +341,7 @@ class Engine:
         trim_heap()
 
     def _put_away(self) -> None:
-        self._loop.drain()
+        """No step may be in flight."""
         self._scheduler.restart()
         self.media.release()
         self._weights.finish()

@@ -31,7 +31,9 @@ class ApiSettings:
     fingerprint_value: str | None = None
 
     def __post_init__(self) -> None:
-        if self.fingerprint_mode == ("custom" if self.fingerprint_value is None else "full"):
+        mode, has_value = self.fingerprint_mode, self.fingerprint_value is not None
+        # Any other mode was chosen over the value, as on a command line over a config file.
+        if (mode == "custom" and not has_value) or (mode == "full" and has_value):
             raise ConfigError("--fingerprint-value and --fingerprint-mode custom need each other.")
 
 

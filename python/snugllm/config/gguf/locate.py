@@ -121,8 +121,9 @@ def _label(name: str) -> str:
 
 def _labels(names: list[str]) -> dict[str, str]:
     """Each one's tag, or its name if it shares that."""
-    counts = Counter(map(_label, names))
-    return {name: name if counts[_label(name)] > 1 else _label(name) for name in names}
+    labels = {name: _label(name) for name in names}
+    counts = Counter(labels.values())
+    return {name: name if counts[label] > 1 else label for name, label in labels.items()}
 
 
 def _choices(names: list[str]) -> str:
